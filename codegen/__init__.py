@@ -1,0 +1,1 @@
+"""Specs, window arithmetic, schedules and rendering. Imports neither torch nor triton."""

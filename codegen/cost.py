@@ -1,0 +1,46 @@
+"""The model of time. It ranks plans, and is never a measurement."""
+
+import math
+
+from convgen.codegen.plan import Launch, Plan
+from convgen.codegen.problem import Problem
+from convgen.codegen.target import Target
+
+LAUNCH_SECONDS = 2e-6
+# L2 feeds the multiprocessors about four times as fast as the device's memory feeds L2.
+FEED_OVER_BANDWIDTH = 4
+# Limits never overlap perfectly. This share of the ones that do not bind also breaks ties.
+EXPOSED = 0.1
+
+
+def launch_seconds(launch: Launch, target: Target, issue: float) -> float:
+    """The larger of arithmetic and memory time, given the hot loop's issue load."""
+    return max(_arithmetic(launch, target) * max(1, issue), launch.work.nbytes / target.bandwidth) + LAUNCH_SECONDS
+
+
+def plan_seconds(plan: Plan, target: Target) -> float:
+    """With the issue load estimated, since no binary exists yet, and with L2 as a further limit."""
+    total = 0.0
+    for launch in plan.launches:
+        work, arithmetic = launch.work, _arithmetic(launch, target)
+        feed = work.fed_bytes / (target.bandwidth * FEED_OVER_BANDWIDTH * balance(launch.programs, target))
+        limits = (arithmetic, arithmetic * work.issue, work.nbytes / target.bandwidth, feed)
+        total += max(limits) + EXPOSED * (sum(limits) - max(limits)) + LAUNCH_SECONDS
+    return total
+
+
+def roofline_seconds(problem: Problem, plan: Plan, target: Target) -> float:
+    """The tensors' bytes over the bandwidth, or the needed arithmetic over the peak of the unit that does it."""
+    nbytes = sum(view.nbytes for view in problem.views if view != problem.preactivation)
+    return max(nbytes / target.bandwidth, problem.flops / target.peak(plan.main.work.unit))
+
+
+def balance(programs: int, target: Target) -> float:
+    """The share of multiprocessors at work, after a ragged last wave."""
+    return programs / (target.multiprocessors * math.ceil(programs / target.multiprocessors))
+
+
+def _arithmetic(launch: Launch, target: Target) -> float:
+    work = launch.work
+    fill = work.trips / (work.trips + launch.stages - 1)
+    return work.issued_flops / (target.peak(work.unit) * balance(launch.programs, target) * fill)

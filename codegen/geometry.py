@@ -1,0 +1,205 @@
+"""A spec applied to one input shape: every size, with the checks that need sizes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from convgen.codegen import padding, values
+from convgen.codegen.errors import SpecError
+from convgen.codegen.window import Axis, Window, covered_size, output_size
+
+if TYPE_CHECKING:
+    from convgen.codegen.spec import Spec
+
+Shape = tuple[int, ...]
+
+PASSES = ("forward", "grad_input", "grad_weight")
+# A convolution relates three tensors, and each pass computes one of them from the other two.
+RESULT_OF = {"forward": "y", "grad_input": "x", "grad_weight": "weight"}
+PASS_FOR = {tensor: name for name, tensor in RESULT_OF.items()}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The convolution y = conv(x, weight). A transposed op is that of its transpose: it takes y and gives x."""
+
+    window: Window
+    pads: tuple[padding.Pair, ...]
+    groups: int
+    x: Shape
+    weight: Shape
+    y: Shape
+    transposed: bool = False
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.y if self.transposed else self.x
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.x if self.transposed else self.y
+
+    @property
+    def flops(self) -> int:
+        """Of any one pass, with taps on padding counted, as is usual."""
+        return 2 * self.y[0] * math.prod(self.y[2:]) * math.prod(self.weight)
+
+    def shape_of(self, tensor: str) -> Shape:
+        return {"x": self.x, "weight": self.weight, "y": self.y}[tensor]
+
+    def swap(self, pass_name: str) -> str:
+        """The op's name for a pass of the convolution, and the reverse."""
+        if not self.transposed or pass_name == "grad_weight":
+            return pass_name
+        return "grad_input" if pass_name == "forward" else "forward"
+
+
+def resolve(spec: Spec, shape: Shape, weight: Shape | None = None, channel_axis: int = 1) -> Geometry:
+    """`shape` is (batch, channels, *spatial); `channel_axis` only makes messages show it as the caller has it."""
+    shown = shape if channel_axis == 1 or len(shape) < 2 else (shape[0], *shape[2:], shape[1])
+    if len(shape) != spec.dims + 2:
+        raise SpecError(
+            f"input {values.show(shown)} has {len(shape)} axes, but dims = {spec.dims} needs {spec.dims + 2}. "
+            "Give a batch axis, a channel axis and the spatial axes."
+        )
+    batch, channels, *sizes = shape
+    if min(shape[1:]) < 1 or batch < 0:
+        raise SpecError(f"input {shown} has no channel or an empty spatial axis. Only the batch may be empty.")
+    if max(shape) > values.MAX_EXTENT:
+        raise SpecError(f"input {shown} has an axis past {values.MAX_EXTENT} cells. Split it.")
+    groups, out_channels = _channels(spec, channels, weight, shown)
+
+    pads, result = [], []
+    for index, size in enumerate(sizes):
+        place = _Place(spec, index, shown, index + (2 if channel_axis == 1 else 1))
+        pair, cells = _transposed_axis(place, size) if spec.transposed else _direct_axis(place, size)
+        if cells > values.MAX_EXTENT:
+            raise SpecError(
+                f"input {shown} gives {cells} cells on axis {place.number}, past {values.MAX_EXTENT}. "
+                "Use a smaller input, stride or padding."
+            )
+        pads.append(pair)
+        result.append(cells)
+    result_shape = (batch, out_channels, *result)
+    x, y = (result_shape, shape) if spec.transposed else (shape, result_shape)
+    return Geometry(spec.window, tuple(pads), groups, x, weight_shape(spec, channels, out_channels), y, spec.transposed)
+
+
+def weight_shape(spec: Spec, in_channels: int, out_channels: int) -> Shape:
+    groups = in_channels if spec.groups == "depthwise" else spec.groups
+    first, second = (in_channels, out_channels) if spec.transposed else (out_channels, in_channels)
+    return (first, second // groups, *spec.kernel_size)
+
+
+def check_groups(spec: Spec, in_channels: int | None, out_channels: int | None) -> None:
+    if spec.groups == "depthwise":
+        if in_channels and out_channels and out_channels % in_channels:
+            raise SpecError(
+                f"out_channels = {out_channels} does not suit a depthwise op on {in_channels} channels. "
+                f"Use a multiple of {in_channels}."
+            )
+        return
+    for key, count in (("in_channels", in_channels), ("out_channels", out_channels)):
+        if count and count % spec.groups:
+            common = math.gcd(in_channels or 0, out_channels or 0)
+            divisors = [groups for groups in range(1, common + 1) if common % groups == 0]
+            raise SpecError(f"{key} = {count} cannot be split into groups = {spec.groups}. Use {values.either(divisors)}.")
+
+
+def _channels(spec: Spec, channels: int, weight: Shape | None, shown: Shape) -> tuple[int, int]:
+    """The groups and the result's channels."""
+    if spec.in_channels not in (None, channels):
+        raise SpecError(f"input {shown} has {channels} channels, but in_channels = {spec.in_channels}. Make them agree.")
+    groups = channels if spec.groups == "depthwise" else spec.groups
+    layout = "(in, out / groups, *kernel)" if spec.transposed else "(out, in / groups, *kernel)"
+    if weight is not None and (len(weight) != spec.dims + 2 or 0 in weight):
+        raise SpecError(f"weight {weight} does not suit input {shown}. It needs {spec.dims + 2} non-empty axes: {layout}.")
+
+    if spec.out_channels is not None:
+        out_channels = spec.out_channels
+    elif weight is not None:
+        out_channels = weight[1] * groups if spec.transposed else weight[0]
+    elif spec.groups == "depthwise":
+        out_channels = channels
+    else:
+        raise SpecError(f"out_channels is missing, and input {shown} needs it. Add it to the spec.")
+    values.integer("in_channels", channels, most=values.MAX_CHANNELS)
+    values.integer("out_channels", out_channels, most=values.MAX_CHANNELS)
+    check_groups(spec, channels, out_channels)
+
+    expected = weight_shape(spec, channels, out_channels)
+    if weight not in (None, expected):
+        raise SpecError(
+            f"weight {weight} does not suit input {shown} with {channels} channels and groups = {groups}. "
+            f"Its layout is {layout}: use {expected}."
+        )
+    return groups, out_channels
+
+
+@dataclass(frozen=True)
+class _Place:
+    """One spatial axis of one input, with what a message says about it."""
+
+    spec: Spec
+    spatial: int
+    shown: Shape
+    number: int
+
+    @property
+    def axis(self) -> Axis:
+        return self.spec.window.axes[self.spatial]
+
+    @property
+    def form(self) -> padding.Padding:
+        form: padding.Padding = self.spec.padding[self.spatial]
+        return form
+
+
+def _direct_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
+    axis, form = place.axis, place.form
+    pair = padding.fixed(form, axis.extent, axis.stride) or padding.same(form, size, axis.extent, axis.stride)
+    widest = {"reflect": size - 1, "circular": size}.get(axis.mode, values.MAX_EXTENT)
+    if max(pair) > widest:
+        raise SpecError(
+            f'padding {pair} is too wide for padding_mode = "{axis.mode}" on input {place.shown}: '
+            f"axis {place.number} has {size} cells. Pad by at most {widest}, or use another mode."
+        )
+    cells = output_size(size, axis, *pair)
+    if cells < 1:
+        raise SpecError(
+            f"kernel {place.spec.kernel_size} does not fit input {place.shown}: axis {place.number} has "
+            f"{max(size + sum(pair), 0)} cells after padding, the window needs {axis.extent}. "
+            "Use more padding, a larger input or a smaller window."
+        )
+    return pair, cells
+
+
+def _transposed_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
+    axis, form, spec = place.axis, place.form, place.spec
+    full = covered_size(size, axis)
+    before, after = padding.crop(form, axis.extent, axis.stride)
+    cells = full - before - after
+    if spec.output_size is None:
+        extra = spec.output_padding[place.spatial]
+        if cells + extra < 1:
+            raise SpecError(
+                f"padding {(before, after)} leaves nothing of input {place.shown}: axis {place.number} has "
+                f"{full + extra} cells before the crop. Use less padding."
+            )
+        return (before, after - extra), cells + extra
+
+    # The sizes that convolve back: under a word as the forward op reads it, or under the crop taken as padding.
+    least = cells - axis.stride + 1 if form in padding.SIZE_FIXING else cells
+    most = cells if form in padding.SAME else cells + axis.stride - 1
+    wanted = spec.output_size[place.spatial]
+    if not least <= wanted <= most:
+        remedy = f"Use {max(least, 1)} to {most} there." if most > 0 else "Use less padding."
+        raise SpecError(
+            f"output_size = {spec.output_size} does not convolve back to input {place.shown} "
+            f"on axis {place.number}. {remedy}"
+        )
+    if form in padding.SAME:
+        before, _ = padding.same(form, wanted, axis.extent, axis.stride)
+    return (before, full - before - wanted), wanted

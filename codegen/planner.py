@@ -1,0 +1,80 @@
+"""From a problem to its plans, best guess first."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from convgen.codegen import cost
+from convgen.codegen.errors import SpecError
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Plan
+from convgen.codegen.problem import Problem, Task
+from convgen.codegen.schedules import SCHEDULES, helpers
+from convgen.codegen.target import Target
+from convgen.codegen.view import View
+from convgen.codegen.window import Window
+
+MAX_CANDIDATES = 8
+_MAX_PER_SCHEDULE = 5  # the model is least sure between schedules, so each that is close gets a place
+_HOPELESS = 3  # times the best guess
+
+
+@lru_cache(maxsize=256)
+def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
+    """What the tuner times. The first is the heuristic's choice."""
+    ranked = sorted(((cost.plan_seconds(plan, target), plan) for plan in plans(problem, target)), key=lambda x: x[0])
+    if not ranked:
+        raise SpecError(f"a result of {problem.result.shape} needs more programs than a GPU can launch. Split the batch.")
+    chosen: dict[tuple[object, ...], Plan] = {}
+    places: Counter[str] = Counter()
+    for seconds, plan in ranked:
+        # Of plans that differ only in how far they split, the model's pick stands for all.
+        kind = (plan.schedule, *(item for item in plan.config.items() if item[0] != "waves"))
+        if kind not in chosen and places[plan.schedule] < _MAX_PER_SCHEDULE and seconds <= _HOPELESS * ranked[0][0]:
+            chosen[kind] = plan
+            places[plan.schedule] += 1
+    return tuple(chosen.values())[:MAX_CANDIDATES]
+
+
+def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    """Every plan of every schedule that applies."""
+    if problem.tf32 and not target.tf32:
+        problem = replace(problem, tf32=False)
+    if problem.transposed and problem.window.has_modes:
+        yield from _folded_plans(problem, target)
+        return
+    for schedule in SCHEDULES:
+        for plan in schedule.plans(problem, target):
+            if all(launch.programs <= MAX_PROGRAMS for launch in plan.launches):
+                yield plan
+
+
+def kernels(task: Task) -> Iterator[Kernel]:
+    """Every kernel that a plan for this task can launch, whatever the shapes, strides, dtype and target."""
+    if task.pass_name == "grad_input" and task.window.has_modes:
+        yield helpers.fold_kernel(_modes(task.window))
+        task = replace(task, window=_without_modes(task.window))
+    for schedule in SCHEDULES:
+        yield from schedule.kernels(task)
+
+
+def _folded_plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    """Under a padding mode: the gradient of the padded input, then its padding added to the cells that it copies."""
+    x, modes = problem.x, _modes(problem.window)
+    folded = [pad if mode != "zeros" else (0, 0) for pad, mode in zip(problem.pads, modes, strict=True)]
+    rest = tuple(pad if mode == "zeros" else (0, 0) for pad, mode in zip(problem.pads, modes, strict=True))
+    shape = (*x.shape[:2], *(size + sum(pad) for size, pad in zip(x.shape[2:], folded, strict=True)))
+    padded = View.dense(SCRATCH + "padded", shape, x.dtype, x.channels_last)
+    fold = helpers.fold(padded, x, modes, tuple(folded))
+    for plan in plans(replace(problem, x=padded, window=_without_modes(problem.window), pads=rest), target):
+        yield replace(plan, launches=(*plan.launches, fold))
+
+
+def _modes(window: Window) -> tuple[str, ...]:
+    return tuple(axis.mode for axis in window.axes)
+
+
+def _without_modes(window: Window) -> Window:
+    axes = (axis if axis.mode == "zeros" else replace(axis, before=0, after=0, mode="zeros") for axis in window.axes)
+    return replace(window, axes=tuple(axes))

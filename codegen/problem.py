@@ -1,0 +1,112 @@
+"""What a plan has to compute: one pass, on tensors whose shapes and strides are known."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from convgen.codegen.epilogue import Epilogue
+from convgen.codegen.geometry import RESULT_OF, Geometry
+from convgen.codegen.padding import Pair
+from convgen.codegen.view import View
+from convgen.codegen.window import Window
+
+
+@dataclass(frozen=True)
+class Task:
+    """The part of a problem that kernels' source depends on, and so all that a package is built from."""
+
+    pass_name: str
+    window: Window
+    epilogue: Epilogue
+    # (groups, in / groups, out / groups) where they are known. It only rules schedules out.
+    channels: tuple[int | None, int | None, int | None] = (None, None, None)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A pass of y = conv(x, weight). It computes one of the three tensors from the other two."""
+
+    pass_name: str
+    window: Window
+    pads: tuple[Pair, ...]
+    groups: int
+    x: View
+    weight: View
+    y: View
+    tf32: bool = False
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
+    bias: View | None = None
+    residual: View | None = None
+    keep_preactivation: bool = False  # for a backward pass that cannot do with the result
+
+    @classmethod
+    def dense(cls, geometry: Geometry, pass_name: str, dtype: str, channels_last: bool, tf32: bool) -> "Problem":
+        """With no epilogue, and all three tensors dense in one layout."""
+        x, weight, y = (View.dense(name, geometry.shape_of(name), dtype, channels_last) for name in ("x", "weight", "y"))
+        return cls(pass_name, geometry.window, geometry.pads, geometry.groups, x, weight, y, tf32 and dtype == "float32")
+
+    @cached_property
+    def task(self) -> Task:
+        return Task(self.pass_name, self.window, self.epilogue, (self.groups, self.in_per_group, self.out_per_group))
+
+    @property
+    def transposed(self) -> bool:
+        return self.pass_name == "grad_input"
+
+    @property
+    def source(self) -> View:
+        """The activations that the window slides over."""
+        return self.y if self.transposed else self.x
+
+    @property
+    def result(self) -> View:
+        view: View = getattr(self, RESULT_OF[self.pass_name])
+        return view
+
+    @property
+    def preactivation(self) -> View | None:
+        return self.result.renamed("preactivation") if self.keep_preactivation else None
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        optional = (self.bias, self.residual, self.preactivation)
+        return (self.x, self.weight, self.y, *(view for view in optional if view))
+
+    @property
+    def dtype(self) -> str:
+        return self.x.dtype
+
+    @property
+    def in_per_group(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def out_per_group(self) -> int:
+        return self.weight.shape[0] // self.groups
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.y.shape[0] * math.prod(self.y.shape[2:]) * math.prod(self.weight.shape)
+
+    @property
+    def matrix_unit(self) -> str:
+        """Which arithmetic `tl.dot` gets, by `Target.peak`'s names."""
+        return "tensor" if self.x.itemsize == 2 else "tf32" if self.tf32 else self.dtype
+
+    @property
+    def sum_dtype(self) -> str:
+        return sum_dtype(self.dtype)
+
+    def with_epilogue(self, epilogue: Epilogue, training: bool) -> "Problem":
+        """With a dense bias, and a residual that lies like the result."""
+        return replace(
+            self,
+            epilogue=epilogue,
+            bias=View.dense("bias", self.result.shape[1:2], self.dtype) if epilogue.bias else None,
+            residual=self.result.renamed("residual") if epilogue.residual else None,
+            keep_preactivation=training and epilogue.activation is not None and epilogue.activation.needs_input,
+        )
+
+
+def sum_dtype(dtype: str) -> str:
+    return "float64" if dtype == "float64" else "float32"

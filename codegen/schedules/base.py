@@ -1,0 +1,123 @@
+"""What a schedule is, and the arguments that most kernels share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.plan import Argument, Plan, Type
+from convgen.codegen.problem import Problem, Task
+from convgen.codegen.target import Target
+from convgen.codegen.view import View
+from convgen.codegen.walk import axis_names
+
+Arguments = dict[str, Argument]
+
+# Positions run past a tensor's end by up to a tile before they are masked, and must not wrap on the way.
+INDEX_LIMIT = 2**31 - 2**21
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One way to run passes. Both functions yield nothing where it does not apply."""
+
+    plans: Callable[[Problem, Target], Iterable[Plan]]  # every config worth ranking
+    kernels: Callable[[Task], Iterable[Kernel]]  # every kernel that those plans can launch, for a package
+
+
+def cdiv(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def power_of_two(count: int) -> int:
+    """The least one that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def per_axis(form: str, numbers: Iterable[int]) -> Arguments:
+    """`per_axis("x_size_{}", (4, 5))` is x_size_h = 4 and x_size_w = 5."""
+    listed = list(numbers)
+    names = axis_names(len(listed))
+    return dict(zip(map(form.format, names.upper() if form.isupper() else names), listed, strict=True))
+
+
+def strided(name: str, view: View) -> Arguments:
+    """A tensor's pointer, sizes and strides. Strides but the channel's count in units that prove their alignment."""
+    unit = view.unit(1) if view.channels_last else 1
+    return {
+        f"{name}_ptr": view,
+        f"{name.upper()}_UNIT": unit,
+        f"{name}_stride_n": view.strides[0] // unit,
+        f"{name}_stride_c": view.strides[1],
+        **per_axis(name + "_stride_{}", (stride // unit for stride in view.strides[2:])),
+        **per_axis(name + "_size_{}", view.shape[2:]),
+    }
+
+
+def index_type(*reaches: int | View | None) -> Type:
+    """32 bits, unless a view or a count reaches further."""
+    furthest = max(reach.span if isinstance(reach, View) else reach or 0 for reach in reaches)
+    return Type("int32" if furthest < INDEX_LIMIT else "int64")
+
+
+def window_arguments(problem: Problem, *reaches: int | View, overhang: int = 1) -> Arguments:
+    """What every kernel that walks the window takes. Its positions may pass an axis's end by `overhang`."""
+    axes = zip(problem.window.axes, problem.x.shape[2:], problem.pads, strict=True)
+    cells = (size + abs(pad[0]) + abs(pad[1]) + axis.extent + axis.stride * overhang for axis, size, pad in axes)
+    # Reflection doubles a size, and finding a phase's first tap multiplies two numbers below the stride.
+    mirrored = 2 * max(problem.x.shape[2:]) if problem.window.has_modes else 0
+    products = (axis.stride**2 for axis in problem.window.axes if problem.transposed and axis.dilation > 1)
+    return {
+        "GROUPS": problem.groups,
+        "INDEX": index_type(*problem.views, *reaches, *cells, mirrored, *products),
+        "SUM": Type(problem.sum_dtype),
+        "PRECISION": "tf32" if problem.tf32 else "ieee",
+        "batch": problem.x.shape[0],
+        **per_axis("pad_{}", (before for before, _ in problem.pads)),
+    }
+
+
+def result_arguments(problem: Problem) -> Arguments:
+    """The two ends of a forward or input-gradient kernel, which call them x and y, and its epilogue."""
+    result = problem.result
+    return {
+        **strided("x", problem.source),
+        **strided("y", result),
+        **(strided("residual", problem.residual) if problem.residual else {}),
+        **per_axis("phases_{}", phases(problem)),
+        "bias_ptr": problem.bias,
+        "BIAS_STRIDE": problem.bias.strides[0] if problem.bias else None,
+        "preactivation_ptr": problem.preactivation,
+        "Y_CHANNELS_FIRST": not result.channels_last,
+        "IN": problem.source.shape[1] // problem.groups,
+        "OUT": result.shape[1] // problem.groups,
+    }
+
+
+def weight_arguments(problem: Problem) -> Arguments:
+    """The weight, with IN and OUT as the channels that the kernel reads and writes."""
+    weight = problem.weight
+    return {
+        "weight_ptr": weight,
+        "W_STRIDE_IN": weight.strides[0 if problem.transposed else 1],
+        "W_STRIDE_OUT": weight.strides[1 if problem.transposed else 0],
+        **per_axis("W_STRIDE_{}", weight.strides[2:]),
+    }
+
+
+def written(problem: Problem) -> tuple[View, ...]:
+    return (problem.result, problem.preactivation) if problem.preactivation else (problem.result,)
+
+
+def traffic(problem: Problem) -> int:
+    return sum(view.nbytes for view in problem.views)
+
+
+def phases(problem: Problem) -> tuple[int, ...]:
+    """Per axis, the remainders modulo the stride that the result's positions have."""
+    axes = zip(problem.window.axes, problem.result.shape[2:], strict=True)
+    return tuple(min(axis.stride, size) if problem.transposed else 1 for axis, size in axes)
+
+
+def positions_per_phase(problem: Problem) -> tuple[int, ...]:
+    axes = zip(problem.window.axes, problem.result.shape[2:], strict=True)
+    return tuple(cdiv(size, axis.stride) if problem.transposed else size for axis, size in axes)

@@ -1,0 +1,92 @@
+"""The weight gradient as a split implicit GEMM through pointers: the schedule that takes every problem."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.plan import Launch, Plan, Work
+from convgen.codegen.problem import Problem, Task
+from convgen.codegen.schedules import base, helpers, operands
+from convgen.codegen.schedules.base import Arguments, Schedule, cdiv
+from convgen.codegen.schedules.splits import splits
+from convgen.codegen.schedules.tiles import Tile, box, box_counts, tiles
+from convgen.codegen.target import Target
+from convgen.codegen.walk import label, walks
+from convgen.codegen.window import Window
+
+
+@lru_cache(maxsize=1024)
+def weight_kernel(template: str, window: Window) -> Kernel:
+    """The kernel of any template that walks the window towards a weight gradient."""
+    return Kernel.of(template, label(window), axes=walks(window, False), flip=window.flip)
+
+
+def box_arguments(sizes: tuple[int, ...], shape: tuple[int, ...]) -> Arguments:
+    counts = box_counts(sizes, shape)
+    return {
+        "BOX_BATCH": shape[0],
+        **base.per_axis("BOX_{}", shape[1:]),
+        **base.per_axis("boxes_{}", counts[1:]),
+        "box_count": math.prod(counts),
+        "RAGGED": any(size % side for size, side in zip(sizes, shape, strict=True)),
+    }
+
+
+def kernels(task: Task) -> Iterator[Kernel]:
+    if task.pass_name == "grad_weight":
+        yield from (weight_kernel("gemm_weight", task.window), helpers.REDUCE, *operands.staging_kernels(task))
+
+
+def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    if problem.pass_name == "grad_weight":
+        for staged in operands.stagings(problem):
+            yield from _staged_plans(staged, target)
+
+
+def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
+    problem = staged.problem
+    x, y, channels, columns = problem.x, problem.y, problem.in_per_group, problem.out_per_group
+    rows, sizes = problem.window.taps * channels, (y.shape[0], *y.shape[2:])
+    vectors = (x.vector(1, channels), y.vector(1, columns))
+    kernel = weight_kernel("gemm_weight", problem.window)
+    tensors = {**base.strided("x", x), **base.strided("y", y), "IN": channels, "OUT": columns}
+    scatter = [1 if view.channels_last or view.shape[1] == problem.groups else 8 for view in (x, y)]
+    for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors):
+        shape = box(sizes, tile.k)
+        boxes, steps = box_arguments(sizes, shape), math.prod(box_counts(sizes, shape))
+        blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
+        issue = tile.issue(problem.matrix_unit, _instructions(problem, tile, vectors, bool(boxes["RAGGED"])))
+        for split in splits(problem, target, blocks, steps, waves=(1, 2, 4)):
+            arguments = {
+                **base.window_arguments(problem, split.sums, 2 * steps, overhang=tile.k),
+                **tensors,
+                **boxes,
+                **tile.arguments,
+                "sums_ptr": split.sums,
+                "boxes_per_split": split.steps,
+            }
+            work = Work(
+                nbytes=x.nbytes + y.nbytes + split.sums.nbytes,
+                flops=problem.flops,
+                issued_flops=blocks * steps * tile.flops,
+                unit=problem.matrix_unit,
+                trips=split.steps,
+                issue=issue,
+                fed_bytes=blocks * steps * tile.k * x.itemsize * (tile.m * scatter[0] + tile.n * scatter[1]),
+            )
+            main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
+            name = "gemm_folded" if channels % tile.m and problem.window.taps > 1 else "gemm"
+            config = {**tile.config, **staged.config, "waves": split.waves}
+            yield Plan(name, (*staged.launches, main, *split.finish), config)
+
+
+def _instructions(problem: Problem, tile: Tile, vectors: tuple[int, int], ragged: bool) -> float:
+    """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
+    axes = walks(problem.window, False)
+    per_cell = sum(3 if axis.mode != "zeros" else 2 * axis.bounded for axis in axes)
+    each = [3 + 2 * ragged + 3 * (vector * problem.x.itemsize < 4) for vector in vectors]
+    return 30 + 10 * len(axes) + tile.loads(tile.m, vectors[0]) * (each[0] + per_cell) + tile.loads(tile.n, vectors[1]) * each[1]
+
+
+SCHEDULE = Schedule(plans, kernels)

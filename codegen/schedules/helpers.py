@@ -1,0 +1,166 @@
+"""The launches around a main one: repacking, reducing, folding a padding mode, the epilogue's gradient."""
+
+import math
+from dataclasses import dataclass
+
+from convgen.codegen.epilogue import Activation
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.padding import Pair
+from convgen.codegen.plan import SCRATCH, Launch, Plan, Type, Work
+from convgen.codegen.problem import sum_dtype
+from convgen.codegen.schedules.base import cdiv, index_type, per_axis, power_of_two, strided
+from convgen.codegen.target import Target
+from convgen.codegen.view import View
+from convgen.codegen.walk import axis_names
+
+TILE = 4096  # elements per program
+REDUCE = Kernel.of("reduce")
+
+
+@dataclass(frozen=True)
+class _Named:
+    """An axis for a kernel that has no window."""
+
+    name: str
+    mode: str = "zeros"
+
+
+def repack_kernel(dims: int) -> Kernel:
+    return Kernel.of("repack", f"{dims}d", axes=tuple(map(_Named, axis_names(dims))))
+
+
+def repack(view: View, buffer: str) -> tuple[View, Launch]:
+    """A dense copy of `view` with axis 1 innermost."""
+    packed = View.dense(SCRATCH + buffer, view.shape, view.dtype, channels_last=True)
+    source = view.merged(2) or view
+    batch, channels, *sizes = source.shape
+    rows = batch * math.prod(sizes)
+    block_c = min(power_of_two(channels), 64)
+    block_rows = min(TILE // block_c, 512) // (2 if view.itemsize > 2 else 1)
+    arguments = {
+        "x_ptr": source,
+        "y_ptr": packed,
+        "batch": batch,
+        "x_stride_n": source.strides[0],
+        "x_stride_c": source.strides[1],
+        **per_axis("x_stride_{}", source.strides[2:]),
+        **per_axis("size_{}", sizes),
+        "CHANNELS": channels,
+        "BLOCK_ROWS": block_rows,
+        "BLOCK_C": block_c,
+        "INDEX": index_type(view, packed),
+    }
+    programs = cdiv(rows, block_rows) * cdiv(channels, block_c)
+    return packed, Launch(repack_kernel(len(sizes)), programs, arguments, (packed,), Work(view.nbytes + packed.nbytes))
+
+
+def partial_sums(splits: int, shape: tuple[int, ...], dtype: str) -> View:
+    return View.dense(SCRATCH + "sums", (splits, math.prod(shape)), sum_dtype(dtype))
+
+
+def reduce(sums: View, result: View, group_out: int = 1, merge: int = 1) -> Launch:
+    """Adds the rows of `sums`, each dense as (out, tap, in), into the dense `result` of (out, in, *taps)."""
+    flat = result.merged(2)
+    assert flat is not None
+    splits, count = sums.shape[0], math.prod(flat.shape)
+    # Many splits of few elements need their parallelism from the splits.
+    block_splits = 1 if splits == 1 else 4 if count > 2**15 else 32
+    block = 2048 // max(block_splits, 2)
+    arguments = {
+        "sums_ptr": sums,
+        "result_ptr": result,
+        "splits": splits,
+        **dict(zip(("OUT", "IN", "TAPS"), flat.shape, strict=True)),
+        **dict(zip(("STRIDE_OUT", "STRIDE_IN", "STRIDE_TAP"), flat.strides, strict=True)),
+        "GROUP_OUT": group_out,
+        "MERGE": merge,
+        "BLOCK_SPLITS": block_splits,
+        "BLOCK": block,
+        "INDEX": index_type(sums, result),
+    }
+    return Launch(REDUCE, cdiv(count, block), arguments, (result,), Work(sums.nbytes // merge + result.nbytes))
+
+
+def fold_kernel(modes: tuple[str, ...]) -> Kernel:
+    axes = tuple(map(_Named, axis_names(len(modes)), modes))
+    return Kernel.of("fold", f"{len(modes)}d", *sorted(set(modes) - {"zeros"}), axes=axes)
+
+
+def fold(padded: View, result: View, modes: tuple[str, ...], pads: tuple[Pair, ...]) -> Launch:
+    batch, channels, *sizes = result.shape
+    rows = batch * math.prod(sizes)
+    block_c = min(power_of_two(channels), 128 if result.channels_last else 8)
+    block_rows = min(TILE // 2 // block_c, 256)
+    arguments = {
+        **strided("x", padded),
+        **strided("y", result),
+        **per_axis("size_{}", sizes),
+        **per_axis("before_{}", (before for before, _ in pads)),
+        **per_axis("after_{}", (after for _, after in pads)),
+        "row_count": rows,
+        "CHANNELS": channels,
+        "BLOCK_ROWS": block_rows,
+        "BLOCK_C": block_c,
+        "SUM": Type(sum_dtype(result.dtype)),
+        "INDEX": index_type(padded, result, 3 * max(padded.shape[2:])),
+    }
+    programs = cdiv(rows, block_rows) * cdiv(channels, block_c)
+    return Launch(fold_kernel(modes), programs, arguments, (result,), Work(padded.nbytes + result.nbytes))
+
+
+def epilogue_grad_kernel(activation: Activation | None) -> Kernel:
+    return Kernel.of("epilogue_grad", activation.name if activation else "bias", activation=activation)
+
+
+def epilogue_grad(grad: View, saved: View | None, activation: Activation | None, bias: bool, target: Target) -> Plan:
+    """Writes `grad_sum`, the gradient before the activation, if there is one, and `grad_bias` if asked.
+
+    `saved` is dense, and `grad_sum` lies like it.
+    """
+    launches = []
+    if grad.merged(2) is None:
+        grad, launch = repack(grad, "grad")
+        launches.append(launch)
+    result = saved.renamed("grad_sum") if saved else None
+    flat = _as_rows(*([grad, saved] if saved else [grad]))
+    batch, channels, positions = flat[0].shape
+
+    block_c = min(power_of_two(channels), 64 if flat[-1].channels_last else 4)
+    block_rows = min(TILE // 2 // block_c, 512)
+    blocks, channel_blocks = cdiv(batch * positions, block_rows), cdiv(channels, block_c)
+    steps = cdiv(blocks, cdiv(8 * target.multiprocessors, channel_blocks))
+    splits = cdiv(blocks, steps)
+    sums = partial_sums(splits, (channels,), grad.dtype) if bias else None
+    arguments = {
+        **strided("grad", flat[0]),
+        **(strided("saved", flat[1]) if saved else {}),
+        "result_ptr": result,
+        "sums_ptr": sums,
+        "batch": batch,
+        "positions": positions,
+        "steps": steps,
+        "CHANNELS": channels,
+        "BLOCK_ROWS": block_rows,
+        "BLOCK_C": block_c,
+        "SUM": Type(sum_dtype(grad.dtype)),
+        "INDEX": index_type(grad, saved, sums, splits * steps * block_rows),
+    }
+    work = Work(sum(view.nbytes for view in (grad, saved, result, sums) if view))
+    writes = tuple(view for view in (result, sums) if view)
+    launches.append(Launch(epilogue_grad_kernel(activation), splits * channel_blocks, arguments, writes, work))
+    if sums:
+        launches.append(reduce(sums, View.dense("grad_bias", (channels, 1, 1), grad.dtype)))
+    return Plan("epilogue_grad", tuple(launches))
+
+
+def _as_rows(*views: View) -> list[View]:
+    """Each as (batch, channels, positions). Where all allow it, positions join the batch, and no size is left."""
+    flat = [view.merged(2) or view for view in views]
+    rows = [view.reshaped(_swapped(view.shape), _swapped(view.strides)).merged(1) for view in flat]
+    if None in rows:
+        return flat
+    return [row.reshaped((*_swapped(row.shape), 1), (*_swapped(row.strides), 0)) for row in rows if row]
+
+
+def _swapped(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    return (numbers[1], numbers[0], *numbers[2:])

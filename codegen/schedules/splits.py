@@ -1,0 +1,41 @@
+"""A weight gradient has few results and a long sum, so the sum is split between programs and reduced afterwards."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from convgen.codegen.plan import Launch
+from convgen.codegen.problem import Problem
+from convgen.codegen.schedules import helpers
+from convgen.codegen.schedules.base import cdiv
+from convgen.codegen.target import Target
+from convgen.codegen.view import DTYPES, View, dense_strides
+
+SCRATCH_FLOOR = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Split:
+    waves: int  # programs per multiprocessor that were aimed at
+    count: int
+    steps: int  # of each split
+    sums: View  # where the main launch writes
+    finish: tuple[Launch, ...]
+
+
+def splits(problem: Problem, target: Target, tiles: int, steps: int, waves: tuple[int, ...]) -> Iterator[Split]:
+    """Ways to share `steps` so that `tiles` programs per split fill whole waves."""
+    weight = problem.weight
+    block_bytes = weight.span * DTYPES[problem.sum_dtype]
+    most = max(max(SCRATCH_FLOOR, (problem.x.nbytes + problem.y.nbytes) // 4) // block_bytes, 1)
+    seen = set()
+    for wave_count in waves:
+        each = cdiv(steps, min(max(wave_count * target.multiprocessors // tiles, 1), most))
+        count = cdiv(steps, each)
+        if count in seen:
+            continue
+        seen.add(count)
+        if count == 1 and weight == weight.reshaped(weight.shape, dense_strides(weight.shape, channels_last=True)):
+            yield Split(wave_count, 1, each, weight, ())
+        else:
+            sums = helpers.partial_sums(count, weight.shape, problem.dtype)
+            yield Split(wave_count, count, each, sums, (helpers.reduce(sums, weight),))

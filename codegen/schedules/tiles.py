@@ -1,0 +1,109 @@
+"""The tiles of a matrix product that suit a target, and the boxes of positions that fill them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from convgen.codegen.plan import Config
+from convgen.codegen.problem import Problem
+from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
+from convgen.codegen.target import Target
+
+# (rows, columns, warps). No thread holds more than 128 sums, which leaves it registers for addresses.
+_ON_TENSOR_CORES = (
+    *((128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (64, 256, 4), (256, 64, 4), (128, 64, 4)),
+    *((64, 128, 4), (64, 64, 4), (256, 32, 4), (128, 32, 4), (64, 32, 4), (256, 16, 4), (128, 16, 4), (64, 16, 4)),
+)
+_OFF_TENSOR_CORES = ((128, 64, 8), (64, 64, 4), (128, 32, 4), (64, 32, 4), (128, 16, 4), (64, 16, 4), (32, 32, 4))
+_RESIDENT_WARPS = 8  # fewer cannot hide the epilogue and the barriers
+_MOST_LOADS = 32  # per thread and step; each needs an address in registers
+
+
+@dataclass(frozen=True)
+class Tile:
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+    @property
+    def config(self) -> Config:
+        return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k, "warps": self.warps, "stages": self.stages}
+
+    @property
+    def arguments(self) -> Arguments:
+        return {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def loads(self, side: int, vector: int) -> float:
+        """Per thread and step, for the operand with `side` rows or columns."""
+        return max(side * self.k / (32 * self.warps * vector), 1)
+
+    def issue(self, unit: str, instructions: float) -> float:
+        """The issue load of a step that takes a warp `instructions` besides its arithmetic."""
+        if unit in ("tensor", "tf32"):
+            slots = self.flops / self.warps / (1024 if unit == "tensor" else 512)
+            # Warpgroups multiply 64 rows at a time, 32 bytes deep.
+            products = max(self.m / 16 / self.warps, 1) * self.k / (16 if unit == "tensor" else 8)
+            return (instructions + 3 * products) / slots
+        multiply_adds = self.flops / 2 / (32 * self.warps)
+        return 1 + (instructions + multiply_adds * 8 / min(self.m, self.n)) / multiply_adds
+
+
+def tiles(problem: Problem, target: Target, m: int, n: int, k: int, vectors: tuple[int, int] | None) -> Iterator[Tile]:
+    """For an (m, k) by (k, n) product. `vectors` gives each operand's elements per load, unless TMA brings them."""
+    itemsize, tensor_cores = problem.x.itemsize, problem.matrix_unit in ("tensor", "tf32")
+    for rows, columns, warps in _ON_TENSOR_CORES if tensor_cores else _OFF_TENSOR_CORES:
+        if rows > max(power_of_two(m), 64) or columns > max(power_of_two(n), 16):
+            continue
+        if itemsize == 8 and rows * columns > 1024 * warps:
+            continue
+        depth = max(min(128 // itemsize if tensor_cores else 16, power_of_two(k)), 16)
+        if vectors:
+            per_depth = (rows / vectors[0] + columns / vectors[1]) / (32 * warps)
+            most = _MOST_LOADS if rows * columns > 2048 * warps else 2 * _MOST_LOADS
+            if min(vectors) * itemsize < 4:  # such loads pass through registers as well
+                most = most * 3 // 4
+            while depth > 16 and per_depth * depth > most:
+                depth //= 2
+            if per_depth * depth > most:
+                continue
+        room = (target.shared_bytes - 4096) // (1 if target.amd else _RESIDENT_WARPS // warps)
+        stages = min(room // ((rows + columns) * depth * itemsize), 2 if target.amd else 4 if tensor_cores else 3)
+        if stages >= (2 if target.amd or target.shared_bytes < 200_000 else 3):
+            yield Tile(rows, columns, depth, warps, stages)
+        elif stages == 2 and depth > 32:
+            yield Tile(rows, columns, depth // 2, warps, 4)
+
+
+@lru_cache(maxsize=4096)
+def box(sizes: tuple[int, ...], cells: int, exact: bool = False) -> tuple[int, ...]:
+    """Powers of two, one per size and `cells` in all, that tile `sizes` with little overhang.
+
+    The first size is the batch. With `exact`, only it may be overhung.
+    """
+
+    def waste(shape: tuple[int, ...]) -> float:
+        return math.prod(cdiv(size, side) * side / size for size, side in zip(sizes, shape, strict=True))
+
+    # Doubling a side never lowers what the next doubling of it costs by much, so a greedy choice is near the best.
+    # Inner axes win near-ties: their cells are neighbours in memory, and the box then stays put as sizes change.
+    shape = (1,) * len(sizes)
+    while math.prod(shape) < cells:
+        grown = [
+            (*shape[:axis], 2 * shape[axis], *shape[axis + 1 :])
+            for axis in reversed(range(len(sizes)))
+            if not (exact and axis and sizes[axis] % (2 * shape[axis]))
+        ]
+        least = min(map(waste, grown))
+        shape = next(option for option in grown if waste(option) <= least * 1.02)
+    return shape
+
+
+def box_counts(sizes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(cdiv, sizes, shape))

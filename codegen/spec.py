@@ -1,0 +1,231 @@
+"""A spec: everything about an op that is known before it is called, checked once and frozen."""
+
+import keyword
+import math
+import unicodedata
+from collections.abc import Callable
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
+from functools import cached_property, partial
+from typing import Any
+
+from convgen.codegen import geometry, padding, values
+from convgen.codegen.epilogue import Activation, Epilogue, read_activation
+from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.view import DTYPES
+from convgen.codegen.window import Axis, Window, extent
+
+OPS = ("conv", "conv_transpose")
+LAYOUTS = ("channels_first", "channels_last")
+MAX_SHAPES = 256
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One op, with the keys of a spec file's table (docs/specs.md).
+
+    Values are given as in a file or a call, and stored in one form: a tuple with an entry per spatial axis, a
+    (before, after) pair for numeric padding, lower-case words. Equal specs therefore compare equal.
+    """
+
+    op: str = "conv"
+    _: KW_ONLY
+    dims: Any = None
+    kernel_size: Any = None
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    groups: Any = 1
+    padding_mode: Any = "zeros"
+    output_padding: Any = 0
+    output_size: Any = None
+    flip: bool = False
+    bias: bool = False
+    residual: bool = False
+    activation: Any = None
+    in_channels: int | None = None
+    out_channels: int | None = None
+    dtype: Any = None
+    layout: str | None = None
+    shapes: Any = ()
+    name: str | None = None
+    source: str | None = field(default=None, compare=False, repr=False)  # the file that it came from
+    _channel_axis: InitVar[int] = 1  # of the call that it describes, so that messages number axes as the caller does
+
+    def __post_init__(self, _channel_axis: int) -> None:
+        with blame(self.subject):
+            self._read_window(_channel_axis)
+            self._read_options()
+            self._check_padding()
+            self._read_channels()
+            self._read_shapes()
+
+    @property
+    def subject(self) -> str:
+        """How a message names this op."""
+        if self.name is None:
+            return self.op if isinstance(self.op, str) and self.op in OPS else "spec"
+        shown = f'"{self.name}"' if str(self.name).isidentifier() else values.show(self.name)
+        return f"{self.source}, op {shown}" if self.source else f"op {shown}"
+
+    @property
+    def transposed(self) -> bool:
+        return self.op == "conv_transpose"
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.bias, self.residual, self.activation)
+
+    @cached_property
+    def window(self) -> Window:
+        """The window of the convolution that this op is, or is the transpose of."""
+        return Window(tuple(map(self._axis, range(self.dims))), self.flip and math.prod(self.kernel_size) > 1)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...] | None:
+        if self.in_channels is None or self.out_channels is None:
+            return None
+        return geometry.weight_shape(self, self.in_channels, self.out_channels)
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The result's shape for an input of (batch, channels, *spatial)."""
+        with blame(self.subject):
+            return geometry.resolve(self, tuple(shape)).result_shape
+
+    def table(self) -> dict[str, Any]:
+        """The shortest table of a spec file that gives this spec."""
+        table: dict[str, Any] = {"op": self.op}
+        for key in fields(self):
+            value = getattr(self, key.name)
+            if key.name == "padding":
+                value = tuple(pad[0] if isinstance(pad, tuple) and pad[0] == pad[1] else pad for pad in value)
+            if isinstance(value, Activation):
+                value = value.plain
+            elif isinstance(value, tuple) and key.name != "shapes" and len(set(value)) == 1:
+                value = value if isinstance(value[0], tuple) else value[0]
+            if value != key.default and key.name in KEYS:
+                table[key.name] = _as_lists(value)
+        return table
+
+    def _convert(self, key: str, read: Callable[[str, Any], Any], optional: bool = False) -> None:
+        value = getattr(self, key)
+        if value is not None or not optional:
+            object.__setattr__(self, key, read(key, value))
+
+    def _read_window(self, channel_axis: int) -> None:
+        self._convert("op", partial(values.word, known=OPS))
+        if self.kernel_size is None:
+            raise SpecError("kernel_size is missing. Add it, as in kernel_size = 3.")
+        if self.dims is None:
+            raise SpecError("dims is missing. Add the number of spatial axes, as in dims = 2.")
+        self._convert("dims", partial(values.integer, most=values.MAX_DIMS))
+
+        def each(read: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+            return partial(values.per_axis, dims=self.dims, read=read, channel_axis=channel_axis)
+
+        for key in ("kernel_size", "stride", "dilation"):
+            self._convert(key, each(values.integer))
+        self._convert("padding", lambda _, value: padding.read(value, self.dims, channel_axis))
+        self._convert("padding_mode", each(partial(values.word, known=padding.MODES)))
+        self._convert("output_padding", each(partial(values.integer, least=0)))
+        self._convert("output_size", each(values.integer), optional=True)
+        if math.prod(self.kernel_size) > values.MAX_TAPS:
+            raise SpecError(f"kernel_size = {self.kernel_size} has too many taps. Use at most {values.MAX_TAPS}.")
+
+    def _read_options(self) -> None:
+        for key in ("flip", "bias", "residual"):
+            self._convert(key, values.flag)
+        self._convert("activation", lambda _, value: read_activation(value))
+        self._convert("dtype", _read_dtype, optional=True)
+        self._convert("layout", partial(values.word, known=LAYOUTS), optional=True)
+        self._convert("name", _read_name, optional=True)
+
+    def _check_padding(self) -> None:
+        if self.transposed and set(self.padding_mode) != {"zeros"}:
+            raise SpecError(f"padding_mode = {self.padding_mode} does not apply: here padding crops. Remove it.")
+        if not self.transposed and (any(self.output_padding) or self.output_size):
+            key = "output_size" if self.output_size else "output_padding"
+            raise SpecError(f'{key} = {getattr(self, key)} does not apply. Remove it, or use op = "conv_transpose".')
+        for index, (pad, mode) in enumerate(zip(self.padding, self.padding_mode, strict=True)):
+            if mode != "zeros" and isinstance(pad, tuple) and min(pad) < 0:
+                raise SpecError(f'padding {pad} crops, which padding_mode = "{mode}" cannot. Use "zeros" on that axis.')
+            extra = 0 if self.output_size else self.output_padding[index]
+            limit = max(self.stride[index], self.dilation[index])
+            if extra and pad in padding.SIZE_FIXING:
+                raise SpecError(f'output_padding = {extra} conflicts with "{pad}", which fixes the size. Remove one.')
+            if extra >= limit:
+                raise SpecError(f"output_padding = {extra} must be below max(stride, dilation). Use at most {limit - 1}.")
+        for axis in self.window.axes:
+            if max(axis.before or 0, axis.after or 0) > values.MAX_EXTENT:
+                raise SpecError(
+                    f"padding = {self.padding} comes to {(axis.before, axis.after)}, past {values.MAX_EXTENT} cells. "
+                    "Use a smaller dilation."
+                )
+
+    def _read_channels(self) -> None:
+        for key in ("in_channels", "out_channels"):
+            self._convert(key, partial(values.integer, most=values.MAX_CHANNELS), optional=True)
+        if isinstance(self.groups, str):
+            self._convert("groups", partial(values.word, known=("depthwise",)))
+            if self.out_channels is None:
+                object.__setattr__(self, "out_channels", self.in_channels)
+        else:
+            self._convert("groups", partial(values.integer, most=values.MAX_CHANNELS))
+        geometry.check_groups(self, self.in_channels, self.out_channels)
+
+    def _read_shapes(self) -> None:
+        example = f"[[{', '.join(['8', str(self.in_channels or 16), *['32'] * self.dims])}]]"
+        if not values.is_sequence(self.shapes) or not all(map(values.is_sequence, self.shapes)):
+            raise SpecError(f"shapes = {values.show(self.shapes)} is not a list of shapes. Write it as in {example}.")
+        if len(self.shapes) > MAX_SHAPES:
+            raise SpecError(f"shapes has {len(self.shapes)} entries. Use at most {MAX_SHAPES}.")
+        shapes = tuple(
+            tuple(values.integer(f"shapes[{index}][{axis}]", size, least=0) for axis, size in enumerate(shape))
+            for index, shape in enumerate(self.shapes)
+        )
+        object.__setattr__(self, "shapes", shapes)
+        for shape in shapes:
+            geometry.resolve(self, shape)
+
+    def _axis(self, index: int) -> Axis:
+        size, stride, pad = self.kernel_size[index], self.stride[index], self.padding[index]
+        dilation = self.dilation[index] if size > 1 else 1
+        before: int | None
+        after: int | None
+        if not self.transposed:
+            before, after = padding.fixed(pad, extent(size, dilation), stride) or (None, None)
+        elif self.output_size and pad in padding.SAME:
+            before, after = None, None
+        else:
+            before, after = padding.crop(pad, extent(size, dilation), stride)
+            after = None if self.output_size else after - self.output_padding[index]
+        mode = "zeros" if (before, after) == (0, 0) else self.padding_mode[index]
+        return Axis(size, stride, dilation, before, after, mode)
+
+
+KEYS = tuple(key.name for key in fields(Spec) if key.name not in ("name", "source"))
+
+
+def _read_dtype(key: str, value: object) -> str:
+    named = str(value).removeprefix("torch.") if type(value).__name__ == "dtype" else value
+    return values.word(key, named, DTYPES)
+
+
+def _read_name(_: str, name: object) -> str:
+    # Python would rename an identifier that is not in its normal form, and gives double underscores a meaning.
+    if (
+        not isinstance(name, str)
+        or not name.isidentifier()
+        or keyword.iskeyword(name)
+        or name.startswith("__")
+        or unicodedata.normalize("NFKC", name) != name
+        or len(name.encode()) > 200
+    ):
+        raise SpecError(
+            "the name cannot be that of a Python function. Use up to 200 letters, digits and underscores, "
+            "no keyword, and neither a digit nor two underscores in front."
+        )
+    return name
+
+
+def _as_lists(value: Any) -> Any:
+    return [_as_lists(entry) for entry in value] if isinstance(value, tuple) else value

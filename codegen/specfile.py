@@ -1,0 +1,94 @@
+"""Spec files: TOML with one table per op."""
+
+import fnmatch
+import json
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from convgen.codegen import values
+from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.spec import KEYS, OPS, Spec
+
+FORMAT = 1
+MAX_BYTES = 4 * 2**20
+MAX_OPS = 4096
+
+
+def load(path: Path, only: Sequence[str] = ()) -> list[Spec]:
+    """The file's ops. With `only` (names or shell patterns), the others are not read at all."""
+    with blame(str(path)):
+        tables = _tables(_read_text(path))
+        names = _select(tables, only)
+    return [from_table(name, tables[name], str(path)) for name in names]
+
+
+def from_table(name: str, table: Any, source: str) -> Spec:
+    with blame(f"{source}, op {json.dumps(name[:200])}"):
+        if not isinstance(table, dict):
+            raise SpecError(f"{values.show(table)} is not a table. Put each op's keys under its own [ops.NAME].")
+        if "op" not in table:
+            raise SpecError('op is missing. Add it, as in op = "conv".')
+        values.word("op", table["op"], OPS)
+        for key in table:
+            if key == "channel_axis":
+                raise SpecError("a spec has no channel_axis: shapes are (batch, channels, *spatial). Use layout.")
+            if key not in KEYS:
+                raise SpecError(f"{values.show(key)} is not a key.{values.suggestion(key, KEYS)} Use {values.either(KEYS)}.")
+    return Spec(**table, name=name, source=source)
+
+
+def dumps(specs: Iterable[Spec]) -> str:
+    """The text of a file that holds these named specs."""
+    lines = [f"format = {FORMAT}"]
+    for spec in specs:
+        name = spec.name if str(spec.name).isascii() else f'"{spec.name}"'
+        # A spec holds only numbers, flags, plain words and lists, which JSON and TOML write alike.
+        lines += ["", f"[ops.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in spec.table().items())]
+    return "\n".join(lines) + "\n"
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SpecError(f"cannot be read ({error.strerror}). Give the path of a spec file.") from None
+    if len(data) > MAX_BYTES:
+        raise SpecError("is larger than 4 MiB. Split it into several spec files.")
+    try:
+        # Windows editors write byte-order marks, and PowerShell's redirection writes UTF-16.
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SpecError(f"line {line} is not valid text. Save the file as UTF-8.") from None
+
+
+def _tables(text: str) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SpecError(f"is not valid TOML: {error}. Correct it there.") from None
+    version = document.pop("format", FORMAT)
+    if type(version) is not int or version != FORMAT:
+        raise SpecError(f"has format = {values.show(version)}, but this convgen reads format {FORMAT}. Upgrade convgen.")
+    tables = document.pop("ops", None)
+    if document:
+        raise SpecError(f"{values.show(next(iter(document)))} is outside any op. Put keys under [ops.NAME].")
+    if not isinstance(tables, dict) or not tables:
+        raise SpecError("holds no op. Add a table such as [ops.my_conv].")
+    if len(tables) > MAX_OPS:
+        raise SpecError(f"holds {len(tables)} ops. Split it into files of at most {MAX_OPS}.")
+    return tables
+
+
+def _select(tables: dict[str, Any], only: Sequence[str]) -> list[str]:
+    chosen: set[str] = set()
+    for pattern in only:
+        matches = fnmatch.filter(tables, pattern)
+        if not matches:
+            hint = values.suggestion(pattern, tables)
+            raise SpecError(f"has no op {values.show(pattern)}.{hint} Use one of {values.show(list(tables))}.")
+        chosen.update(matches)
+    return [name for name in tables if name in chosen or not only]

@@ -1,0 +1,80 @@
+"""What one training step of a spec runs, for the tools that work from specs instead of calls."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from convgen.codegen import geometry, planner
+from convgen.codegen.epilogue import Epilogue
+from convgen.codegen.geometry import PASSES, Geometry
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.plan import Plan
+from convgen.codegen.problem import Problem, Task
+from convgen.codegen.schedules import helpers
+from convgen.codegen.spec import Spec
+from convgen.codegen.target import Target
+from convgen.codegen.view import dense_strides, is_channels_last, View
+
+
+@dataclass(frozen=True)
+class Step:
+    """A spec on one input shape, with tensors that lie as its `dtype` and `layout` say."""
+
+    spec: Spec
+    shape: tuple[int, ...]
+    tf32: bool = True  # PyTorch's default for convolutions
+
+    @property
+    def geometry(self) -> Geometry:
+        return geometry.resolve(self.spec, self.shape)
+
+    @property
+    def dtype(self) -> str:
+        return str(self.spec.dtype or "float32")
+
+    @property
+    def channels_last(self) -> bool:
+        return self.spec.layout == "channels_last"
+
+    def problem(self, pass_name: str, training: bool = True) -> Problem:
+        """For the op's own pass: a transposed convolution's forward pass is an input gradient."""
+        sizes = self.geometry
+        problem = Problem.dense(sizes, sizes.swap(pass_name), self.dtype, self.channels_last, self.tf32)
+        # As in a call, the result lies as the input seems to, which axes of one cell can leave open.
+        last = is_channels_last(self.shape, dense_strides(self.shape, self.channels_last))
+        x, y = (View.dense(name, sizes.shape_of(name), self.dtype, last) for name in ("x", "y"))
+        problem = replace(problem, x=x, y=y)
+        return problem.with_epilogue(self.spec.epilogue, training) if pass_name == "forward" else problem
+
+    def epilogue_grad(self, pass_name: str, target: Target) -> Plan | None:
+        """The helper that starts the backward pass, if it counts towards `pass_name`: the first pass that needs it."""
+        spec = self.spec
+        if not (spec.activation or spec.bias) or pass_name != ("grad_input" if spec.activation else "grad_weight"):
+            return None
+        result = self.problem("forward").result
+        saved = result.renamed("saved") if spec.activation else None
+        return helpers.epilogue_grad(result.renamed("grad"), saved, spec.activation, spec.bias, target)
+
+
+def steps(spec: Spec, tf32: bool = True) -> list[Step]:
+    """One for each of the spec's shapes that has any work."""
+    return [Step(spec, shape, tf32) for shape in spec.shapes if shape[0]]
+
+
+def kernels(spec: Spec) -> Iterator[Kernel]:
+    """Every kernel that a call of this op, or its backward pass, can launch."""
+    for pass_name in PASSES:
+        own = pass_name == ("grad_input" if spec.transposed else "forward")
+        # Second derivatives run the op's own pass without its epilogue.
+        for epilogue in {spec.epilogue, Epilogue()} if own else {Epilogue()}:
+            yield from planner.kernels(Task(pass_name, spec.window, epilogue, _channels(spec)))
+    if spec.activation or spec.bias:
+        yield helpers.epilogue_grad_kernel(spec.activation)
+
+
+def _channels(spec: Spec) -> tuple[int | None, int | None, int | None]:
+    if spec.weight_shape is not None:
+        groups = spec.in_channels if spec.groups == "depthwise" else spec.groups
+        return groups, spec.weight_shape[1], spec.weight_shape[0] // groups
+    if spec.groups == "depthwise":
+        return (None, None, 1) if spec.transposed else (None, 1, None)
+    return spec.groups, None, None

@@ -1,0 +1,100 @@
+"""The `convgen` command. Exit status 0 is success, 1 a failed check, 2 bad input."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import convgen
+from convgen.codegen import specfile, values
+from convgen.codegen.errors import SpecError
+from convgen.codegen.geometry import PASSES
+from convgen.codegen.target import TARGETS
+from convgen.tools.report import Report
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        report = _run(arguments)
+        report.show(arguments.json)
+        sys.stdout.flush()
+    except SpecError as error:
+        print(f"convgen: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader has seen enough, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return int(report.failed)
+
+
+def _run(arguments: argparse.Namespace) -> Report:
+    # Each tool is imported when it is needed: `build` and `explain` work without torch, and start at once.
+    if arguments.command == "doctor":
+        from convgen.tools.doctor import doctor
+
+        return doctor()
+    specs = specfile.load(arguments.spec, arguments.only)
+    match arguments.command:
+        case "build":
+            from convgen.tools.build import build
+
+            return build(specs, arguments.output, arguments.check, arguments.kernels_only)
+        case "explain":
+            from convgen.tools.explain import explain
+
+            return explain(specs, TARGETS[arguments.target], arguments.tf32)
+        case "compile":
+            from convgen.tools.compile import compile_specs
+
+            return compile_specs(specs, TARGETS[arguments.target], arguments.output, _passes(arguments), arguments.tf32)
+        case "verify":
+            from convgen.tools.verify import verify
+
+            return verify(specs)
+        case _:
+            from convgen.tools.tune import tune
+
+            return tune(specs, _passes(arguments), arguments.tf32)
+
+
+def _passes(arguments: argparse.Namespace) -> list[str]:
+    given = {values.word("--passes", name, (*PASSES, "all")) for text in arguments.passes for name in text.split(",")}
+    return [name for name in PASSES if name in given or "all" in given]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="convgen", description="Compiles convolution specs into Triton kernels.")
+    parser.add_argument("--version", action="version", version=f"convgen {convgen.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *, spec: bool = True, passes: bool = False, tf32: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.add_argument("--json", action="store_true", help="print the report as JSON")
+        if spec:
+            sub.add_argument("spec", type=Path, metavar="SPEC", help="a spec file")
+            sub.add_argument("--only", action="append", default=[], metavar="NAME", help="an op or a pattern; may be repeated")
+        if passes:
+            sub.add_argument("--passes", nargs="+", default=["all"], metavar="PASS", help=f"of {', '.join(PASSES)} (default: all)")
+        if tf32:
+            sub.add_argument("--no-tf32", dest="tf32", action="store_false", help="for programs that turn TF32 off")
+        return sub
+
+    build = command("build", "write an importable package of ops and their kernels")
+    build.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
+    build.add_argument("--check", action="store_true", help="write nothing, and fail if DIR is out of date")
+    build.add_argument("--kernels-only", action="store_true", help="leave out the ops, so that DIR imports only triton")
+
+    explain = command("explain", "show each op's shapes, padding, work and schedule", tf32=True)
+    compiler = command("compile", "compile for a GPU, with or without one, and fill Triton's cache", passes=True, tf32=True)
+    compiler.add_argument("-o", "--output", type=Path, metavar="DIR", help="where to write the binaries and report.json")
+    for sub in (explain, compiler):
+        sub.add_argument("--target", type=str.lower, choices=list(TARGETS), default="sm_90", help="default: sm_90")
+
+    command("verify", "check the generated kernels against a float64 reference")
+    command("tune", "time each shape's candidates and cache the winners", passes=True, tf32=True)
+    command("doctor", "show versions, the device, and what works here", spec=False)
+    return parser

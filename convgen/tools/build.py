@@ -1,0 +1,19 @@
+"""`convgen build`: specs into an importable package."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from convgen.codegen import package
+from convgen.codegen.spec import Spec
+from convgen.tools.report import Report
+
+
+def build(specs: Sequence[Spec], folder: Path, check: bool = False, kernels_only: bool = False) -> Report:
+    wanted = package.sources(specs, bind=not kernels_only)
+    changed = package.differences(folder, wanted) if check else package.write(folder, wanted)
+    data = {"folder": str(folder), "ops": [spec.name for spec in specs], "files": list(wanted), "changed": changed}
+    if check and changed:
+        lines = [f"{folder} is out of date. Build it again without --check.", *(f"  {name}" for name in changed)]
+        return Report(data, lines, failed=True)
+    state = f"{len(changed)} files changed" if changed else "up to date"
+    return Report(data, [f"{folder}: {len(specs)} ops, {len(wanted) - 1} kernels, {state}"])

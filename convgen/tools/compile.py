@@ -1,0 +1,154 @@
+"""`convgen compile`: the binaries that each op and shape would launch on a target, and a report on them."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convgen.codegen import files, planner
+from convgen.codegen.errors import SpecError
+from convgen.codegen.geometry import PASSES
+from convgen.codegen.plan import Launch, Plan
+from convgen.codegen.problem import Problem
+from convgen.codegen.spec import Spec
+from convgen.codegen.step import Step, steps
+from convgen.codegen.target import Target
+from convgen.runtime import cache
+from convgen.runtime.triton_internals import Binary
+from convgen.tools import machine, report
+from convgen.tools.cross_compiler import CrossCompiler
+from convgen.tools.report import Report
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    step: Step
+    pass_name: str
+    plan: Plan
+    choice: str = "heuristic"
+    listed: bool = True  # else it only warms Triton's cache
+
+
+def compile_specs(
+    specs: Sequence[Spec], target: Target, folder: Path | None, passes: Sequence[str] = PASSES, tf32: bool = True
+) -> Report:
+    machine.need_triton()
+    machine.need_shapes(specs)
+    ours = _earlier_files(folder) if folder else set()
+    jobs = [job for spec in specs for step in steps(spec, tf32) for job in step_jobs(step, target, passes)]
+    launches: list[dict[str, Any]] = []
+    binaries: dict[str, bytes] = {}
+    failures = []
+    for job, result in compiled(jobs, target):
+        spec = job.step.spec
+        if isinstance(result, str):
+            failures.append(f"{spec.subject}, {job.pass_name} of {job.step.shape}: {result}")
+        elif job.listed:
+            stem = f"{spec.name}.{spec.shapes.index(job.step.shape)}.{job.pass_name}"
+            for launch, binary in zip(job.plan.launches, result, strict=True):
+                name = next(n for i in range(len(binaries) + 1) if (n := f"{stem}.{i}.{binary.suffix}") not in binaries)
+                binaries[name] = binary.code
+                launches.append(_entry(job, launch, binary, name))
+
+    data = {"format": FORMAT, "target": target.name, "launches": launches}
+    if failures:
+        return Report({**data, "failures": failures}, [*failures, "Nothing was written."], failed=True)
+    if folder:
+        _write(folder, {**binaries, "report.json": json.dumps(data, indent=1).encode()}, ours)
+    return Report(data, [*_table(launches), *([f"Wrote {len(binaries)} binaries and report.json to {folder}."] if folder else [])])
+
+
+def step_jobs(step: Step, target: Target, passes: Sequence[str] = PASSES) -> Iterator[Job]:
+    training = set(passes) != {"forward"}
+    for pass_name in passes:
+        if helper := step.epilogue_grad(pass_name, target):
+            yield Job(step, pass_name, helper)
+        problem = step.problem(pass_name, training)
+        yield Job(step, pass_name, *_chosen(problem, target))
+        if problem.keep_preactivation:
+            yield Job(step, pass_name, *_chosen(step.problem(pass_name, training=False), target), listed=False)
+
+
+def compiled(jobs: Sequence[Job], target: Target) -> Iterator[tuple[Job, list[Binary] | str]]:
+    with CrossCompiler(workers=1 if len(jobs) < 4 else None) as compiler:
+        results = compiler.compile([job.plan for job in jobs], target)
+        yield from report.progress(zip(jobs, results, strict=True), f"Compiling for {target.name}", len(jobs))
+
+
+def _chosen(problem: Problem, target: Target) -> tuple[Plan, str]:
+    plans = planner.candidates(problem, target)
+    for entry in cache.read_any(cache.key(problem, plans, target.name)):
+        if plan := entry.winner(plans):
+            return plan, "cache"
+    return plans[0], "heuristic"
+
+
+def _entry(job: Job, launch: Launch, binary: Binary, name: str) -> dict[str, Any]:
+    return {
+        "op": job.step.spec.name,
+        "shape": list(job.step.shape),
+        "pass": job.pass_name,
+        "role": launch.role,
+        "binary": name,
+        "kernel": launch.kernel.name,
+        "schedule": job.plan.schedule,
+        "config": dict(job.plan.config),
+        "choice": job.choice,
+        "grid": [launch.programs, 1, 1],
+        "warps": launch.warps,
+        "stages": launch.stages,
+        "shared": binary.shared,
+        "registers": binary.registers,
+        "spills": binary.spills,
+        "tensor_cores": binary.tensor_cores,
+        "index_bits": launch.index_bits,
+        "tiles": launch.programs,
+        "flops": launch.work.flops,
+        "issued_flops": launch.work.issued_flops,
+        "bytes": launch.work.nbytes,
+        "trips": launch.work.trips,
+        "scratch_bytes": job.plan.scratch_bytes,
+    }
+
+
+def _table(launches: list[dict[str, Any]]) -> list[str]:
+    header = ("op", "shape", "pass", "kernel", ">programs", ">warps", ">registers", ">spills", ">shared", "tensor cores")
+    rows = [
+        (
+            *(entry["op"], report.shape(entry["shape"]), entry["pass"]),
+            entry["schedule"] if entry["role"] == "main" else f"({entry['kernel'].partition('_')[0]})",
+            *(entry[key] for key in ("tiles", "warps", "registers", "spills", "shared")),
+            "yes" if entry["tensor_cores"] else "-",
+        )
+        for entry in launches
+    ]
+    return report.table(header, rows)
+
+
+def _earlier_files(folder: Path) -> set[str]:
+    """What an earlier run wrote there, which this one may replace."""
+    if folder.exists() and not folder.is_dir():
+        raise SpecError(f"{folder} is not a folder. Choose another place for the binaries.")
+    try:
+        launches = json.loads((folder / "report.json").read_bytes())["launches"]
+        names = {launch["binary"] for launch in launches}
+        return {"report.json", *(n for n in names if Path(n).name == n and n.endswith((".cubin", ".hsaco")))}
+    except FileNotFoundError:
+        return set()
+    except (OSError, ValueError, KeyError, TypeError):
+        raise SpecError(f"{folder / 'report.json'} is not convgen's. Move it, or choose another folder.") from None
+
+
+def _write(folder: Path, contents: dict[str, bytes], ours: set[str]) -> None:
+    for name in sorted(contents.keys() - ours):
+        if (folder / name).exists():
+            raise SpecError(f"{folder / name} exists, and convgen did not write it. Move it, or choose another folder.")
+    try:
+        files.write_all({folder / name: content for name, content in contents.items()})
+        for name in ours - contents.keys():
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise SpecError(f"{folder} cannot be written ({error.strerror}). Choose another folder.") from None

@@ -1,0 +1,79 @@
+"""`convgen explain`: what a spec comes to on each of its shapes, and how it would run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convgen.codegen import cost, planner
+from convgen.codegen.geometry import PASSES
+from convgen.codegen.spec import Spec
+from convgen.codegen.step import Step
+from convgen.codegen.target import Target
+from convgen.tools import report
+from convgen.tools.report import Report
+
+
+def explain(specs: Sequence[Spec], target: Target, tf32: bool = True) -> Report:
+    ops, lines = [], []
+    for spec in specs:
+        shapes = [_shape(Step(spec, shape, tf32), target) for shape in spec.shapes]
+        ops.append({"name": spec.name, "spec": spec.table(), "weight_shape": spec.weight_shape, "shapes": shapes})
+        words = [spec.op, f"kernel {spec.kernel_size}", f"stride {spec.stride}", f"dilation {spec.dilation}"]
+        lines.append(f"{spec.name}: {', '.join(words)}, groups {spec.groups}")
+        for entry in shapes:
+            lines += _lines(entry)
+        if not shapes:
+            lines.append(f"  weight {spec.weight_shape or 'by the call'}. Add shapes to the spec to see more.")
+        lines.append("")
+    lines.append(f"Schedules are the untuned choice for {target.name}. Times come from a model: none was measured.")
+    return Report({"target": target.name, "times": "modelled, not measured", "ops": ops}, lines)
+
+
+def _shape(step: Step, target: Target) -> dict[str, Any]:
+    geometry = step.geometry
+    return {
+        "shape": step.shape,
+        "dtype": step.dtype,
+        "layout": step.spec.layout or "channels_first",
+        "weight_shape": geometry.weight,
+        "output_shape": geometry.result_shape,
+        "padding": geometry.pads,
+        "flops": geometry.flops,
+        "bytes": sum(view.nbytes for view in step.problem("forward", training=False).views) if step.shape[0] else 0,
+        "passes": {name: _pass(step, name, target) for name in PASSES if step.shape[0]},
+    }
+
+
+def _pass(step: Step, pass_name: str, target: Target) -> dict[str, Any]:
+    problem = step.problem(pass_name)
+    candidates = planner.candidates(problem, target)
+    plans = [plan for plan in (step.epilogue_grad(pass_name, target), candidates[0]) if plan]
+    return {
+        "schedule": candidates[0].schedule,
+        "config": dict(candidates[0].config),
+        "candidates": len(candidates),
+        "helpers": [launch.kernel.template for plan in plans for launch in plan.launches if launch.role == "helper"],
+        "scratch_bytes": sum(plan.scratch_bytes for plan in plans),
+        "modelled_seconds": sum(cost.plan_seconds(plan, target) for plan in plans),
+        "roofline_seconds": cost.roofline_seconds(problem, candidates[0], target),
+    }
+
+
+def _lines(entry: dict[str, Any]) -> list[str]:
+    rows = [
+        (
+            name,
+            plan["schedule"],
+            report.microseconds(plan["modelled_seconds"]),
+            report.microseconds(plan["roofline_seconds"]),
+            ", ".join(plan["helpers"]) or "-",
+            report.config(plan["config"]),
+        )
+        for name, plan in entry["passes"].items()
+    ]
+    table = report.table(("pass", "schedule", ">model us", ">roofline us", "helpers", "config"), rows) if rows else []
+    return [
+        f"  input {entry['shape']} -> output {entry['output_shape']}, {entry['dtype']}, {entry['layout']}",
+        f"  weight {entry['weight_shape']}, padding {entry['padding']}, "
+        f"{report.amount(entry['flops'], 'FLOP')} and {report.amount(entry['bytes'], 'B')} per pass",
+        *(f"    {line}" for line in table),
+    ]

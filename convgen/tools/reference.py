@@ -1,0 +1,157 @@
+"""Convolution straight from its definition, in float64: what generated kernels are checked against.
+
+It shares no code with them, not even the padding rules, and calls none of PyTorch's convolutions.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ACTIVATIONS = {
+    "relu": lambda z: z.clamp(min=0),
+    "relu6": lambda z: z.clamp(0, 6),
+    "leaky_relu": lambda z, slope=0.01: torch.where(z > 0, z, z * slope),
+    "elu": lambda z, alpha=1.0: torch.where(z > 0, z, alpha * z.clamp(max=0).expm1()),
+    "gelu": lambda z: z * torch.special.ndtr(z),
+    "gelu_tanh": lambda z: z / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (z + 0.044715 * z**3))),
+    "silu": lambda z: z * z.sigmoid(),
+    "hardswish": lambda z: z * (z + 3).clamp(0, 6) / 6,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def evaluate(
+    op: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: Any = None,
+    **options: Any,
+) -> Tensor:
+    """`op` with the public function's arguments, channels first. PyTorch's autograd gives its gradients."""
+    total = {"conv": _conv, "conv_transpose": _conv_transpose}[op](x.double(), weight.double(), **options)
+    if bias is not None:
+        total = total + bias.double().reshape(-1, *[1] * (x.ndim - 2))
+    if residual is not None:
+        total = total + residual.double()
+    return total if activation is None else activate(activation, total)
+
+
+def activate(activation: Any, z: Tensor) -> Tensor:
+    name, *number = [activation] if isinstance(activation, str) else activation
+    function: Any = _ACTIVATIONS[name]
+    result: Tensor = function(z, *number)
+    return result
+
+
+def _conv(
+    x: Tensor,
+    weight: Tensor,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    padding_mode: Any = "zeros",
+    flip: bool = False,
+) -> Tensor:
+    dims, kernel = x.ndim - 2, weight.shape[2:]
+    groups = x.shape[1] if groups == "depthwise" else groups
+    strides, dilations = _each(stride, dims), _each(dilation, dims)
+    outputs = []
+    for axis, (form, mode) in enumerate(zip(_each(padding, dims), _each(padding_mode, dims), strict=True)):
+        n, e = x.shape[axis + 2], (kernel[axis] - 1) * dilations[axis] + 1
+        before, after = _padding(form, n, e, strides[axis])
+        x = _take(x, axis + 2, [_source(cell, n, mode) for cell in range(-before, n + after)])
+        outputs.append((n + before + after - e) // strides[axis] + 1)
+
+    total = x.new_zeros(())
+    for cells, matrix in _taps(weight, strides, dilations, outputs, flip):
+        window = x[cells].unflatten(1, (groups, -1))
+        total = total + torch.einsum("ngi...,goi->ngo...", window, matrix.unflatten(0, (groups, -1))).flatten(1, 2)
+    return total
+
+
+def _conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    output_padding: Any = 0,
+    output_size: Any = None,
+    flip: bool = False,
+) -> Tensor:
+    dims, sizes = x.ndim - 2, x.shape[2:]
+    groups = x.shape[1] if groups == "depthwise" else groups
+    strides, dilations = _each(stride, dims), _each(dilation, dims)
+    extents = [(k - 1) * d + 1 for k, d in zip(weight.shape[2:], dilations, strict=True)]
+    full = [(n - 1) * s + e for n, s, e in zip(sizes, strides, extents, strict=True)]
+    total = x.new_zeros(x.shape[0], weight.shape[1] * groups, *full)
+    for cells, matrix in _taps(weight, strides, dilations, sizes, flip):
+        part = torch.einsum("ngi...,gio->ngo...", x.unflatten(1, (groups, -1)), matrix.unflatten(0, (groups, -1)))
+        total[cells] += part.flatten(1, 2)
+
+    for axis, form in enumerate(_each(padding, dims)):
+        e, s, wanted = extents[axis], strides[axis], _each(output_size, dims)[axis]
+        if form in ("same", "same_lower") and wanted is not None:
+            before, after = _padding(form, wanted, e, s)
+        elif form in ("same", "same_lower", "causal"):
+            half = max(e - s, 0) // 2
+            before = {"same": half, "same_lower": e - s - half, "causal": 0}[form]
+            after = e - s - before
+        else:
+            before, after = _padding(form, sizes[axis], e, s)
+        length = wanted or full[axis] - before - after + _each(output_padding, dims)[axis]
+        total = _take(total, axis + 2, [_source(before + cell, full[axis], "zeros") for cell in range(length)])
+    return total
+
+
+def _taps(
+    weight: Tensor, strides: Sequence[int], dilations: Sequence[int], counts: Sequence[int], flip: bool
+) -> Iterator[tuple[tuple[Any, ...], Tensor]]:
+    """For each tap, the cells that it meets on the wider side, and its matrix of weights."""
+    kernel = weight.shape[2:]
+    for tap in itertools.product(*map(range, kernel)):
+        axes = zip(tap, strides, dilations, counts, strict=True)
+        cells = (slice(t * d, t * d + (count - 1) * s + 1, s) for t, s, d, count in axes)
+        entry = [k - 1 - t for k, t in zip(kernel, tap, strict=True)] if flip else tap
+        yield (..., *cells), weight[(..., *entry)]
+
+
+def _each(value: Any, dims: int) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] * dims
+
+
+def _padding(form: Any, n: int, e: int, s: int) -> tuple[int, int]:
+    if not isinstance(form, str):
+        return (form, form) if isinstance(form, int) else (form[0], form[1])
+    total = max(((n + s - 1) // s - 1) * s + e - n, 0)
+    return {
+        "valid": (0, 0),
+        "same": (total // 2, (total + 1) // 2),
+        "same_lower": ((total + 1) // 2, total // 2),
+        "half": (e // 2, e // 2),
+        "full": (e - 1, e - 1),
+        "causal": (e - 1, 0),
+    }[form]
+
+
+def _source(cell: int, n: int, mode: str) -> int:
+    """The cell that `cell` copies, or `n` for a zero."""
+    if 0 <= cell < n:
+        return cell
+    if cell < 0:
+        return {"zeros": n, "reflect": -cell, "replicate": 0, "circular": cell + n}[mode]
+    return {"zeros": n, "reflect": 2 * n - 2 - cell, "replicate": n - 1, "circular": cell - n}[mode]
+
+
+def _take(tensor: Tensor, dim: int, cells: list[int]) -> Tensor:
+    with_zero = torch.cat([tensor, torch.zeros_like(tensor.narrow(dim, 0, 1))], dim)
+    return with_zero.index_select(dim, torch.tensor(cells, dtype=torch.int64, device=tensor.device))

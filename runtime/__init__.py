@@ -1,0 +1,1 @@
+"""Runs plans on PyTorch tensors: dispatch, autograd, tuning, caches and launches."""

@@ -1,0 +1,110 @@
+"""Runs one pass: finds what was chosen for these tensors, choosing first if nothing was, and launches it."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from convgen.codegen.epilogue import Epilogue
+from convgen.codegen.errors import blame
+from convgen.codegen.geometry import RESULT_OF
+from convgen.codegen.problem import Problem
+from convgen.codegen.schedules import helpers
+from convgen.runtime import device, settings, tracing, tuner
+from convgen.runtime.call import Call
+from convgen.runtime.tensors import Tensors, empty, is_aligned, view_of
+
+
+class Job(NamedTuple):
+    """A call with the settings of its forward pass, which the backward pass's thread would not see."""
+
+    call: Call
+    backend: str
+    tf32: bool
+
+    @classmethod
+    def of(cls, call: Call, backend: str) -> "Job":
+        return cls(call, backend, call.dtype == torch.float32 and tf32_allowed())
+
+
+def tf32_allowed() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
+def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool) -> tuple[Tensor, Tensor | None]:
+    """The pass's result and, with `keep`, that before the activation."""
+    call, name = job.call, RESULT_OF[pass_name]
+    like, shape = next(iter(tensors.values())), call.geometry.shape_of(name)
+    choice, total = tuner.Choice(None, "heuristic"), None
+    if call.geometry.x[0] == 0:
+        result = empty(shape, call.is_channels_last(name), like).zero_()
+        total = result.clone() if keep else None
+    else:
+        if job.backend != "torch":
+            tensors = {name: tensor.resolve_neg() for name, tensor in tensors.items()}
+            choice = _choice(job, pass_name, tensors, epilogue, keep)
+        if choice.launcher is None:
+            result, total = call.on_torch(pass_name, tensors, epilogue)
+            result = result.detach()  # a view could not be changed in place later
+        else:
+            result = tensors[name] = empty(shape, call.is_channels_last(name), like)
+            if keep:
+                total = tensors["preactivation"] = empty(shape, call.channels_last, like)
+            with device.device_for(call.place).guard():
+                choice.launcher(tensors)
+    if tracing.active:
+        tracing.record(_record(job, pass_name, choice))
+    return result, total if keep else None
+
+
+def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) -> tuple[Tensor, Tensor | None]:
+    """The gradient before the activation, which `saved` comes from, and the bias's if asked."""
+    call, place = job.call, device.device_for(job.call.place)
+    tensors = {"grad": grad.resolve_neg()} if saved is None else {"grad": grad.resolve_neg(), "saved": saved}
+    key = ("epilogue", bias, *[(tensor.stride(), is_aligned(tensor)) for tensor in tensors.values()])
+    if key not in call.choices:
+        from convgen.runtime.launcher import Launcher
+
+        views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
+        plan = helpers.epilogue_grad(views["grad"], views.get("saved"), call.spec.activation, bias, place.target)
+        call.choices[key] = Launcher(plan, call.package)
+    if saved is not None:
+        tensors["grad_sum"] = saved.new_empty_strided(saved.shape, saved.stride())
+    if bias:
+        tensors["grad_bias"] = grad.new_empty(grad.shape[1])
+    with place.guard():
+        call.choices[key](tensors)
+    return tensors.get("grad_sum", grad), tensors.get("grad_bias")
+
+
+def _choice(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool) -> tuner.Choice:
+    call = job.call
+    layouts = [(name, tensor.stride(), is_aligned(tensor)) for name, tensor in tensors.items()]
+    key = (job.backend, job.tf32, pass_name, epilogue, keep, settings.tuning_state(), *layouts)
+    choice: tuner.Choice | None = call.choices.get(key)
+    if choice is None:
+        with blame(call.spec.subject):
+            choice = tuner.choose(call, _problem(job, pass_name, tensors, epilogue, keep), job.backend == "auto")
+        if not choice.provisional:
+            call.choices[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
+    return choice
+
+
+def _problem(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool) -> Problem:
+    call, name = job.call, RESULT_OF[pass_name]
+    views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
+    dtype = next(iter(views.values())).dtype
+    dense = Problem.dense(call.geometry, pass_name, dtype, call.is_channels_last(name), job.tf32)
+    return replace(dense, **views, epilogue=epilogue, keep_preactivation=keep)  # type: ignore[arg-type]
+
+
+def _record(job: Job, pass_name: str, choice: tuner.Choice) -> tracing.Record:
+    call, launcher = job.call, choice.launcher
+    op, own_name, spec = call.spec.op, call.geometry.swap(pass_name), call.traced_spec
+    if launcher is not None:
+        plan = launcher.plan
+        return tracing.Record(op, own_name, "triton", plan.schedule, dict(plan.config), choice.source, launcher.origin, spec)
+    if call.geometry.x[0] == 0:
+        return tracing.Record(op, own_name, "triton" if job.backend == "triton" else "torch", "empty", {}, "heuristic", None, spec)
+    return tracing.Record(op, own_name, "torch", "torch", {}, choice.source, None, spec)

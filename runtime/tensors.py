@@ -1,0 +1,47 @@
+"""Between PyTorch's tensors and the planner's views."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+
+from convgen.codegen.view import DTYPES, VECTOR_BYTES, View, dense_strides
+
+Tensors = dict[str, torch.Tensor]
+
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+_dense_strides = lru_cache(maxsize=4096)(dense_strides)
+
+
+def view_of(buffer: str, tensor: torch.Tensor) -> View:
+    return View.of(buffer, tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], is_aligned(tensor))
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def empty(shape: Sequence[int], channels_last: bool, like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty_strided(shape, _dense_strides(tuple(shape), channels_last))
+
+
+def in_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    """Dense in that layout, at any rank, and copied only if it is not."""
+    if not channels_last:
+        return tensor.contiguous()
+    moved = tensor.movedim(1, -1)
+    return tensor if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
+
+
+def allocate(view: View, device: torch.device) -> torch.Tensor:
+    """Uninitialised memory that lies as `view` says, misaligned if it is."""
+    offset = 0 if view.aligned else 1
+    memory = torch.empty(view.span + offset, dtype=TORCH_DTYPES[view.dtype], device=device)
+    return memory.as_strided(view.shape, view.strides, offset)
+
+
+def memory_of(tensor: torch.Tensor, view: View) -> torch.Tensor:
+    """Everything from the view's first element to its last, gaps included."""
+    return tensor.as_strided((view.span,), (1,))

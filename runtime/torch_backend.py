@@ -1,0 +1,187 @@
+"""The three passes on PyTorch's own operators, at any rank. Each is differentiable by PyTorch."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convgen.codegen.epilogue import Activation
+from convgen.codegen.geometry import Geometry
+from convgen.codegen.padding import Pair
+from convgen.codegen.window import Axis, covered_size
+
+_CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+_TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
+_WEIGHT: dict[int, Any] = {1: torch.nn.grad.conv1d_weight, 2: torch.nn.grad.conv2d_weight, 3: torch.nn.grad.conv3d_weight}
+_NATIVE_DIMS = 3
+
+
+def activate(activation: Activation, z: Tensor) -> Tensor:
+    if activation.name == "gelu_tanh":
+        return F.gelu(z, approximate="tanh")
+    function: Callable[..., Tensor] = getattr(F, activation.name)
+    return function(z) if activation.parameter is None else function(z, activation.parameter)
+
+
+class TorchPasses:
+    """PyTorch pads with equal numbers of zeros on up to three axes. What is left over is done around its operator."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry, self.axes = geometry, geometry.window.axes
+        dims = len(self.axes)
+        self._flipped = tuple(range(2, dims + 2)) if geometry.window.flip else ()
+        self._native = tuple(
+            max(min(pad), 0) if axis.mode == "zeros" and index >= dims - _NATIVE_DIMS else 0
+            for index, (axis, pad) in enumerate(zip(self.axes, geometry.pads, strict=True))
+        )
+        self._rest = tuple((pad[0] - own, pad[1] - own) for pad, own in zip(geometry.pads, self._native, strict=True))
+        self._pads = any(pad != (0, 0) for pad in self._rest)
+        inner = self.axes[-_NATIVE_DIMS:]
+        self._stride, self._dilation = tuple(a.stride for a in inner), tuple(a.dilation for a in inner)
+        self._padding = self._native[-_NATIVE_DIMS:]
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._flipped:
+            weight = weight.flip(self._flipped)
+        if self._pads:
+            x = self._pad(x)
+        if len(self.axes) <= _NATIVE_DIMS:
+            y = self._conv(x, weight, bias)
+        else:
+            y = _add_bias(self._by_taps(self._conv, x, weight), bias).to(x.dtype)
+        return self._trim(y) if self.geometry.transposed else y
+
+    def grad_input(self, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._flipped:
+            weight = weight.flip(self._flipped)
+        sizes = self.geometry.x[2:]
+        inside = [size + sum(pad) for size, pad in zip(sizes, self._rest, strict=True)]
+        covered = [covered_size(n, a) - 2 * p for n, a, p in zip(y.shape[2:], self.axes, self._native, strict=True)]
+        extra = [want - have for want, have in zip(inside, covered, strict=True)]
+        if len(self.axes) <= _NATIVE_DIMS and all(0 <= more < a.stride for more, a in zip(extra, self.axes, strict=True)):
+            if not self._pads:
+                return self._transpose(y, weight, bias, self._padding, extra)
+            padded, pads = self._transpose(y, weight, None, self._padding, extra), self._rest
+        else:
+            padded, pads = self._full_transpose(y, weight), self.geometry.pads
+        for dim, (axis, pad, size) in enumerate(zip(self.axes, pads, sizes, strict=True), start=2):
+            padded = _unpad(padded, dim, axis, pad, size)
+        return _add_bias(padded, bias).to(y.dtype)
+
+    def grad_weight(self, x: Tensor, y: Tensor) -> Tensor:
+        weight = self._weight(self._pad(x) if self._pads else x, y, self.geometry.weight)
+        return weight.flip(self._flipped) if self._flipped else weight
+
+    def _conv(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        y: Tensor = _CONV[x.ndim - 2](x, weight, bias, self._stride, self._padding, self._dilation, self.geometry.groups)
+        return y
+
+    def _transpose(self, y: Tensor, weight: Tensor, bias: Tensor | None, crop: Any, extra: Any) -> Tensor:
+        x: Tensor = _TRANSPOSE[y.ndim - 2](y, weight, bias, self._stride, crop, extra, self.geometry.groups, self._dilation)
+        return x
+
+    def _trim(self, y: Tensor) -> Tensor:
+        """An output_padding of a stride or more adds windows that the transposed op never had."""
+        return y[(..., *map(slice, self.geometry.y[2:]))]
+
+    def _pad(self, x: Tensor) -> Tensor:
+        zeros = []
+        for dim, (axis, pad) in enumerate(zip(self.axes, self._rest, strict=True), start=2):
+            if axis.mode != "zeros":
+                x = x.index_select(dim, _sources(axis.mode, x.shape[dim], pad, x.device))
+            zeros.append(pad if axis.mode == "zeros" else (0, 0))
+        return _pad_zeros(x, zeros)
+
+    # Above three axes, the first one joins the batch, and its taps are added up here in at least float32.
+
+    def _by_taps(self, conv: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+        if x.ndim - 2 <= _NATIVE_DIMS:
+            return _widened(conv(x, weight))
+        axis, outputs = self.axes[2 - x.ndim], self.geometry.y[2 - x.ndim]
+        parts = (
+            self._by_taps(conv, _into_batch(x[:, :, _cells(axis, tap, outputs)]), weight[:, :, tap])
+            for tap in range(axis.size)
+        )
+        return _out_of_batch(sum(parts, start=next(parts)), outputs)
+
+    def _full_transpose(self, y: Tensor, weight: Tensor) -> Tensor:
+        if y.ndim - 2 <= _NATIVE_DIMS:
+            return _widened(self._transpose(y, weight, None, 0, 0))
+        axis, outputs, rows = self.axes[2 - y.ndim], y.shape[2], _into_batch(y)
+        full = None
+        for tap in range(axis.size):
+            part = _out_of_batch(self._full_transpose(rows, weight[:, :, tap]), outputs)
+            if full is None:
+                full = part.new_zeros((*part.shape[:2], covered_size(outputs, axis), *part.shape[3:]))
+            full[:, :, _cells(axis, tap, outputs)] += part
+        assert full is not None
+        return full
+
+    def _weight(self, x: Tensor, y: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if x.ndim - 2 <= _NATIVE_DIMS:
+            # The operator insists that x gives exactly y's windows.
+            axes = zip(y.shape[2:], self.axes[-_NATIVE_DIMS:], self._padding, strict=True)
+            spare = [max(covered_size(n, a) + a.stride - 1 - 2 * p, 0) for n, a, p in axes]
+            if any(have > most for have, most in zip(x.shape[2:], spare, strict=True)):
+                x, padding = _pad_zeros(x, [(p, p) for p in self._padding]), (0,) * len(spare)
+                x = x[(..., *(slice(covered_size(n, a)) for n, a in zip(y.shape[2:], self.axes[-3:], strict=True)))]
+            else:
+                padding = self._padding
+            weight: Tensor = _WEIGHT[x.ndim - 2](x, shape, y, self._stride, padding, self._dilation, self.geometry.groups)
+            return weight
+        axis, inner = self.axes[2 - x.ndim], partial(self._weight, y=_into_batch(y), shape=(*shape[:2], *shape[3:]))
+        return torch.stack([inner(_into_batch(x[:, :, _cells(axis, tap, y.shape[2])])) for tap in range(axis.size)], 2)
+
+
+def _cells(axis: Axis, tap: int, outputs: int) -> slice:
+    first = tap * axis.dilation
+    return slice(first, first + (outputs - 1) * axis.stride + 1, axis.stride)
+
+
+def _into_batch(tensor: Tensor) -> Tensor:
+    return tensor.movedim(2, 1).flatten(0, 1)
+
+
+def _out_of_batch(tensor: Tensor, cells: int) -> Tensor:
+    return tensor.unflatten(0, (tensor.shape[0] // cells, cells)).movedim(1, 2)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _add_bias(tensor: Tensor, bias: Tensor | None) -> Tensor:
+    return tensor if bias is None else tensor + bias.reshape(-1, *[1] * (tensor.ndim - 2))
+
+
+def _pad_zeros(x: Tensor, pads: Sequence[Pair]) -> Tensor:
+    """Pads, then crops: a crop may take all of the input and some of the other end's padding."""
+    if any(max(pad) > 0 for pad in pads):
+        x = F.pad(x, [max(cells, 0) for pad in reversed(pads) for cells in pad])
+    for dim, (before, after) in enumerate(pads, start=2):
+        if min(before, after) < 0:
+            x = x.narrow(dim, -min(before, 0), x.shape[dim] + min(before, 0) + min(after, 0))
+    return x
+
+
+def _sources(mode: str, size: int, pad: Pair, device: torch.device) -> Tensor:
+    """For each cell of the padded axis, the cell that it copies."""
+    cells = torch.arange(-pad[0], size + pad[1], device=device)
+    if mode == "reflect":
+        return size - 1 - (size - 1 - cells.abs()).abs()
+    return cells.clamp(0, size - 1) if mode == "replicate" else cells % size
+
+
+def _unpad(padded: Tensor, dim: int, axis: Axis, pad: Pair, size: int) -> Tensor:
+    """The adjoint of padding one axis. `padded` may stop short of the end, where no window reaches."""
+    pads = [(0, 0)] * (padded.ndim - 2)
+    if axis.mode == "zeros":
+        pads[dim - 2] = (-pad[0], size + pad[0] - padded.shape[dim])
+        return _pad_zeros(padded, pads)
+    sources = _sources(axis.mode, size, pad, padded.device)[: padded.shape[dim]]
+    shape = (*padded.shape[:dim], size, *padded.shape[dim + 1 :])
+    wide = _widened(padded)
+    return wide.new_zeros(shape).index_add(dim, sources, wide)

@@ -1,0 +1,53 @@
+"""`convgen.trace()`: a record of every pass that runs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from convgen.codegen import specfile
+from convgen.codegen.spec import MAX_SHAPES, Spec
+
+
+@dataclass(frozen=True)
+class Record:
+    op: str
+    pass_name: str  # forward, grad_input or grad_weight
+    backend: str  # the one that ran: triton or torch
+    schedule: str
+    config: Mapping[str, int]
+    choice: str  # heuristic, tuned or cache
+    origin: str | None  # of the main kernel: package, generated, cache or rendered
+    spec: Spec = field(repr=False)  # of this call alone, with its channels, dtype, layout and shape
+
+
+class Trace(list[Record]):
+    def to_spec(self) -> str:
+        """The text of a spec file with every op and shape that ran."""
+        shapes: dict[Spec, dict[tuple[int, ...], None]] = {}
+        for spec in dict.fromkeys(record.spec for record in self):
+            shapes.setdefault(replace(spec, shapes=(), name=None), {})[spec.shapes[0]] = None
+        specs: list[Spec] = []
+        for spec, seen in shapes.items():
+            for start in range(0, len(seen), MAX_SHAPES):
+                specs.append(replace(spec, name=f"{spec.op}_{len(specs)}", shapes=list(seen)[start : start + MAX_SHAPES]))
+        return specfile.dumps(specs)
+
+
+# Shared by all threads, because on a GPU the backward pass runs on one of PyTorch's own.
+active: dict[int, Trace] = {}
+
+
+@contextmanager
+def trace() -> Iterator[Trace]:
+    """Collects one record per pass that runs inside, on any thread."""
+    calls = Trace()
+    active[id(calls)] = calls
+    try:
+        yield calls
+    finally:
+        del active[id(calls)]
+
+
+def record(entry: Record) -> None:
+    for calls in list(active.values()):
+        calls.append(entry)

@@ -1,0 +1,66 @@
+"""A problem on random tensors, to check a plan's values before its time counts."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from convgen.codegen.geometry import RESULT_OF
+from convgen.codegen.problem import Problem
+from convgen.codegen.view import View
+from convgen.runtime.call import Call
+from convgen.runtime.tensors import Tensors, allocate, memory_of
+
+# The largest error allowed, as a share of the largest expected value. Rounding stays a few times below these.
+TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.2e-2}
+
+
+def tolerance(dtype: str, tf32: bool = False) -> float:
+    return TOLERANCES["tf32" if tf32 and dtype == "float32" else dtype]
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    """The largest difference over the largest expected value. NaN, as in an unwritten cell, gives infinity."""
+    if got.shape != expected.shape:
+        return math.inf
+    if not got.numel():
+        return 0.0
+    error = float((got.to(expected.dtype) - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    return math.inf if math.isnan(error) else error
+
+
+def random_operands(problem: Problem, place: torch.device, seed: int = 0) -> Tensors:
+    """With the problem's strides, and scaled so that sums stay near 1. The global random state is left alone."""
+    generator = torch.Generator(place).manual_seed(seed)
+    terms = problem.flops / 2 / math.prod(problem.result.shape)
+    scaled = "y" if problem.pass_name == "grad_weight" else "weight"
+
+    def draw(view: View) -> Tensor:
+        tensor = allocate(view, place)
+        memory_of(tensor, view).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
+        return tensor
+
+    results = (RESULT_OF[problem.pass_name], "preactivation")
+    return {view.buffer: draw(view) for view in problem.views if view.buffer not in results}
+
+
+class Trial:
+    def __init__(self, call: Call, problem: Problem) -> None:
+        self.call, self.problem = call, problem
+        self.operands = random_operands(problem, call.place)
+        written = [view for view in (problem.result, problem.preactivation) if view]
+        self.results = {view.buffer: allocate(view, call.place) for view in written}
+        self.tensors = self.operands | self.results
+        # One step wider, so that the reference's own rounding does not count against a kernel.
+        wide = torch.float32 if problem.x.itemsize == 2 else torch.float64
+        operands = {name: tensor.to(wide) for name, tensor in self.operands.items()}
+        self._expected = call.on_torch(problem.pass_name, operands, problem.epilogue)
+
+    def error(self, run: Callable[[Tensors], object]) -> float:
+        """As a multiple of the tolerance, on poisoned results."""
+        for result in self.results.values():
+            result.fill_(math.nan)
+        run(self.tensors)
+        worst = max(map(relative_error, self.results.values(), self._expected))
+        return worst / tolerance(self.problem.dtype, self.problem.tf32)

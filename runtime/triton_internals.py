@@ -1,0 +1,127 @@
+"""Every use of something that Triton does not promise. tests/runtime/test_triton_internals.py fails when one moves."""
+
+import importlib.util
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from convgen.codegen.target import Target
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, and what it takes of a multiprocessor."""
+
+    code: bytes
+    suffix: str
+    shared: int
+    registers: int
+    spills: int  # bytes of local memory per thread
+    tensor_cores: bool
+
+
+def installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@cache
+def interpreting() -> bool:
+    """Whether kernels run in the interpreter. Triton fixes that for its own library when it is first imported."""
+    import triton.language as tl
+    from triton.runtime.jit import JITFunction
+
+    if isinstance(tl.zeros, JITFunction):
+        return False
+    _mend_loop_bounds()
+    return True
+
+
+def _mend_loop_bounds() -> None:
+    """Triton 3.6's interpreter calls int() on a one-element array for a loop's bound, which NumPy 2.4 refuses."""
+    import triton
+    from triton.runtime import interpreter
+
+    if not triton.__version__.startswith("3.6."):
+        return
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_and_mend(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_and_mend
+
+
+def parameter_names(function: Any) -> list[str]:
+    return list(function.arg_names)
+
+
+def does_not_fit() -> type[Exception]:
+    """What a launch raises when its kernel needs more of a multiprocessor than there is."""
+    from triton.runtime.errors import OutOfResources
+
+    error: type[Exception] = OutOfResources
+    return error
+
+
+def shared_memory_limit(device_index: int) -> int:
+    from triton.runtime import driver
+
+    return int(driver.active.utils.get_device_properties(device_index)["max_shared_mem"])
+
+
+def use_stand_in_driver(target: Target, on_launch: Callable[[tuple[int, ...]], None] = lambda _: None) -> None:
+    """From now on, a launch in this process compiles for `target`, reports its grid and computes nothing."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    gpu = GPUTarget("hip", target.name, 64) if target.amd else GPUTarget("cuda", int(target.name[3:]), 32)
+    utils = SimpleNamespace(
+        load_binary=lambda *_: (object(), object(), 0, 0, 1024),
+        unload_module=lambda _: None,
+        get_device_properties=lambda _: {"max_shared_mem": target.shared_bytes},
+    )
+    stand_in = SimpleNamespace(
+        utils=utils,
+        launcher_cls=lambda *_: lambda *arguments: on_launch(arguments[:3]),
+        get_current_target=lambda: gpu,
+        # Triton's in-memory cache is keyed by the device alone, so each target must be a device of its own.
+        get_current_device=lambda: target.name,
+        get_current_stream=lambda _=None: 0,
+    )
+    driver.set_active(stand_in)
+
+
+def binary(compiled: Any) -> Binary:
+    """From what a launch returned."""
+    shared = compiled.metadata.shared
+    if "cubin" in compiled.asm:
+        code = compiled.asm["cubin"]
+        usage, products = cuobjdump("-res-usage", code), re.search(r"mma\.sync|wgmma\.|tcgen05\.mma", compiled.asm["ptx"])
+        return Binary(code, "cubin", shared, _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage), bool(products))
+    text = compiled.asm["amdgcn"]
+    registers, spills = (_number(rf"\.{key}:\s+(\d+)", text) for key in ("vgpr_count", "private_segment_fixed_size"))
+    return Binary(compiled.asm["hsaco"], "hsaco", shared, registers, spills, "v_mfma" in text)
+
+
+def cuobjdump(flag: str, cubin: bytes) -> str:
+    """The output of NVIDIA's tool, which Triton's wheel carries."""
+    from triton import knobs
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.cubin"
+        path.write_bytes(cubin)
+        return subprocess.run([knobs.nvidia.cuobjdump.path, flag, path], capture_output=True, text=True, check=True).stdout
+
+
+def _number(pattern: str, text: str) -> int:
+    found = re.search(pattern, text)
+    if found is None:
+        raise RuntimeError(f"Triton's output no longer matches {pattern!r}")
+    return int(found.group(1))
