@@ -2,11 +2,12 @@
 
 import math
 
-from convgen.codegen.plan import Launch, Plan
+from convgen.codegen.plan import Boxes, Launch, Plan
 from convgen.codegen.problem import Problem
 from convgen.codegen.target import Target
 
 LAUNCH_SECONDS = 2e-6
+DESCRIPTOR_SECONDS = 0.1e-6  # the host encodes each per launch, so small problems do better without
 # L2 feeds the multiprocessors about four times as fast as the device's memory feeds L2.
 FEED_OVER_BANDWIDTH = 4
 # Limits never overlap perfectly. This share of the ones that do not bind also breaks ties.
@@ -26,6 +27,7 @@ def plan_seconds(plan: Plan, target: Target) -> float:
         feed = work.fed_bytes / (target.bandwidth * FEED_OVER_BANDWIDTH * balance(launch.programs, target))
         limits = (arithmetic, arithmetic * work.issue, work.nbytes / target.bandwidth, feed)
         total += max(limits) + EXPOSED * (sum(limits) - max(limits)) + LAUNCH_SECONDS
+        total += DESCRIPTOR_SECONDS * sum(isinstance(value, Boxes) for value in launch.arguments.values())
     return total
 
 

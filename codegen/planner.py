@@ -10,7 +10,7 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Plan
 from convgen.codegen.problem import Problem, Task
-from convgen.codegen.schedules import SCHEDULES, helpers
+from convgen.codegen.schedules import ALL, helpers
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
 from convgen.codegen.window import Window
@@ -44,10 +44,9 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
     if problem.transposed and problem.window.has_modes:
         yield from _folded_plans(problem, target)
         return
-    for schedule in SCHEDULES:
-        for plan in schedule.plans(problem, target):
-            if all(launch.programs <= MAX_PROGRAMS for launch in plan.launches):
-                yield plan
+    for plan in ALL.plans(problem, target):
+        if all(launch.programs <= MAX_PROGRAMS for launch in plan.launches):
+            yield plan
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
@@ -55,8 +54,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
     if task.pass_name == "grad_input" and task.window.has_modes:
         yield helpers.fold_kernel(_modes(task.window))
         task = replace(task, window=_without_modes(task.window))
-    for schedule in SCHEDULES:
-        yield from schedule.kernels(task)
+    yield from ALL.kernels(task)
 
 
 def _folded_plans(problem: Problem, target: Target) -> Iterator[Plan]:

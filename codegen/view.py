@@ -49,6 +49,11 @@ class View:
     def reshaped(self, shape: Sequence[int], strides: Sequence[int]) -> "View":
         return View.of(self.buffer, shape, strides, self.dtype, self.aligned)
 
+    def swapped(self, first: int, second: int) -> "View":
+        order = list(range(len(self.shape)))
+        order[first], order[second] = order[second], order[first]
+        return self.reshaped([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
+
     def renamed(self, buffer: str) -> "View":
         return replace(self, buffer=buffer)
 

@@ -32,6 +32,7 @@ class Walk:
     taps: int  # that one position meets, at most
     bounded: bool  # a cell can lie outside the tensor, and then counts as zero
     bit: int | None = None  # the first of this axis's bits in a mask of taps, if they fit
+    skips: bool = False  # a tile leaves out the taps that fall on padding for all of its rows
     phased: bool = False
     period: int = 1
     ragged: bool = False  # phases differ in their number of taps
@@ -51,6 +52,10 @@ def walks(window: Window, transposed: bool) -> tuple[Walk, ...]:
         if walk.bounded and bits + walk.taps <= MASK_BITS:
             walk, bits = replace(walk, bit=bits), bits + walk.taps
         result.append(walk)
+    # Only with three axes or more does a tile usually lie within one position of the first.
+    first = result[0]
+    if len(result) >= 3 and first.bit is not None and 1 < first.taps <= 7 and not any(w.phased for w in result):
+        result[0] = replace(first, skips=True)
     return tuple(result)
 
 

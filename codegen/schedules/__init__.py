@@ -1,5 +1,17 @@
 """The ways to run a pass. A schedule is one template and one small module, listed here."""
 
-from convgen.codegen.schedules import gemm, gemm_weight
+from convgen.codegen.schedules import banded, depthwise, gemm, gemm_weight, rewrites, tma
+from convgen.codegen.schedules.base import any_of
 
-SCHEDULES = (gemm.SCHEDULE, gemm_weight.SCHEDULE)
+_PRODUCTS = any_of(gemm.SCHEDULE, gemm_weight.SCHEDULE, tma.SCHEDULE)
+_DIRECT = any_of(_PRODUCTS, depthwise.SCHEDULE)
+
+# Where the model of time ties, the earlier schedule wins.
+ALL = any_of(
+    rewrites.pointwise(_PRODUCTS),
+    rewrites.patches(_PRODUCTS),
+    rewrites.single_window(_DIRECT),
+    _DIRECT,
+    rewrites.grouped(_PRODUCTS),
+    banded.SCHEDULE,
+)

@@ -24,6 +24,13 @@ class Schedule:
     kernels: Callable[[Task], Iterable[Kernel]]  # every kernel that those plans can launch, for a package
 
 
+def any_of(*schedules: Schedule) -> Schedule:
+    return Schedule(
+        plans=lambda problem, target: (plan for one in schedules for plan in one.plans(problem, target)),
+        kernels=lambda task: (kernel for one in schedules for kernel in one.kernels(task)),
+    )
+
+
 def cdiv(count: int, block: int) -> int:
     return -(-count // block)
 
@@ -46,6 +53,7 @@ def strided(name: str, view: View) -> Arguments:
     return {
         f"{name}_ptr": view,
         f"{name.upper()}_UNIT": unit,
+        f"{name.upper()}_RUN": view.vector(-1),
         f"{name}_stride_n": view.strides[0] // unit,
         f"{name}_stride_c": view.strides[1],
         **per_axis(name + "_stride_{}", (stride // unit for stride in view.strides[2:])),
@@ -59,16 +67,20 @@ def index_type(*reaches: int | View | None) -> Type:
     return Type("int32" if furthest < INDEX_LIMIT else "int64")
 
 
-def window_arguments(problem: Problem, *reaches: int | View, overhang: int = 1) -> Arguments:
-    """What every kernel that walks the window takes. Its positions may pass an axis's end by `overhang`."""
-    axes = zip(problem.window.axes, problem.x.shape[2:], problem.pads, strict=True)
-    cells = (size + abs(pad[0]) + abs(pad[1]) + axis.extent + axis.stride * overhang for axis, size, pad in axes)
+def reaches(problem: Problem, overhang: int) -> list[int]:
+    """The largest numbers that walking the window meets, if positions pass an axis's end by `overhang`."""
+    axes = list(zip(problem.window.axes, problem.x.shape[2:], problem.pads, strict=True))
+    cells = [size + abs(pad[0]) + abs(pad[1]) + a.extent + a.stride * a.dilation * overhang for a, size, pad in axes]
     # Reflection doubles a size, and finding a phase's first tap multiplies two numbers below the stride.
-    mirrored = 2 * max(problem.x.shape[2:]) if problem.window.has_modes else 0
-    products = (axis.stride**2 for axis in problem.window.axes if problem.transposed and axis.dilation > 1)
+    mirrored = [2 * size for axis, size, _ in axes if axis.mode == "reflect"]
+    return cells + mirrored + [axis.stride**2 for axis, _, _ in axes if problem.transposed and axis.dilation > 1]
+
+
+def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -> Arguments:
+    """What every kernel that walks the window takes. `counts` are whatever else it must be able to index."""
     return {
         "GROUPS": problem.groups,
-        "INDEX": index_type(*problem.views, *reaches, *cells, mirrored, *products),
+        "INDEX": index_type(*problem.views, *counts, *reaches(problem, overhang)),
         "SUM": Type(problem.sum_dtype),
         "PRECISION": "tf32" if problem.tf32 else "ieee",
         "batch": problem.x.shape[0],

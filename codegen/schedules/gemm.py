@@ -13,6 +13,7 @@ from convgen.codegen.schedules import base, operands
 from convgen.codegen.schedules.base import Schedule, cdiv
 from convgen.codegen.schedules.tiles import Tile, tiles
 from convgen.codegen.target import Target
+from convgen.codegen.view import VECTOR_BYTES
 from convgen.codegen.walk import label, phase_taps, walks
 from convgen.codegen.window import Window
 
@@ -56,48 +57,66 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     channels, columns = (view.shape[1] // problem.groups for view in (problem.source, problem.result))
     rows = problem.x.shape[0] * math.prod(base.positions_per_phase(problem))
     taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
-    vectors = (problem.source.vector(1, channels), operands.weight_vector(problem))
+    source, weight = operands.source_access(problem), operands.weight_access(problem)
     kernel = window_kernel("gemm", problem.pass_name, problem.window, problem.epilogue)
-    arguments = {
+    shared = {
         **base.window_arguments(problem, rows),
         **base.result_arguments(problem),
         **base.weight_arguments(problem),
         "row_count": rows,
     }
-    for tile in tiles(problem, target, rows, columns, max(taps, default=1) * channels, vectors):
+    for tile in tiles(problem, target, rows, columns, max(taps, default=1) * channels, (source.vector, weight.vector)):
         blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
-        steps = sum(number * cdiv(count * channels, tile.k) for count, number in taps.items())
+        steps = sum(number * cdiv(count * channels, tile.k) for count, number in taps.items()) * _kept(problem, tile)
         work = Work(
             nbytes=base.traffic(problem),
             flops=problem.flops,
-            issued_flops=blocks * steps * tile.flops,
+            issued_flops=round(blocks * steps * tile.flops),
             unit=problem.matrix_unit,
             trips=max(steps / phases, 1),
-            issue=tile.issue(problem.matrix_unit, _instructions(problem, tile, vectors)),
-            fed_bytes=blocks * steps * fed_bytes(problem, tile),
+            issue=tile.issue(problem.matrix_unit, _instructions(problem, tile, source.vector, weight.vector)),
+            fed_bytes=round(blocks * steps * tile.k * problem.x.itemsize * (tile.m * source.cost + tile.n * weight.cost)),
         )
-        main = Launch(
-            kernel, blocks * phases, arguments | tile.arguments, base.written(problem), work, tile.warps, tile.stages, "main"
-        )
+        arguments = {**shared, **tile.arguments, "HALVINGS": halvings(problem, tile)}
+        main = Launch(kernel, blocks * phases, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
         name = "gemm_folded" if channels % tile.k and problem.window.taps > 1 else "gemm"
         yield Plan(name, (*staged.launches, main), {**tile.config, **staged.config})
 
 
-def fed_bytes(problem: Problem, tile: Tile) -> int:
-    """What one step asks of L2. Where neighbours in a tile are not neighbours in memory, each costs a whole sector."""
-    weight = problem.weight
-    source_cost = 1 if problem.source.channels_last or problem.source.shape[1] == problem.groups else 8
-    weight_cost = 1 if 1 in weight.strides[:2] else 4
-    return tile.k * weight.itemsize * (tile.m * source_cost + tile.n * weight_cost)
+def halvings(problem: Problem, tile: Tile) -> int:
+    """How often the epilogue halves the tile, so that a thread finishes few enough sums at a time."""
+    result, residual = problem.result, problem.residual or problem.result
+    columns = result.shape[1] // problem.groups
+    vectorised = min(result.vector(1, columns), residual.vector(1, columns)) * result.itemsize == VECTOR_BYTES
+    plain = problem.epilogue.activation is None and problem.residual is None
+    at_once = 128 if vectorised and plain else 64 if vectorised else 16
+    per_thread = tile.m * tile.n // (32 * tile.warps)
+    return min(max(per_thread // at_once, 1), tile.n // 8).bit_length() - 1
 
 
-def _instructions(problem: Problem, tile: Tile, vectors: tuple[int, int]) -> float:
+def _kept(problem: Problem, tile: Tile) -> float:
+    """The share of steps left, at most, after tiles skip the first axis's taps that fall on padding."""
+    walk = walks(problem.window, problem.transposed)[0]
+    size, count = problem.source.shape[2], problem.result.shape[2]
+    if not walk.skips or count > 4096:
+        return 1
+    origin = problem.pads[0][0] * (1 if problem.transposed else -1)
+    cells = (position * walk.step + origin + tap * walk.tap_step for position in range(count) for tap in range(walk.taps))
+    skipped = sum(not 0 <= cell < size for cell in cells) / (count * walk.taps)
+    # A tile that straddles two positions, or a step that straddles two taps, skips less.
+    whole = max(1 - 2 * tile.m / math.prod(problem.result.shape[3:]), 0)
+    aligned = problem.window.taps // walk.taps * (problem.source.shape[1] // problem.groups) % tile.k == 0
+    return 1 - skipped * whole * aligned
+
+
+def _instructions(problem: Problem, tile: Tile, source_vector: int, weight_vector: int) -> float:
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
-    axes = walks(problem.window, problem.transposed)
-    per_cell = 3 * sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)
-    narrow = [3 * (vector * problem.x.itemsize < 4) for vector in vectors]
-    loads = tile.loads(tile.m, vectors[0]) * (5 + per_cell + narrow[0]) + tile.loads(tile.n, vectors[1]) * (3 + narrow[1])
-    return 30 + 8 * sum(axis.taps > 1 for axis in axes) + loads
+    axes, itemsize = walks(problem.window, problem.transposed), problem.x.itemsize
+    mapped = sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)
+    per_source = 4 + 3 * any(axis.bit is not None for axis in axes) + 2.5 * mapped + 3 * (source_vector * itemsize < 4)
+    per_weight = 3.5 + 3 * (weight_vector * itemsize < 4)
+    loads = tile.loads(tile.m, source_vector) * per_source + tile.loads(tile.n, weight_vector) * per_weight
+    return 55 + 12 * sum(axis.taps > 1 for axis in axes) + loads
 
 
 SCHEDULE = Schedule(plans, kernels)

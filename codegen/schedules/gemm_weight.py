@@ -48,21 +48,23 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     problem = staged.problem
     x, y, channels, columns = problem.x, problem.y, problem.in_per_group, problem.out_per_group
     rows, sizes = problem.window.taps * channels, (y.shape[0], *y.shape[2:])
-    vectors = (x.vector(1, channels), y.vector(1, columns))
+    channels_first = y.strides[-1] == 1 and not y.channels_last and not x.channels_last
+    x_access, y_access = (operands.position_access(problem, view, channels_first) for view in (x, y))
+    vectors = (x_access.vector, y_access.vector)
     kernel = weight_kernel("gemm_weight", problem.window)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": channels, "OUT": columns}
-    scatter = [1 if view.channels_last or view.shape[1] == problem.groups else 8 for view in (x, y)]
     for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors):
-        shape = box(sizes, tile.k)
+        shape = box(sizes, tile.k, rows=channels_first)
         boxes, steps = box_arguments(sizes, shape), math.prod(box_counts(sizes, shape))
         blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
         issue = tile.issue(problem.matrix_unit, _instructions(problem, tile, vectors, bool(boxes["RAGGED"])))
-        for split in splits(problem, target, blocks, steps, waves=(1, 2, 4)):
+        for split in splits(problem, target, blocks, steps, waves=(1, 2, 3, 4)):
             arguments = {
                 **base.window_arguments(problem, split.sums, 2 * steps, overhang=tile.k),
                 **tensors,
                 **boxes,
                 **tile.arguments,
+                "CHANNELS_FIRST": channels_first,
                 "sums_ptr": split.sums,
                 "boxes_per_split": split.steps,
             }
@@ -73,7 +75,7 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
                 unit=problem.matrix_unit,
                 trips=split.steps,
                 issue=issue,
-                fed_bytes=blocks * steps * tile.k * x.itemsize * (tile.m * scatter[0] + tile.n * scatter[1]),
+                fed_bytes=blocks * steps * tile.k * x.itemsize * (tile.m * x_access.cost + tile.n * y_access.cost),
             )
             main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
             name = "gemm_folded" if channels % tile.m and problem.window.taps > 1 else "gemm"
@@ -85,8 +87,8 @@ def _instructions(problem: Problem, tile: Tile, vectors: tuple[int, int], ragged
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
     axes = walks(problem.window, False)
     per_cell = sum(3 if axis.mode != "zeros" else 2 * axis.bounded for axis in axes)
-    each = [3 + 2 * ragged + 3 * (vector * problem.x.itemsize < 4) for vector in vectors]
-    return 30 + 10 * len(axes) + tile.loads(tile.m, vectors[0]) * (each[0] + per_cell) + tile.loads(tile.n, vectors[1]) * each[1]
+    each = [4 + 3 * ragged + 3 * (vector * problem.x.itemsize < 4) for vector in vectors]
+    return 50 + 10 * len(axes) + tile.loads(tile.m, vectors[0]) * (each[0] + per_cell) + tile.loads(tile.n, vectors[1]) * each[1]
 
 
 SCHEDULE = Schedule(plans, kernels)

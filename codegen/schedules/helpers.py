@@ -14,7 +14,7 @@ from convgen.codegen.view import View
 from convgen.codegen.walk import axis_names
 
 TILE = 4096  # elements per program
-REDUCE = Kernel.of("reduce")
+REDUCE, SPREAD = Kernel.of("reduce"), Kernel.of("spread")
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ def repack_kernel(dims: int) -> Kernel:
 
 
 def repack(view: View, buffer: str) -> tuple[View, Launch]:
-    """A dense copy of `view` with axis 1 innermost."""
-    packed = View.dense(SCRATCH + buffer, view.shape, view.dtype, channels_last=True)
+    """A dense copy of `view` in `buffer`, with axis 1 innermost."""
+    packed = View.dense(buffer, view.shape, view.dtype, channels_last=True)
     source = view.merged(2) or view
     batch, channels, *sizes = source.shape
     rows = batch * math.prod(sizes)
@@ -60,9 +60,7 @@ def partial_sums(splits: int, shape: tuple[int, ...], dtype: str) -> View:
 
 def reduce(sums: View, result: View, group_out: int = 1, merge: int = 1) -> Launch:
     """Adds the rows of `sums`, each dense as (out, tap, in), into the dense `result` of (out, in, *taps)."""
-    flat = result.merged(2)
-    assert flat is not None
-    splits, count = sums.shape[0], math.prod(flat.shape)
+    splits, count = sums.shape[0], math.prod(result.shape)
     # Many splits of few elements need their parallelism from the splits.
     block_splits = 1 if splits == 1 else 4 if count > 2**15 else 32
     block = 2048 // max(block_splits, 2)
@@ -70,15 +68,31 @@ def reduce(sums: View, result: View, group_out: int = 1, merge: int = 1) -> Laun
         "sums_ptr": sums,
         "result_ptr": result,
         "splits": splits,
-        **dict(zip(("OUT", "IN", "TAPS"), flat.shape, strict=True)),
-        **dict(zip(("STRIDE_OUT", "STRIDE_IN", "STRIDE_TAP"), flat.strides, strict=True)),
-        "GROUP_OUT": group_out,
-        "MERGE": merge,
+        **_weight_constants(result, group_out, merge),
         "BLOCK_SPLITS": block_splits,
         "BLOCK": block,
         "INDEX": index_type(sums, result),
     }
     return Launch(REDUCE, cdiv(count, block), arguments, (result,), Work(sums.nbytes // merge + result.nbytes))
+
+
+def spread(weight: View, result: View, group_out: int, merge: int) -> Launch:
+    """Writes the block-diagonal weight of `merge` groups taken as one."""
+    arguments = {
+        "weight_ptr": weight,
+        "result_ptr": result,
+        **_weight_constants(weight, group_out, merge),
+        "BLOCK": 1024,
+        "INDEX": index_type(weight, result),
+    }
+    return Launch(SPREAD, cdiv(result.span, 1024), arguments, (result,), Work(weight.nbytes + result.nbytes))
+
+
+def _weight_constants(weight: View, group_out: int, merge: int) -> dict[str, int]:
+    flat = weight.merged(2)
+    assert flat is not None
+    names = ("OUT", "IN", "TAPS", "STRIDE_OUT", "STRIDE_IN", "STRIDE_TAP", "GROUP_OUT", "MERGE")
+    return dict(zip(names, (*flat.shape, *flat.strides, group_out, merge), strict=True))
 
 
 def fold_kernel(modes: tuple[str, ...]) -> Kernel:
@@ -119,7 +133,7 @@ def epilogue_grad(grad: View, saved: View | None, activation: Activation | None,
     """
     launches = []
     if grad.merged(2) is None:
-        grad, launch = repack(grad, "grad")
+        grad, launch = repack(grad, SCRATCH + "grad")
         launches.append(launch)
     result = saved.renamed("grad_sum") if saved else None
     flat = _as_rows(*([grad, saved] if saved else [grad]))
@@ -156,11 +170,7 @@ def epilogue_grad(grad: View, saved: View | None, activation: Activation | None,
 def _as_rows(*views: View) -> list[View]:
     """Each as (batch, channels, positions). Where all allow it, positions join the batch, and no size is left."""
     flat = [view.merged(2) or view for view in views]
-    rows = [view.reshaped(_swapped(view.shape), _swapped(view.strides)).merged(1) for view in flat]
+    rows = [view.swapped(0, 1).merged(1) for view in flat]
     if None in rows:
         return flat
-    return [row.reshaped((*_swapped(row.shape), 1), (*_swapped(row.strides), 0)) for row in rows if row]
-
-
-def _swapped(numbers: tuple[int, ...]) -> tuple[int, ...]:
-    return (numbers[1], numbers[0], *numbers[2:])
+    return [row.reshaped((*row.shape[::-1], 1), (*row.strides[::-1], 0)) for row in rows if row]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import Config, Launch
+from convgen.codegen.plan import SCRATCH, Config, Launch
 from convgen.codegen.problem import Problem, Task
 from convgen.codegen.schedules.helpers import repack, repack_kernel
 from convgen.codegen.view import View
@@ -31,10 +31,10 @@ def stagings(problem: Problem) -> Iterator[Staged]:
         view: View = getattr(inner, name)
         run = view.shape[1] // problem.groups
         if _gains(view, 1, run):
-            copy, launch = repack(view, name)
+            copy, launch = repack(view, SCRATCH + name)
             inner, launches = replace(inner, x=copy) if name == "x" else replace(inner, y=copy), (*launches, launch)
     if launches != staged.launches:
-        yield Staged(inner, launches, {"repack": len(launches)})
+        yield Staged(inner, launches, {"repack": 2})
 
 
 def staging_kernels(task: Task) -> Iterator[Kernel]:
@@ -42,10 +42,57 @@ def staging_kernels(task: Task) -> Iterator[Kernel]:
     yield repack_kernel(len(task.window.axes))
 
 
-def weight_vector(problem: Problem) -> int:
-    """The weights that one load takes, along whichever channel axis is contiguous."""
-    weight = problem.weight
-    return max(weight.vector(0, problem.out_per_group), weight.vector(1))
+@dataclass(frozen=True)
+class Access:
+    """How a tile of an operand loads."""
+
+    vector: int  # elements per load
+    cost: int = 1  # bytes moved for each byte wanted: a lone element costs a whole sector
+
+
+def source_access(problem: Problem) -> Access:
+    """Of the activations that a forward or input-gradient pass gathers."""
+    view, last = problem.source, problem.window.axes[-1]
+    channels = view.shape[1] // problem.groups
+    if view.channels_last:
+        return Access(view.vector(1, channels), _sector_cost(view, channels if problem.groups > 1 else 8 * channels))
+    run = min(view.vector(-1), problem.result.vector(-1)) if last.stride == 1 else 1
+    if run == 1:
+        return Access(1, 1 if channels == 1 and view.strides[-1] == 1 else 8)
+    return _along_rows(problem, view, run, shifted=True)
+
+
+def weight_access(problem: Problem) -> Access:
+    weight, summed = problem.weight, summed_axis(problem)
+    vectors = (weight.vector(0, problem.out_per_group), weight.vector(1))
+    # Tensor cores transpose 16-bit tiles for free. Wider ones are transposed as they load, an element at a time.
+    vector = max(vectors) if weight.itemsize == 2 else vectors[summed]
+    return Access(vector, 1 if 1 in weight.strides[:2] else 4)
+
+
+def position_access(problem: Problem, view: View, channels_first: bool) -> Access:
+    """Of x or y in a weight gradient, which sums over positions."""
+    channels = view.shape[1] // problem.groups
+    if channels_first:
+        if view.strides[-1] != 1:
+            return Access(1, 8)
+        shifted = view is problem.x
+        run = min(view.vector(-1), problem.y.vector(-1)) if not shifted or problem.window.axes[-1].stride == 1 else 1
+        return _along_rows(problem, view, run, shifted, summed=True)
+    if not view.channels_last:
+        return Access(1, 1 if channels == 1 else 8)
+    cost = _sector_cost(view, channels if problem.groups > 1 else 8 * channels)
+    return Access(view.vector(1, channels) if view.itemsize == 2 else 1, cost)
+
+
+def _along_rows(problem: Problem, view: View, run: int, shifted: bool, summed: bool = False) -> Access:
+    """Along the last axis, where a tap or padding shifts a run off its alignment."""
+    aligned = not shifted or (problem.window.axes[-1].size == 1 and problem.pads[-1] == (0, 0))
+    return Access(run if aligned and (summed or view.itemsize == 2) else 1)
+
+
+def _sector_cost(view: View, run: int) -> int:
+    return max(32 // (run * view.itemsize), 1)
 
 
 def summed_axis(problem: Problem) -> int:
@@ -62,17 +109,16 @@ def _packed_weight(problem: Problem) -> tuple[View, Launch] | None:
     if not _gains(weight, summed, runs[summed]):
         return None
     if summed == 1:
-        return repack(weight, "weight")
-    packed, launch = repack(_swap_channels(weight), "weight")
-    return _swap_channels(packed), launch
+        return repack(weight, SCRATCH + "weight")
+    return with_outputs_innermost(weight)
+
+
+def with_outputs_innermost(weight: View) -> tuple[View, Launch]:
+    packed, launch = repack(weight.swapped(0, 1), SCRATCH + "weight")
+    return packed.swapped(0, 1), launch
 
 
 def _gains(view: View, axis: int, run: int) -> bool:
     """Whether a dense copy with `axis` innermost would load better."""
     best = View.dense(view.buffer, (2, view.shape[axis], 1), view.dtype, channels_last=True).vector(1, run)
     return view.shape[axis] > 1 and (view.strides[axis] != 1 or view.vector(axis, run) < best)
-
-
-def _swap_channels(weight: View) -> View:
-    (out, in_, *taps), (out_stride, in_stride, *tap_strides) = weight.shape, weight.strides
-    return weight.reshaped((in_, out, *taps), (in_stride, out_stride, *tap_strides))

@@ -8,7 +8,7 @@ from convgen.codegen.problem import Problem
 from convgen.codegen.schedules import helpers
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.target import Target
-from convgen.codegen.view import DTYPES, View, dense_strides
+from convgen.codegen.view import DTYPES, View
 
 SCRATCH_FLOOR = 32 * 2**20
 
@@ -34,7 +34,7 @@ def splits(problem: Problem, target: Target, tiles: int, steps: int, waves: tupl
         if count in seen:
             continue
         seen.add(count)
-        if count == 1 and weight == weight.reshaped(weight.shape, dense_strides(weight.shape, channels_last=True)):
+        if count == 1 and weight == View.dense("weight", weight.shape, weight.dtype, channels_last=True):
             yield Split(wave_count, 1, each, weight, ())
         else:
             sums = helpers.partial_sums(count, weight.shape, problem.dtype)

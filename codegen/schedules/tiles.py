@@ -12,7 +12,7 @@ from convgen.codegen.target import Target
 
 # (rows, columns, warps). No thread holds more than 128 sums, which leaves it registers for addresses.
 _ON_TENSOR_CORES = (
-    *((128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (64, 256, 4), (256, 64, 4), (128, 64, 4)),
+    *((128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (64, 256, 4), (256, 64, 4), (256, 64, 8), (128, 64, 4)),
     *((64, 128, 4), (64, 64, 4), (256, 32, 4), (128, 32, 4), (64, 32, 4), (256, 16, 4), (128, 16, 4), (64, 16, 4)),
 )
 _OFF_TENSOR_CORES = ((128, 64, 8), (64, 64, 4), (128, 32, 4), (64, 32, 4), (128, 16, 4), (64, 16, 4), (32, 32, 4))
@@ -82,10 +82,11 @@ def tiles(problem: Problem, target: Target, m: int, n: int, k: int, vectors: tup
 
 
 @lru_cache(maxsize=4096)
-def box(sizes: tuple[int, ...], cells: int, exact: bool = False) -> tuple[int, ...]:
+def box(sizes: tuple[int, ...], cells: int, exact: bool = False, rows: bool = False) -> tuple[int, ...]:
     """Powers of two, one per size and `cells` in all, that tile `sizes` with little overhang.
 
-    The first size is the batch. With `exact`, only it may be overhung.
+    The first size is the batch. With `exact`, only it may be overhung. With `rows`, memory is contiguous along the
+    last axis, so the box takes a whole cache line of it first.
     """
 
     def waste(shape: tuple[int, ...]) -> float:
@@ -93,7 +94,7 @@ def box(sizes: tuple[int, ...], cells: int, exact: bool = False) -> tuple[int, .
 
     # Doubling a side never lowers what the next doubling of it costs by much, so a greedy choice is near the best.
     # Inner axes win near-ties: their cells are neighbours in memory, and the box then stays put as sizes change.
-    shape = (1,) * len(sizes)
+    shape = (*(1,) * (len(sizes) - 1), min(power_of_two(sizes[-1]), 32, cells) if rows else 1)
     while math.prod(shape) < cells:
         grown = [
             (*shape[:axis], 2 * shape[axis], *shape[axis + 1 :])

@@ -1,0 +1,175 @@
+"""Wide depthwise windows on tensor cores: the taps along the last axis as a banded matrix."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.plan import SCRATCH, Launch, Plan, Work
+from convgen.codegen.problem import Problem, Task
+from convgen.codegen.schedules import base, helpers, operands
+from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
+from convgen.codegen.schedules.depthwise import is_depthwise
+from convgen.codegen.schedules.gemm import window_kernel
+from convgen.codegen.schedules.gemm_weight import box_arguments, weight_kernel
+from convgen.codegen.schedules.splits import splits
+from convgen.codegen.schedules.tiles import Tile, box, box_counts
+from convgen.codegen.target import Target
+from convgen.codegen.view import View
+
+_LEAST_TAPS = 5  # along the last axis; a narrower band is nearly all zeros
+_MOST_ROWS = 256
+
+
+def _applies(task: Task) -> bool:
+    *outer, last = task.window.axes
+    band = last.size >= _LEAST_TAPS and last.stride == last.dilation == 1 and last.mode == "zeros"
+    unphased = task.pass_name != "grad_input" or all(axis.stride == 1 for axis in outer)
+    return is_depthwise(task) and band and last.before is not None and unphased
+
+
+def kernels(task: Task) -> Iterator[Kernel]:
+    if _applies(task):
+        yield from operands.staging_kernels(task)
+        if task.pass_name == "grad_weight":
+            yield from (weight_kernel("banded_weight", task.window), helpers.REDUCE)
+        else:
+            yield window_kernel("banded", task.pass_name, task.window, task.epilogue)
+
+
+def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    if not _applies(problem.task) or problem.matrix_unit not in ("tensor", "tf32"):
+        return
+    if staged := _channels_first(problem):
+        inner, before, after = staged
+        for plan in (_weight_plans if problem.pass_name == "grad_weight" else _window_plans)(inner, target):
+            yield replace(plan, launches=(*before, *plan.launches, *after))
+
+
+def _channels_first(problem: Problem) -> tuple[Problem, list[Launch], list[Launch]] | None:
+    """The problem on channels-first tensors, with the helpers that take channels-last ones there and back."""
+    before, after = [], []
+    for name in ("x", "y"):
+        view: View = getattr(problem, name)
+        if not view.channels_last:
+            continue
+        flat, planar = view.merged(2), View.dense(SCRATCH + name, view.shape, view.dtype)
+        if flat is None or problem.keep_preactivation:
+            return None
+        if view == problem.result:
+            after.append(helpers.repack(planar, view.buffer)[1])
+        else:
+            before.append(helpers.repack(flat.swapped(1, 2), planar.buffer)[1])
+        problem = replace(problem, x=planar) if name == "x" else replace(problem, y=planar)
+    return problem, before, after
+
+
+def _reach(problem: Problem, chunk: int) -> tuple[int, int]:
+    """How far before its start a chunk of positions reads, rounded out to keep loads aligned, and how many cells."""
+    source, result = (problem.y, problem.x) if problem.transposed else (problem.x, problem.y)
+    taps, before, run = problem.window.sizes[-1], problem.pads[-1][0], source.vector(-1)
+    lead = taps - 1 - before if problem.transposed else before
+    cells = chunk + taps - 1
+    if result.shape[-1] <= chunk and lead >= 0:  # one chunk, so no need to read the padding
+        return 0, max(min(cells - lead, source.shape[-1]), 1)
+    aligned = cdiv(lead, run) * run
+    return aligned, cells + aligned - lead
+
+
+def _chunks(size: int) -> list[int]:
+    return [chunk for chunk in (16, 32, 64) if chunk <= max(power_of_two(size), 16)]
+
+
+def _tile(problem: Problem, target: Target, m: int, n: int, k: int, steps: int) -> Tile | None:
+    stages = min((target.shared_bytes - 8192) // 2 // ((m + n) * k * problem.x.itemsize), 2 if target.amd else 3, steps + 1)
+    return Tile(m, n, k, 4, stages) if stages >= 2 else None
+
+
+def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    source, result, window = problem.source, problem.result, problem.window
+    kernel = window_kernel("banded", problem.pass_name, window, problem.epilogue)
+    tensors = {**base.result_arguments(problem), **base.weight_arguments(problem)}
+    vector, outer_steps = source.vector(-1), window.taps // window.sizes[-1] * (source.shape[1] // problem.groups)
+    for chunk in _chunks(result.shape[-1]):
+        lead, cells = _reach(problem, chunk)
+        chunks = cdiv(result.shape[-1], chunk)
+        rows = result.shape[0] * math.prod(result.shape[2:-1]) * chunks
+        for m in (256, 128, 64):
+            for k in (64, 32, 16):
+                steps = outer_steps * cdiv(cells, k)
+                tile = _tile(problem, target, m, chunk, k, steps)
+                if tile is None or m > max(power_of_two(rows), 64) or m * chunk > 8192:
+                    continue
+                if tile.loads(m, vector) + tile.loads(chunk, 1) > 40:
+                    continue
+                programs = cdiv(rows, m) * result.shape[1]
+                instructions = 60 + tile.loads(m, vector) * (6 + 3 * (vector * source.itemsize < 4)) + tile.loads(chunk, 1) * 4
+                once = (200 + 25 * tile.loads(m, vector) + m * chunk / 128 * 3) / steps
+                work = Work(
+                    nbytes=base.traffic(problem),
+                    flops=problem.flops,
+                    issued_flops=programs * steps * tile.flops,
+                    unit=problem.matrix_unit,
+                    trips=steps,
+                    issue=tile.issue(problem.matrix_unit, instructions + once),
+                    fed_bytes=programs * steps * m * k * source.itemsize * (1 if source.strides[-1] == 1 else 8),
+                )
+                arguments = {
+                    **base.window_arguments(problem, rows, overhang=4 * _MOST_ROWS),
+                    **tensors,
+                    **tile.arguments,
+                    "row_count": rows,
+                    "chunks": chunks,
+                    "LEAD": lead,
+                    "K_BLOCKS": cdiv(cells, k),
+                }
+                main = Launch(kernel, programs, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
+                yield Plan("banded", (main,), tile.config)
+
+
+def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    x, y, window = problem.x, problem.y, problem.window
+    kernel, pairs = weight_kernel("banded_weight", window), math.prod(problem.weight.shape[:2])
+    tensors = {**base.strided("x", x), **base.strided("y", y), "IN": problem.in_per_group, "OUT": problem.out_per_group}
+    outer_taps, tap_block = window.taps // window.sizes[-1], power_of_two(window.sizes[-1])
+    # Both tiles are transposed, which costs wider types a load per element.
+    vectors = [view.vector(-1) if view.itemsize == 2 else 1 for view in (x, y)]
+    for chunk in _chunks(y.shape[-1]):
+        lead, cells = _reach(problem, chunk)
+        depth, sizes = max(power_of_two(cells), 16), (y.shape[0], *y.shape[2:-1], cdiv(y.shape[-1], chunk))
+        for m in (256, 128, 64):
+            if not depth <= m <= max(depth * power_of_two(outer_taps), 64) or max(m, m // depth * tap_block) * chunk > 8192:
+                continue
+            for k in (64, 32, 16):
+                shape = box(sizes, k)
+                steps, blocks = math.prod(box_counts(sizes, shape)), pairs * cdiv(outer_taps, m // depth)
+                tile = _tile(problem, target, m, chunk, k, steps)
+                if tile is None or (loads := tile.loads(m, vectors[0]) + tile.loads(chunk, vectors[1])) > 40:
+                    continue
+                for split in splits(problem, target, blocks, steps, waves=(2, 4)):
+                    arguments = {
+                        **base.window_arguments(problem, split.sums, 2 * steps, overhang=k * chunk + _MOST_ROWS),
+                        **tensors,
+                        **tile.arguments,
+                        **box_arguments(sizes, shape),
+                        "BOX_W": shape[-1] * chunk,
+                        "sums_ptr": split.sums,
+                        "boxes_per_split": split.steps,
+                        "LEAD": lead,
+                        "DEPTH": depth,
+                        "TAP_BLOCK": tap_block,
+                    }
+                    work = Work(
+                        nbytes=x.nbytes + y.nbytes + split.sums.nbytes,
+                        flops=problem.flops,
+                        issued_flops=blocks * steps * tile.flops,
+                        unit=problem.matrix_unit,
+                        trips=split.steps,
+                        issue=tile.issue(problem.matrix_unit, 70 + loads * 8 + 600 / split.steps),
+                        fed_bytes=blocks * steps * k * (m + chunk) * x.itemsize,
+                    )
+                    main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
+                    yield Plan("banded", (main, *split.finish), {**tile.config, "waves": split.waves})
+
+
+SCHEDULE = Schedule(plans, kernels)

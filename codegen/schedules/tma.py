@@ -1,0 +1,157 @@
+"""Implicit GEMM whose tiles arrive by TMA, in all three passes: no address and no mask in the loop."""
+
+import math
+from collections.abc import Iterator
+
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.plan import Boxes, Launch, Plan, Work
+from convgen.codegen.problem import Problem, Task
+from convgen.codegen.schedules import base, helpers, operands
+from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules.gemm import halvings, taps_by_phase, window_kernel
+from convgen.codegen.schedules.gemm_weight import box_arguments, weight_kernel
+from convgen.codegen.schedules.splits import splits
+from convgen.codegen.schedules.tiles import box, box_counts, tiles
+from convgen.codegen.target import Target
+from convgen.codegen.view import VECTOR_BYTES, View
+
+_MAX_DIMS = 3  # a descriptor has five axes
+_LEAST_CHANNELS = 16  # per group; below that, folding taps into the sum wastes less
+_MAX_COORDINATE = 2**30  # they are 32 bits wide
+
+
+def _applies(task: Task) -> bool:
+    axes, (_, *channels) = task.window.axes, task.channels
+    at_stride_1 = task.pass_name == "grad_input" or all(axis.stride == 1 for axis in axes)
+    wide = all(count is None or count >= _LEAST_CHANNELS for count in channels)
+    return len(axes) <= _MAX_DIMS and at_stride_1 and wide and not task.window.has_modes
+
+
+def kernels(task: Task) -> Iterator[Kernel]:
+    if _applies(task):
+        yield from operands.staging_kernels(task)
+        if task.pass_name == "grad_weight":
+            yield from (weight_kernel("tma_weight", task.window), helpers.REDUCE)
+        else:
+            yield window_kernel("tma", task.pass_name, task.window, task.epilogue)
+
+
+def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    if not (target.tma and _applies(problem.task) and problem.matrix_unit in ("tensor", "tf32")):
+        return
+    if max(problem.x.shape[0], *base.reaches(problem, overhang=256)) > _MAX_COORDINATE:
+        return
+    for staged in operands.stagings(problem):
+        yield from (_weight_plans if problem.pass_name == "grad_weight" else _window_plans)(staged, target)
+
+
+def _window_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
+    problem = staged.problem
+    channels, columns = (view.shape[1] // problem.groups for view in (problem.source, problem.result))
+    summed, flat = operands.summed_axis(problem), problem.weight.merged(2)
+    if flat is None:
+        return
+    # Tensor cores transpose 16-bit tiles only.
+    inner = summed if flat.strides[summed] == 1 or flat.itemsize > 2 else 1 - summed
+    weight = _descriptor(flat, (1 - inner, 2, inner), (problem.out_per_group, problem.in_per_group)[inner])
+    x = _channels_last(problem.source, channels)
+    if x is None or weight is None:
+        return
+
+    sizes = (problem.x.shape[0], *base.positions_per_phase(problem))
+    taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
+    kernel = window_kernel("tma", problem.pass_name, problem.window, problem.epilogue)
+    shared = {**base.window_arguments(problem, overhang=256), **base.result_arguments(problem)}
+    for tile in tiles(problem, target, math.prod(sizes), columns, channels, None):
+        if problem.groups > 1 and channels % tile.k:
+            continue  # the last box would reach into the next group
+        shape = box(sizes, tile.m, rows=not problem.result.channels_last)
+        blocks = math.prod(box_counts(sizes, shape)) * cdiv(columns, tile.n) * problem.groups
+        steps = sum(number * count for count, number in taps.items()) * cdiv(channels, tile.k)
+        arguments = {
+            **shared,
+            **tile.arguments,
+            **box_arguments(sizes, shape),
+            "x_boxes": Boxes(x, (*shape, tile.k)),
+            "weight_boxes": Boxes(weight, (tile.n, 1, tile.k) if inner == summed else (tile.k, 1, tile.n)),
+            "WEIGHT_IN_LAST": inner == summed,
+            "HALVINGS": halvings(problem, tile),
+        }
+        work = Work(
+            nbytes=base.traffic(problem),
+            flops=problem.flops,
+            issued_flops=blocks * steps * tile.flops,
+            unit=problem.matrix_unit,
+            trips=max(steps / phases, 1),
+            issue=tile.issue(problem.matrix_unit, _instructions(problem)),
+            fed_bytes=blocks * steps * tile.k * (tile.m + tile.n) * x.itemsize,
+        )
+        main = Launch(kernel, blocks * phases, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
+        yield Plan("tma", (*staged.launches, main), {**tile.config, **staged.config})
+
+
+def _weight_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
+    problem = staged.problem
+    channels, columns = problem.in_per_group, problem.out_per_group
+    x, y = _channels_last(problem.x, channels), _channels_last(problem.y, columns)
+    if x is None or y is None or x.itemsize > 2:  # both tiles are transposed
+        return
+    sizes, kernel = y.shape[:-1], weight_kernel("tma_weight", problem.window)
+    # Past y's end a box of x can still hold real cells, and a NaN there would meet y's zeros.
+    exact = problem.window.taps > 1 or any(pad != (0, 0) for pad in problem.pads)
+    for tile in tiles(problem, target, channels, columns, math.prod(sizes), None):
+        shape = box(sizes, tile.k, exact=exact)
+        steps = math.prod(box_counts(sizes, shape))
+        blocks = cdiv(channels, tile.m) * problem.window.taps * cdiv(columns, tile.n) * problem.groups
+        for split in splits(problem, target, blocks, steps, waves=(1, 2, 3, 4)):
+            arguments = {
+                **base.window_arguments(problem, split.sums),
+                **base.per_axis("y_size_{}", sizes[1:]),
+                **tile.arguments,
+                **box_arguments(sizes, shape),
+                "x_boxes": Boxes(x, (*shape, tile.m)),
+                "y_boxes": Boxes(y, (*shape, tile.n)),
+                "sums_ptr": split.sums,
+                "boxes_per_split": split.steps,
+                "IN": channels,
+                "OUT": columns,
+            }
+            work = Work(
+                nbytes=x.nbytes + y.nbytes + split.sums.nbytes,
+                flops=problem.flops,
+                issued_flops=blocks * steps * tile.flops,
+                unit="tensor",
+                trips=split.steps,
+                issue=tile.issue("tensor", _instructions(problem) + 15),
+                fed_bytes=blocks * steps * tile.k * (tile.m + tile.n) * x.itemsize,
+            )
+            main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
+            if steps <= _MAX_COORDINATE:
+                yield Plan("tma", (*staged.launches, main, *split.finish), {**tile.config, **staged.config, "waves": split.waves})
+
+
+def _channels_last(view: View, per_group: int) -> View | None:
+    return _descriptor(view, (0, *range(2, len(view.shape)), 1), per_group)
+
+
+def _descriptor(view: View, order: tuple[int, ...], per_group: int) -> View | None:
+    """The view with its axes in `order`, if TMA can read it so: aligned, contiguous at the end, and not overlapping."""
+    unit = VECTOR_BYTES // view.itemsize
+    if view.vector(order[-1], per_group) != unit:
+        return None
+    shape, strides, reach = [view.shape[axis] for axis in order], [1], view.shape[order[-1]]
+    for axis in reversed(order[:-1]):
+        stride = view.strides[axis] if view.shape[axis] > 1 else reach
+        if stride < reach or stride * view.itemsize >= 2**40:
+            return None
+        strides.insert(0, stride)
+        reach = stride * view.shape[axis]
+    return View(view.buffer, tuple(shape), tuple(strides), view.dtype)
+
+
+def _instructions(problem: Problem) -> float:
+    """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
+    return 70 + 8 * len(problem.window.axes)
+
+
+SCHEDULE = Schedule(plans, kernels)
