@@ -8,10 +8,12 @@ from convgen.codegen.target import Target
 
 LAUNCH_SECONDS = 2e-6
 DESCRIPTOR_SECONDS = 0.1e-6  # the host encodes each per launch, so small problems do better without
-# L2 feeds the multiprocessors about four times as fast as the device's memory feeds L2.
-FEED_OVER_BANDWIDTH = 4
+# At 64 bytes per clock each, the multiprocessors can take five times as much from L2 as the device's memory delivers.
+FEED_OVER_BANDWIDTH = 5
 # Limits never overlap perfectly. This share of the ones that do not bind also breaks ties.
-EXPOSED = 0.1
+EXPOSED = 0.2
+# Past this issue load, the tensor cores begin to wait for the instructions around them.
+ROOMY_ISSUE, CROWDING = 0.4, 0.8
 
 
 def launch_seconds(launch: Launch, target: Target, issue: float) -> float:
@@ -25,7 +27,10 @@ def plan_seconds(plan: Plan, target: Target) -> float:
     for launch in plan.launches:
         work, arithmetic = launch.work, _arithmetic(launch, target)
         feed = work.fed_bytes / (target.bandwidth * FEED_OVER_BANDWIDTH * balance(launch.programs, target))
-        limits = (arithmetic, arithmetic * work.issue, work.nbytes / target.bandwidth, feed)
+        crowding = 1 + CROWDING * min(max(work.issue - ROOMY_ISSUE, 0), 1 - ROOMY_ISSUE) * (
+            work.unit in ("tensor", "tf32")
+        )
+        limits = (arithmetic * crowding, arithmetic * work.issue, work.nbytes / target.bandwidth, feed)
         total += max(limits) + EXPOSED * (sum(limits) - max(limits)) + LAUNCH_SECONDS
         total += DESCRIPTOR_SECONDS * sum(isinstance(value, Boxes) for value in launch.arguments.values())
     return total
@@ -33,8 +38,12 @@ def plan_seconds(plan: Plan, target: Target) -> float:
 
 def roofline_seconds(problem: Problem, plan: Plan, target: Target) -> float:
     """The tensors' bytes over the bandwidth, or the needed arithmetic over the peak of the unit that does it."""
-    nbytes = sum(view.nbytes for view in problem.views if view != problem.preactivation)
-    return max(nbytes / target.bandwidth, problem.flops / target.peak(plan.main.work.unit))
+    return max(own_bytes(problem) / target.bandwidth, problem.flops / target.peak(plan.main.work.unit))
+
+
+def own_bytes(problem: Problem) -> int:
+    """What any implementation of the pass has to read and write."""
+    return sum(view.nbytes for view in problem.views if view != problem.preactivation)
 
 
 def balance(programs: int, target: Target) -> float:

@@ -105,17 +105,23 @@ def check_groups(spec: Spec, in_channels: int | None, out_channels: int | None) 
         if count and count % spec.groups:
             common = math.gcd(in_channels or 0, out_channels or 0)
             divisors = [groups for groups in range(1, common + 1) if common % groups == 0]
-            raise SpecError(f"{key} = {count} cannot be split into groups = {spec.groups}. Use {values.either(divisors)}.")
+            raise SpecError(
+                f"{key} = {count} cannot be split into groups = {spec.groups}. Use {values.either(divisors)}."
+            )
 
 
 def _channels(spec: Spec, channels: int, weight: Shape | None, shown: Shape) -> tuple[int, int]:
     """The groups and the result's channels."""
     if spec.in_channels not in (None, channels):
-        raise SpecError(f"input {shown} has {channels} channels, but in_channels = {spec.in_channels}. Make them agree.")
+        raise SpecError(
+            f"input {shown} has {channels} channels, but in_channels = {spec.in_channels}. Make them agree."
+        )
     groups = channels if spec.groups == "depthwise" else spec.groups
     layout = "(in, out / groups, *kernel)" if spec.transposed else "(out, in / groups, *kernel)"
     if weight is not None and (len(weight) != spec.dims + 2 or 0 in weight):
-        raise SpecError(f"weight {weight} does not suit input {shown}. It needs {spec.dims + 2} non-empty axes: {layout}.")
+        raise SpecError(
+            f"weight {weight} does not suit input {shown}. It needs {spec.dims + 2} non-empty axes: {layout}."
+        )
 
     if spec.out_channels is not None:
         out_channels = spec.out_channels

@@ -1,6 +1,7 @@
 """A kernel is a template and a context. This file names it, keys it and renders it."""
 
 import hashlib
+import itertools
 import re
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -64,14 +65,23 @@ def linear(*terms: int | str | tuple[str, int] | None) -> str:
 
 def accumulate(target: str, operator: str, terms: list[str], width: int = 92) -> str:
     """`target = a + b + c`, continued by `target += d` where one line cannot hold the terms of a high rank."""
-    lines = [f"{target} = {terms[0]}"]
+    rows = [[terms[0]]]
     for term in terms[1:]:
-        if len(lines[-1]) + len(term) < width:
-            lines[-1] += f" {operator} {term}"
+        if len(target) + sum(len(earlier) + 3 for earlier in rows[-1]) + len(term) < width:
+            rows[-1].append(term)
         else:
-            # Not `+=`: Triton cannot grow a tile's shape in place.
-            lines.append(f"{target} = {target} {operator} {term}")
-    return "\n".join(lines)
+            rows.append([term])
+    lines = [
+        f"{target} {operator if index else ''}= {_bare(row[0]) if len(row) == 1 else f' {operator} '.join(row)}"
+        for index, row in enumerate(rows)
+    ]
+    return "\n".join(lines).replace("+ -", "- ")
+
+
+def _bare(term: str) -> str:
+    """Without brackets around the whole of it."""
+    depths = list(itertools.accumulate((letter == "(") - (letter == ")") for letter in term))
+    return term[1:-1] if term.startswith("(") and all(depths[:-1]) else term
 
 
 def _digest(*parts: str) -> str:

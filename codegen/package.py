@@ -34,7 +34,9 @@ def write(folder: Path, wanted: dict[str, str]) -> list[str]:
     """Brings `folder` up to date, and returns the files that changed."""
     name = folder.resolve().name
     if not name.isidentifier() or keyword.iskeyword(name):
-        raise SpecError(f"{folder}: Python cannot import a package named {name!r}. Use letters, digits and underscores.")
+        raise SpecError(
+            f"{folder}: Python cannot import a package named {name!r}. Use letters, digits and underscores."
+        )
     changed = differences(folder, wanted)
     for path in (folder / name for name in changed):
         if (path.exists() or path.is_symlink()) and not _ours(path):

@@ -70,6 +70,7 @@ class Plan:
     schedule: str
     launches: tuple[Launch, ...]
     config: Config = field(default_factory=dict)
+    multiplies_zeros: bool = False  # that it put into the weight, so a NaN can reach outputs whose window lacks it
 
     @property
     def scratch(self) -> dict[str, View]:

@@ -16,25 +16,37 @@ from convgen.codegen.view import View
 from convgen.codegen.window import Window
 
 MAX_CANDIDATES = 8
-_MAX_PER_SCHEDULE = 5  # the model is least sure between schedules, so each that is close gets a place
+SCRATCH_FLOOR = 64 * 2**20  # a plan may use this much scratch, or as much as the pass's own tensors
+_VARIETY = 1.15
 _HOPELESS = 3  # times the best guess
 
 
 @lru_cache(maxsize=256)
 def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
     """What the tuner times. The first is the heuristic's choice."""
-    ranked = sorted(((cost.plan_seconds(plan, target), plan) for plan in plans(problem, target)), key=lambda x: x[0])
+    every, room = list(plans(problem, target)), max(cost.own_bytes(problem), SCRATCH_FLOOR)
+    frugal = [plan for plan in every if plan.scratch_bytes <= room] or every
+    ranked = sorted(((_rank(plan, target), plan) for plan in frugal), key=lambda pair: pair[0])
     if not ranked:
-        raise SpecError(f"a result of {problem.result.shape} needs more programs than a GPU can launch. Split the batch.")
-    chosen: dict[tuple[object, ...], Plan] = {}
-    places: Counter[str] = Counter()
+        raise SpecError(
+            f"a result of {problem.result.shape} needs more programs than a GPU can launch. Split the batch."
+        )
+    chosen: dict[tuple[object, ...], tuple[float, Plan]] = {}
+    places: Counter[object] = Counter()
     for seconds, plan in ranked:
         # Of plans that differ only in how far they split, the model's pick stands for all.
         kind = (plan.schedule, *(item for item in plan.config.items() if item[0] != "waves"))
-        if kind not in chosen and places[plan.schedule] < _MAX_PER_SCHEDULE and seconds <= _HOPELESS * ranked[0][0]:
-            chosen[kind] = plan
-            places[plan.schedule] += 1
-    return tuple(chosen.values())[:MAX_CANDIDATES]
+        if kind not in chosen and seconds <= _HOPELESS * ranked[0][0]:
+            # The model is least sure between routes, so each further config of one counts as a little slower.
+            route = (plan.schedule, plan.config.get("repack"))
+            chosen[kind] = (seconds * _VARIETY ** places[route], plan)
+            places[route] += 1
+    return tuple(plan for _, plan in sorted(chosen.values(), key=lambda pair: pair[0])[:MAX_CANDIDATES])
+
+
+def _rank(plan: Plan, target: Target) -> float:
+    """A plan that can spread a NaN must be worth it."""
+    return cost.plan_seconds(plan, target) + cost.LAUNCH_SECONDS * plan.multiplies_zeros
 
 
 def plans(problem: Problem, target: Target) -> Iterator[Plan]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.geometry import RESULT_OF, Geometry
@@ -42,8 +43,12 @@ class Problem:
     @classmethod
     def dense(cls, geometry: Geometry, pass_name: str, dtype: str, channels_last: bool, tf32: bool) -> "Problem":
         """With no epilogue, and all three tensors dense in one layout."""
-        x, weight, y = (View.dense(name, geometry.shape_of(name), dtype, channels_last) for name in ("x", "weight", "y"))
-        return cls(pass_name, geometry.window, geometry.pads, geometry.groups, x, weight, y, tf32 and dtype == "float32")
+        x, weight, y = (
+            View.dense(name, geometry.shape_of(name), dtype, channels_last) for name in ("x", "weight", "y")
+        )
+        return cls(
+            pass_name, geometry.window, geometry.pads, geometry.groups, x, weight, y, tf32 and dtype == "float32"
+        )
 
     @cached_property
     def task(self) -> Task:
@@ -96,6 +101,10 @@ class Problem:
     @property
     def sum_dtype(self) -> str:
         return sum_dtype(self.dtype)
+
+    def replacing(self, tensor: str, view: View) -> "Problem":
+        changes: dict[str, Any] = {tensor: view}
+        return replace(self, **changes)
 
     def with_epilogue(self, epilogue: Epilogue, training: bool) -> "Problem":
         """With a dense bias, and a residual that lies like the result."""

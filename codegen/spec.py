@@ -153,7 +153,9 @@ class Spec:
             if extra and pad in padding.SIZE_FIXING:
                 raise SpecError(f'output_padding = {extra} conflicts with "{pad}", which fixes the size. Remove one.')
             if extra >= limit:
-                raise SpecError(f"output_padding = {extra} must be below max(stride, dilation). Use at most {limit - 1}.")
+                raise SpecError(
+                    f"output_padding = {extra} must be below max(stride, dilation). Use at most {limit - 1}."
+                )
         for axis in self.window.axes:
             if max(axis.before or 0, axis.after or 0) > values.MAX_EXTENT:
                 raise SpecError(

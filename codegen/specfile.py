@@ -35,7 +35,9 @@ def from_table(name: str, table: Any, source: str) -> Spec:
             if key == "channel_axis":
                 raise SpecError("a spec has no channel_axis: shapes are (batch, channels, *spatial). Use layout.")
             if key not in KEYS:
-                raise SpecError(f"{values.show(key)} is not a key.{values.suggestion(key, KEYS)} Use {values.either(KEYS)}.")
+                raise SpecError(
+                    f"{values.show(key)} is not a key.{values.suggestion(key, KEYS)} Use {values.either(KEYS)}."
+                )
     return Spec(**table, name=name, source=source)
 
 
@@ -72,7 +74,9 @@ def _tables(text: str) -> dict[str, Any]:
         raise SpecError(f"is not valid TOML: {error}. Correct it there.") from None
     version = document.pop("format", FORMAT)
     if type(version) is not int or version != FORMAT:
-        raise SpecError(f"has format = {values.show(version)}, but this convgen reads format {FORMAT}. Upgrade convgen.")
+        raise SpecError(
+            f"has format = {values.show(version)}, but this convgen reads format {FORMAT}. Upgrade convgen."
+        )
     tables = document.pop("ops", None)
     if document:
         raise SpecError(f"{values.show(next(iter(document)))} is outside any op. Put keys under [ops.NAME].")

@@ -12,7 +12,7 @@ from convgen.codegen.problem import Problem, Task
 from convgen.codegen.schedules import helpers
 from convgen.codegen.spec import Spec
 from convgen.codegen.target import Target
-from convgen.codegen.view import dense_strides, is_channels_last, View
+from convgen.codegen.view import View, dense_strides, is_channels_last
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def kernels(spec: Spec) -> Iterator[Kernel]:
 
 def _channels(spec: Spec) -> tuple[int | None, int | None, int | None]:
     if spec.weight_shape is not None:
-        groups = spec.in_channels if spec.groups == "depthwise" else spec.groups
+        groups: int = (spec.in_channels or 1) if spec.groups == "depthwise" else spec.groups
         return groups, spec.weight_shape[1], spec.weight_shape[0] // groups
     if spec.groups == "depthwise":
         return (None, None, 1) if spec.transposed else (None, 1, None)

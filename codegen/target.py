@@ -41,10 +41,7 @@ TARGETS = {
 
 def describe(name: str, multiprocessors: int, shared_bytes: int) -> Target:
     """A GPU of any architecture: its own sizes, with the rates per multiprocessor of the nearest known one."""
-    if name.startswith("gfx"):
-        like = TARGETS["gfx942"]
-    else:
-        like = TARGETS.get(name, TARGETS["sm_80"])
+    like = TARGETS.get(name) or TARGETS["gfx942" if name.startswith("gfx") else "sm_80"]
     scale = multiprocessors / like.multiprocessors
     return replace(
         like,
@@ -58,4 +55,4 @@ def describe(name: str, multiprocessors: int, shared_bytes: int) -> Target:
 
 
 # The interpreter takes an H100's schedules. Its cost is per program, so few multiprocessors give it large tiles.
-INTERPRETER = describe("sm_90", 2, TARGETS["sm_90"].shared_bytes)
+INTERPRETER = replace(TARGETS["sm_90"], multiprocessors=2)

@@ -55,6 +55,10 @@ def _run(arguments: argparse.Namespace) -> Report:
             from convgen.tools.verify import verify
 
             return verify(specs)
+        case "bench":
+            from convgen.tools.bench import bench
+
+            return bench(specs, arguments.output, inductor=arguments.inductor)
         case _:
             from convgen.tools.tune import tune
 
@@ -71,14 +75,20 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"convgen {convgen.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, *, spec: bool = True, passes: bool = False, tf32: bool = False) -> argparse.ArgumentParser:
+    def command(
+        name: str, summary: str, *, spec: bool = True, passes: bool = False, tf32: bool = False
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
         if spec:
             sub.add_argument("spec", type=Path, metavar="SPEC", help="a spec file")
-            sub.add_argument("--only", action="append", default=[], metavar="NAME", help="an op or a pattern; may be repeated")
+            sub.add_argument(
+                "--only", action="append", default=[], metavar="NAME", help="an op or a pattern; may be repeated"
+            )
         if passes:
-            sub.add_argument("--passes", nargs="+", default=["all"], metavar="PASS", help=f"of {', '.join(PASSES)} (default: all)")
+            sub.add_argument(
+                "--passes", nargs="+", default=["all"], metavar="PASS", help=f"of {', '.join(PASSES)} (default: all)"
+            )
         if tf32:
             sub.add_argument("--no-tf32", dest="tf32", action="store_false", help="for programs that turn TF32 off")
         return sub
@@ -89,12 +99,21 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--kernels-only", action="store_true", help="leave out the ops, so that DIR imports only triton")
 
     explain = command("explain", "show each op's shapes, padding, work and schedule", tf32=True)
-    compiler = command("compile", "compile for a GPU, with or without one, and fill Triton's cache", passes=True, tf32=True)
-    compiler.add_argument("-o", "--output", type=Path, metavar="DIR", help="where to write the binaries and report.json")
+    compiler = command(
+        "compile", "compile for a GPU, with or without one, and fill Triton's cache", passes=True, tf32=True
+    )
+    compiler.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="where to write the binaries and report.json"
+    )
     for sub in (explain, compiler):
         sub.add_argument("--target", type=str.lower, choices=list(TARGETS), default="sm_90", help="default: sm_90")
 
     command("verify", "check the generated kernels against a float64 reference")
     command("tune", "time each shape's candidates and cache the winners", passes=True, tf32=True)
+    bench = command("bench", "time the generated kernels beside cuDNN, Inductor and the roofline")
+    bench.add_argument("-o", "--output", type=Path, metavar="DIR", help="where to write bench.json and bench.png")
+    bench.add_argument(
+        "--no-inductor", dest="inductor", action="store_false", help="skip it: its autotuning takes minutes"
+    )
     command("doctor", "show versions, the device, and what works here", spec=False)
     return parser

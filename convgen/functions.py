@@ -17,7 +17,16 @@ Activation = str | tuple[str, float] | None
 
 _KEYS = {
     "conv": ("stride", "padding", "dilation", "groups", "flip", "activation", "padding_mode"),
-    "conv_transpose": ("stride", "padding", "dilation", "groups", "flip", "activation", "output_padding", "output_size"),
+    "conv_transpose": (
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        "flip",
+        "activation",
+        "output_padding",
+        "output_size",
+    ),
 }
 
 

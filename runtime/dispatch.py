@@ -1,7 +1,7 @@
 """Runs one pass: finds what was chosen for these tensors, choosing first if nothing was, and launches it."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from convgen.codegen.problem import Problem
 from convgen.codegen.schedules import helpers
 from convgen.runtime import device, settings, tracing, tuner
 from convgen.runtime.call import Call
-from convgen.runtime.tensors import Tensors, empty, is_aligned, view_of
+from convgen.runtime.tensors import DTYPE_NAMES, Tensors, empty, is_aligned, view_of
 
 
 class Job(NamedTuple):
@@ -32,7 +32,9 @@ def tf32_allowed() -> bool:
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
-def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool) -> tuple[Tensor, Tensor | None]:
+def run_pass(
+    job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool
+) -> tuple[Tensor, Tensor | None]:
     """The pass's result and, with `keep`, that before the activation."""
     call, name = job.call, RESULT_OF[pass_name]
     like, shape = next(iter(tensors.values())), call.geometry.shape_of(name)
@@ -93,10 +95,9 @@ def _choice(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep
 
 def _problem(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool) -> Problem:
     call, name = job.call, RESULT_OF[pass_name]
-    views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
-    dtype = next(iter(views.values())).dtype
-    dense = Problem.dense(call.geometry, pass_name, dtype, call.is_channels_last(name), job.tf32)
-    return replace(dense, **views, epilogue=epilogue, keep_preactivation=keep)  # type: ignore[arg-type]
+    views: dict[str, Any] = {name: view_of(name, tensor) for name, tensor in tensors.items()}
+    dense = Problem.dense(call.geometry, pass_name, DTYPE_NAMES[call.dtype], call.is_channels_last(name), job.tf32)
+    return replace(dense, **views, epilogue=epilogue, keep_preactivation=keep)
 
 
 def _record(job: Job, pass_name: str, choice: tuner.Choice) -> tracing.Record:
@@ -104,7 +105,11 @@ def _record(job: Job, pass_name: str, choice: tuner.Choice) -> tracing.Record:
     op, own_name, spec = call.spec.op, call.geometry.swap(pass_name), call.traced_spec
     if launcher is not None:
         plan = launcher.plan
-        return tracing.Record(op, own_name, "triton", plan.schedule, dict(plan.config), choice.source, launcher.origin, spec)
+        return tracing.Record(
+            op, own_name, "triton", plan.schedule, dict(plan.config), choice.source, launcher.origin, spec
+        )
     if call.geometry.x[0] == 0:
-        return tracing.Record(op, own_name, "triton" if job.backend == "triton" else "torch", "empty", {}, "heuristic", None, spec)
+        return tracing.Record(
+            op, own_name, "triton" if job.backend == "triton" else "torch", "empty", {}, "heuristic", None, spec
+        )
     return tracing.Record(op, own_name, "torch", "torch", {}, choice.source, None, spec)

@@ -48,7 +48,9 @@ class _Bound:
             values[index] = tensors[buffer]
         for index, boxes in self._boxes:
             view = boxes.view
-            values[index] = TensorDescriptor(tensors[view.buffer], list(view.shape), list(view.strides), list(boxes.box))
+            values[index] = TensorDescriptor(
+                tensors[view.buffer], list(view.shape), list(view.strides), list(boxes.box)
+            )
         return self._run(*values, num_warps=self.launch.warps, num_stages=self.launch.stages)
 
 
@@ -61,7 +63,8 @@ class _Interpreted(_Bound):
             # The interpreter writes every argument back, so it gets aliases whose version counters nobody watches.
             tensor = tensors[view.buffer].data
             widened[view.buffer] = memory_of(tensor, view).float() if tensor.dtype == torch.bfloat16 else tensor
-        with numpy.errstate(all="ignore"):  # a GPU does not warn of overflow or NaN either
+        # A GPU does not warn of overflow or NaN either.
+        with triton_internals.interpreter_turn(), numpy.errstate(all="ignore"):
             super().__call__(widened)
         for view in self.launch.writes:
             if view.dtype == "bfloat16":

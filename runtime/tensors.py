@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import torch
 
-from convgen.codegen.view import DTYPES, VECTOR_BYTES, View, dense_strides
+from convgen.codegen.view import DTYPES, VECTOR_BYTES, View, dense_strides, is_channels_last
 
 Tensors = dict[str, torch.Tensor]
 
@@ -39,7 +39,9 @@ def allocate(view: View, device: torch.device) -> torch.Tensor:
     """Uninitialised memory that lies as `view` says, misaligned if it is."""
     offset = 0 if view.aligned else 1
     memory = torch.empty(view.span + offset, dtype=TORCH_DTYPES[view.dtype], device=device)
-    return memory.as_strided(view.shape, view.strides, offset)
+    usual = dense_strides(view.shape, is_channels_last(view.shape, view.strides))
+    strides = [own if size > 1 else other for size, own, other in zip(view.shape, view.strides, usual, strict=True)]
+    return memory.as_strided(view.shape, strides, offset)
 
 
 def memory_of(tensor: torch.Tensor, view: View) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from convgen.codegen.epilogue import Activation
 from convgen.codegen.geometry import Geometry
@@ -15,7 +16,11 @@ from convgen.codegen.window import Axis, covered_size
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
-_WEIGHT: dict[int, Any] = {1: torch.nn.grad.conv1d_weight, 2: torch.nn.grad.conv2d_weight, 3: torch.nn.grad.conv3d_weight}
+_WEIGHT: dict[int, Any] = {
+    1: conv1d_weight,
+    2: conv2d_weight,
+    3: conv3d_weight,
+}
 _NATIVE_DIMS = 3
 
 
@@ -33,6 +38,7 @@ class TorchPasses:
         self.geometry, self.axes = geometry, geometry.window.axes
         dims = len(self.axes)
         self._flipped = tuple(range(2, dims + 2)) if geometry.window.flip else ()
+        self._strides_matter = geometry.groups > 1 and 1 in geometry.weight
         self._native = tuple(
             max(min(pad), 0) if axis.mode == "zeros" and index >= dims - _NATIVE_DIMS else 0
             for index, (axis, pad) in enumerate(zip(self.axes, geometry.pads, strict=True))
@@ -44,24 +50,25 @@ class TorchPasses:
         self._padding = self._native[-_NATIVE_DIMS:]
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._flipped:
-            weight = weight.flip(self._flipped)
+        weight = self._prepared(weight)
         if self._pads:
             x = self._pad(x)
         if len(self.axes) <= _NATIVE_DIMS:
             y = self._conv(x, weight, bias)
         else:
             y = _add_bias(self._by_taps(self._conv, x, weight), bias).to(x.dtype)
-        return self._trim(y) if self.geometry.transposed else y
+        # An output_padding of a stride or more adds windows that the transposed op never had.
+        return _leading(y, self.geometry.y[2:]) if self.geometry.transposed else y
 
     def grad_input(self, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self._flipped:
-            weight = weight.flip(self._flipped)
+        weight = self._prepared(weight)
         sizes = self.geometry.x[2:]
         inside = [size + sum(pad) for size, pad in zip(sizes, self._rest, strict=True)]
         covered = [covered_size(n, a) - 2 * p for n, a, p in zip(y.shape[2:], self.axes, self._native, strict=True)]
         extra = [want - have for want, have in zip(inside, covered, strict=True)]
-        if len(self.axes) <= _NATIVE_DIMS and all(0 <= more < a.stride for more, a in zip(extra, self.axes, strict=True)):
+        if len(self.axes) <= _NATIVE_DIMS and all(
+            0 <= more < a.stride for more, a in zip(extra, self.axes, strict=True)
+        ):
             if not self._pads:
                 return self._transpose(y, weight, bias, self._padding, extra)
             padded, pads = self._transpose(y, weight, None, self._padding, extra), self._rest
@@ -75,17 +82,26 @@ class TorchPasses:
         weight = self._weight(self._pad(x) if self._pads else x, y, self.geometry.weight)
         return weight.flip(self._flipped) if self._flipped else weight
 
+    def _prepared(self, weight: Tensor) -> Tensor:
+        if self._flipped:
+            weight = weight.flip(self._flipped)
+        # On a CPU, PyTorch computes wrong values from a grouped channels-last weight with an unusual stride on an
+        # axis of one cell. Reshaping gives every axis its usual stride.
+        if self._strides_matter and not weight.is_contiguous() and (moved := weight.movedim(1, -1)).is_contiguous():
+            return moved.reshape(-1).view(moved.shape).movedim(-1, 1)
+        return weight
+
     def _conv(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y: Tensor = _CONV[x.ndim - 2](x, weight, bias, self._stride, self._padding, self._dilation, self.geometry.groups)
+        y: Tensor = _CONV[x.ndim - 2](
+            x, weight, bias, self._stride, self._padding, self._dilation, self.geometry.groups
+        )
         return y
 
     def _transpose(self, y: Tensor, weight: Tensor, bias: Tensor | None, crop: Any, extra: Any) -> Tensor:
-        x: Tensor = _TRANSPOSE[y.ndim - 2](y, weight, bias, self._stride, crop, extra, self.geometry.groups, self._dilation)
+        x: Tensor = _TRANSPOSE[y.ndim - 2](
+            y, weight, bias, self._stride, crop, extra, self.geometry.groups, self._dilation
+        )
         return x
-
-    def _trim(self, y: Tensor) -> Tensor:
-        """An output_padding of a stride or more adds windows that the transposed op never had."""
-        return y[(..., *map(slice, self.geometry.y[2:]))]
 
     def _pad(self, x: Tensor) -> Tensor:
         zeros = []
@@ -122,15 +138,14 @@ class TorchPasses:
 
     def _weight(self, x: Tensor, y: Tensor, shape: tuple[int, ...]) -> Tensor:
         if x.ndim - 2 <= _NATIVE_DIMS:
-            # The operator insists that x gives exactly y's windows.
-            axes = zip(y.shape[2:], self.axes[-_NATIVE_DIMS:], self._padding, strict=True)
-            spare = [max(covered_size(n, a) + a.stride - 1 - 2 * p, 0) for n, a, p in axes]
-            if any(have > most for have, most in zip(x.shape[2:], spare, strict=True)):
-                x, padding = _pad_zeros(x, [(p, p) for p in self._padding]), (0,) * len(spare)
-                x = x[(..., *(slice(covered_size(n, a)) for n, a in zip(y.shape[2:], self.axes[-3:], strict=True)))]
-            else:
-                padding = self._padding
-            weight: Tensor = _WEIGHT[x.ndim - 2](x, shape, y, self._stride, padding, self._dilation, self.geometry.groups)
+            axes, padding = self.axes[-_NATIVE_DIMS:], self._padding
+            covered = [covered_size(outputs, axis) for outputs, axis in zip(y.shape[2:], axes, strict=True)]
+            # The operator insists that x has no room for more windows than y's.
+            sizes = zip(x.shape[2:], padding, covered, axes, strict=True)
+            if any(size + 2 * pad - cells >= axis.stride for size, pad, cells, axis in sizes):
+                x, padding = _leading(_pad_zeros(x, [(pad, pad) for pad in padding]), covered), (0,) * len(axes)
+            groups = self.geometry.groups
+            weight: Tensor = _WEIGHT[len(axes)](x, shape, y, self._stride, padding, self._dilation, groups)
             return weight
         axis, inner = self.axes[2 - x.ndim], partial(self._weight, y=_into_batch(y), shape=(*shape[:2], *shape[3:]))
         return torch.stack([inner(_into_batch(x[:, :, _cells(axis, tap, y.shape[2])])) for tap in range(axis.size)], 2)
@@ -141,12 +156,18 @@ def _cells(axis: Axis, tap: int, outputs: int) -> slice:
     return slice(first, first + (outputs - 1) * axis.stride + 1, axis.stride)
 
 
+def _leading(tensor: Tensor, sizes: Sequence[int]) -> Tensor:
+    for dim, size in enumerate(sizes, start=2):
+        tensor = tensor.narrow(dim, 0, size)
+    return tensor
+
+
 def _into_batch(tensor: Tensor) -> Tensor:
     return tensor.movedim(2, 1).flatten(0, 1)
 
 
 def _out_of_batch(tensor: Tensor, cells: int) -> Tensor:
-    return tensor.unflatten(0, (tensor.shape[0] // cells, cells)).movedim(1, 2)
+    return torch.unflatten(tensor, 0, (tensor.shape[0] // cells, cells)).movedim(1, 2)
 
 
 def _widened(tensor: Tensor) -> Tensor:

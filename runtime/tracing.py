@@ -29,7 +29,9 @@ class Trace(list[Record]):
         specs: list[Spec] = []
         for spec, seen in shapes.items():
             for start in range(0, len(seen), MAX_SHAPES):
-                specs.append(replace(spec, name=f"{spec.op}_{len(specs)}", shapes=list(seen)[start : start + MAX_SHAPES]))
+                specs.append(
+                    replace(spec, name=f"{spec.op}_{len(specs)}", shapes=list(seen)[start : start + MAX_SHAPES])
+                )
         return specfile.dumps(specs)
 
 

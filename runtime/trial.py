@@ -46,14 +46,14 @@ def random_operands(problem: Problem, place: torch.device, seed: int = 0) -> Ten
 
 
 class Trial:
-    def __init__(self, call: Call, problem: Problem) -> None:
+    def __init__(self, call: Call, problem: Problem, float64: bool = False) -> None:
         self.call, self.problem = call, problem
         self.operands = random_operands(problem, call.place)
         written = [view for view in (problem.result, problem.preactivation) if view]
         self.results = {view.buffer: allocate(view, call.place) for view in written}
         self.tensors = self.operands | self.results
         # One step wider, so that the reference's own rounding does not count against a kernel.
-        wide = torch.float32 if problem.x.itemsize == 2 else torch.float64
+        wide = torch.float32 if problem.x.itemsize == 2 and not float64 else torch.float64
         operands = {name: tensor.to(wide) for name, tensor in self.operands.items()}
         self._expected = call.on_torch(problem.pass_name, operands, problem.epilogue)
 

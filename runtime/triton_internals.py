@@ -4,14 +4,18 @@ import importlib.util
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from convgen.codegen.target import Target
+
+_interpreter_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,25 @@ def _mend_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch_and_mend
 
 
+@contextmanager
+def interpreter_turn() -> Iterator[None]:
+    """One thread at a time, since the interpreter's state is global, and without its overflow checks.
+
+    Those take half of its time, and their verdict is ignored unless Triton is in debug mode.
+    """
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    with _interpreter_lock:
+        options = builder.options
+        builder.options = replace(options, sanitize_overflow=False)
+        try:
+            yield
+        finally:
+            builder.options = options
+
+
 def parameter_names(function: Any) -> list[str]:
     return list(function.arg_names)
-
-
-def does_not_fit() -> type[Exception]:
-    """What a launch raises when its kernel needs more of a multiprocessor than there is."""
-    from triton.runtime.errors import OutOfResources
-
-    error: type[Exception] = OutOfResources
-    return error
 
 
 def shared_memory_limit(device_index: int) -> int:
@@ -103,8 +116,13 @@ def binary(compiled: Any) -> Binary:
     shared = compiled.metadata.shared
     if "cubin" in compiled.asm:
         code = compiled.asm["cubin"]
-        usage, products = cuobjdump("-res-usage", code), re.search(r"mma\.sync|wgmma\.|tcgen05\.mma", compiled.asm["ptx"])
-        return Binary(code, "cubin", shared, _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage), bool(products))
+        usage, products = (
+            cuobjdump("-res-usage", code),
+            re.search(r"mma\.sync|wgmma\.|tcgen05\.mma", compiled.asm["ptx"]),
+        )
+        return Binary(
+            code, "cubin", shared, _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage), bool(products)
+        )
     text = compiled.asm["amdgcn"]
     registers, spills = (_number(rf"\.{key}:\s+(\d+)", text) for key in ("vgpr_count", "private_segment_fixed_size"))
     return Binary(compiled.asm["hsaco"], "hsaco", shared, registers, spills, "v_mfma" in text)
@@ -117,7 +135,9 @@ def cuobjdump(flag: str, cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.cubin"
         path.write_bytes(cubin)
-        return subprocess.run([knobs.nvidia.cuobjdump.path, flag, path], capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            [knobs.nvidia.cuobjdump.path, flag, path], capture_output=True, text=True, check=True
+        ).stdout
 
 
 def _number(pattern: str, text: str) -> int:

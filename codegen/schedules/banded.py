@@ -13,7 +13,7 @@ from convgen.codegen.schedules.depthwise import is_depthwise
 from convgen.codegen.schedules.gemm import window_kernel
 from convgen.codegen.schedules.gemm_weight import box_arguments, weight_kernel
 from convgen.codegen.schedules.splits import splits
-from convgen.codegen.schedules.tiles import Tile, box, box_counts
+from convgen.codegen.schedules.tiles import Tile, box_counts, summed_box
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
 
@@ -43,7 +43,7 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
     if staged := _channels_first(problem):
         inner, before, after = staged
         for plan in (_weight_plans if problem.pass_name == "grad_weight" else _window_plans)(inner, target):
-            yield replace(plan, launches=(*before, *plan.launches, *after))
+            yield replace(plan, launches=(*before, *plan.launches, *after), multiplies_zeros=True)
 
 
 def _channels_first(problem: Problem) -> tuple[Problem, list[Launch], list[Launch]] | None:
@@ -53,14 +53,14 @@ def _channels_first(problem: Problem) -> tuple[Problem, list[Launch], list[Launc
         view: View = getattr(problem, name)
         if not view.channels_last:
             continue
-        flat, planar = view.merged(2), View.dense(SCRATCH + name, view.shape, view.dtype)
+        flat, planar = view.merged(2), View.dense(f"{SCRATCH}planar_{name}", view.shape, view.dtype)
         if flat is None or problem.keep_preactivation:
             return None
         if view == problem.result:
             after.append(helpers.repack(planar, view.buffer)[1])
         else:
             before.append(helpers.repack(flat.swapped(1, 2), planar.buffer)[1])
-        problem = replace(problem, x=planar) if name == "x" else replace(problem, y=planar)
+        problem = problem.replacing(name, planar)
     return problem, before, after
 
 
@@ -81,7 +81,9 @@ def _chunks(size: int) -> list[int]:
 
 
 def _tile(problem: Problem, target: Target, m: int, n: int, k: int, steps: int) -> Tile | None:
-    stages = min((target.shared_bytes - 8192) // 2 // ((m + n) * k * problem.x.itemsize), 2 if target.amd else 3, steps + 1)
+    stages = min(
+        (target.shared_bytes - 8192) // 2 // ((m + n) * k * problem.x.itemsize), 2 if target.amd else 3, steps + 1
+    )
     return Tile(m, n, k, 4, stages) if stages >= 2 else None
 
 
@@ -103,7 +105,9 @@ def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
                 if tile.loads(m, vector) + tile.loads(chunk, 1) > 40:
                     continue
                 programs = cdiv(rows, m) * result.shape[1]
-                instructions = 60 + tile.loads(m, vector) * (6 + 3 * (vector * source.itemsize < 4)) + tile.loads(chunk, 1) * 4
+                instructions = (
+                    60 + tile.loads(m, vector) * (6 + 3 * (vector * source.itemsize < 4)) + tile.loads(chunk, 1) * 4
+                )
                 once = (200 + 25 * tile.loads(m, vector) + m * chunk / 128 * 3) / steps
                 work = Work(
                     nbytes=base.traffic(problem),
@@ -120,6 +124,7 @@ def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
                     **tile.arguments,
                     "row_count": rows,
                     "chunks": chunks,
+                    "ONE_CHUNK": chunks == 1,
                     "LEAD": lead,
                     "K_BLOCKS": cdiv(cells, k),
                 }
@@ -138,10 +143,13 @@ def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
         lead, cells = _reach(problem, chunk)
         depth, sizes = max(power_of_two(cells), 16), (y.shape[0], *y.shape[2:-1], cdiv(y.shape[-1], chunk))
         for m in (256, 128, 64):
-            if not depth <= m <= max(depth * power_of_two(outer_taps), 64) or max(m, m // depth * tap_block) * chunk > 8192:
+            if (
+                not depth <= m <= max(depth * power_of_two(outer_taps), 64)
+                or max(m, m // depth * tap_block) * chunk > 8192
+            ):
                 continue
             for k in (64, 32, 16):
-                shape = box(sizes, k)
+                shape = summed_box(sizes, k)
                 steps, blocks = math.prod(box_counts(sizes, shape)), pairs * cdiv(outer_taps, m // depth)
                 tile = _tile(problem, target, m, chunk, k, steps)
                 if tile is None or (loads := tile.loads(m, vectors[0]) + tile.loads(chunk, vectors[1])) > 40:
@@ -168,7 +176,9 @@ def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
                         issue=tile.issue(problem.matrix_unit, 70 + loads * 8 + 600 / split.steps),
                         fed_bytes=blocks * steps * k * (m + chunk) * x.itemsize,
                     )
-                    main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
+                    main = Launch(
+                        kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main"
+                    )
                     yield Plan("banded", (main, *split.finish), {**tile.config, "waves": split.waves})
 
 

@@ -78,9 +78,15 @@ def reaches(problem: Problem, overhang: int) -> list[int]:
 
 def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -> Arguments:
     """What every kernel that walks the window takes. `counts` are whatever else it must be able to index."""
+    # A pointer may first step into the padding and only then back, so offsets must hold the padded tensor.
+    source = problem.source
+    margins = (2 * (abs(pad[0]) + axis.extent) for axis, pad in zip(problem.window.axes, problem.pads, strict=True))
+    padded = source.span + sum(margin * stride for margin, stride in zip(margins, source.strides[2:], strict=True))
+    index = index_type(*problem.views, *counts, padded, *reaches(problem, overhang))
     return {
         "GROUPS": problem.groups,
-        "INDEX": index_type(*problem.views, *counts, *reaches(problem, overhang)),
+        "INDEX": index,
+        "UNSIGNED": Type("u" + index.name),
         "SUM": Type(problem.sum_dtype),
         "PRECISION": "tf32" if problem.tf32 else "ieee",
         "batch": problem.x.shape[0],

@@ -46,11 +46,15 @@ class Run:
 def choose_run(window: Window, backwards: bool) -> Run | None:
     """Along the last axis but one if it has taps, which leaves the last to the lanes in channels-first memory."""
     dims = len(window.axes)
-    order = sorted(reversed(range(dims)), key=lambda index: (window.axes[index].size == 1, index != dims - 2))
+    order = sorted(range(dims), key=lambda index: (window.axes[index].size == 1, index != dims - 2, -index))
     for index in order:
         axis, name = window.axes[index], axis_names(dims)[index]
         shared = math.gcd(axis.stride, axis.dilation)
-        if axis.size > _MAX_UNROLLED or axis.stride > _MAX_UNROLLED or (backwards and min(axis.stride, axis.dilation) > 1):
+        if (
+            axis.size > _MAX_UNROLLED
+            or axis.stride > _MAX_UNROLLED
+            or (backwards and min(axis.stride, axis.dilation) > 1)
+        ):
             continue
         if backwards:
             reach = (axis.size - 1) // axis.stride
@@ -96,8 +100,8 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
         return
     yield from _window_plans(operands.Staged(problem, (), {"repack": 0}), run)
     if problem.result.channels_last and problem.weight.strides[0] != 1:
-        # Lanes are channels, so the weight must have them innermost to load as vectors.
-        weight, launch = operands.with_outputs_innermost(problem.weight)
+        # Lanes are channels, so the weight must have them innermost to load as vectors. Widening it then is free.
+        weight, launch = operands.with_outputs_innermost(problem.weight, problem.sum_dtype)
         yield from _window_plans(operands.Staged(replace(problem, weight=weight), (launch,), {"repack": 1}), run)
 
 
@@ -148,19 +152,28 @@ def _window_plans(staged: operands.Staged, run: Run) -> Iterator[Plan]:
             block = lanes * _THREADS
             multiply_adds = lanes * length * run.taps / run.phases
             loads = cells * _load_instructions(source, lanes, vector)
-            loads += run.taps * _load_instructions(source, lanes, weight_vector) * 0.6
+            loads += run.taps * (
+                _load_instructions(problem.weight, lanes, weight_vector) - 3 * lanes / min(weight_vector, lanes)
+            )
             # Finding the lanes' positions and storing their results happen once, however short the loop.
-            once = (60 + 25 * len(others)) * lanes / min(vector, lanes) + length * _load_instructions(result, lanes, vector)
+            once = (60 + 25 * len(others)) * lanes / min(vector, lanes) + length * _load_instructions(
+                result, lanes, vector
+            )
             programs = cdiv(lane_count, block)
             reread = 1 + (steps / summed - 1) * min(slab / block * 4, 1) if len(others) < 2 else steps / summed / 3
-            gathered = run.taps * (16 if result.channels_last and weight_vector < vector else 0)
+            gathered = run.taps * (16 if result.channels_last and problem.weight.strides[0] != 1 else 0)
             work = Work(
                 nbytes=base.traffic(problem),
                 flops=problem.flops,
                 issued_flops=round(2 * programs * _THREADS * steps * multiply_adds),
                 unit=problem.sum_dtype,
                 issue=1 + (loads + 15 + once * phases / steps) / multiply_adds,
-                fed_bytes=round(lane_count * summed * source.itemsize * (cells * reread * scatter * _L2_SHARE + gathered * steps / 8)),
+                fed_bytes=round(
+                    lane_count
+                    * summed
+                    * source.itemsize
+                    * (cells * reread * scatter * _L2_SHARE + gathered * steps / 8)
+                ),
             )
             arguments = {
                 **base.window_arguments(problem, lane_count, overhang=2 * length),
@@ -202,22 +215,30 @@ def _weight_plans(problem: Problem, target: Target, run: Run) -> Iterator[Plan]:
         runs, cells = _run_count(problem, run, length), run.cells(length)
         ragged = runs * length != y.shape[run.index + 2]
         for lanes in (8, 4, 2, 1):
-            if lanes > vector or lanes * _width(problem) * (held + length + cells / 3) > _REGISTERS - 20 or length * held > 512:
+            if (
+                lanes > vector
+                or lanes * _width(problem) * (held + length + cells / 3) > _REGISTERS - 20
+                or length * held > 700
+            ):
                 continue
             block_c = 1 if channels_first else _pair_block(pairs, lanes)
             block_p = lanes * _THREADS // block_c
             steps, blocks = cdiv(positions * runs, block_p), cdiv(pairs, block_c) * window.taps // held
             multiply_adds = lanes * length * held
             loads = (cells * columns + length) * _load_instructions(x, lanes, vector) + 25 * len(window.axes)
+            loads -= 2 * cells * (columns - 1)  # neighbouring taps share an address
             for split in splits(problem, target, blocks, steps, waves=(3, 6, 12)):
                 arguments = {
-                    **base.window_arguments(problem, split.sums, split.count * split.steps * block_p, overhang=2 * length),
+                    **base.window_arguments(
+                        problem, split.sums, split.count * split.steps * block_p, overhang=2 * length
+                    ),
                     **tensors,
                     "sums_ptr": split.sums,
                     "runs": runs,
                     "steps": split.steps,
                     "CHANNELS_FIRST": channels_first,
                     "RUN": length,
+                    "TAP_STEP": x.strides[-1] * window.axes[-1].dilation,
                     "RAGGED": ragged,
                     "BLOCK_P": block_p,
                     "BLOCK_C": block_c,

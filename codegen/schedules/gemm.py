@@ -57,15 +57,15 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     channels, columns = (view.shape[1] // problem.groups for view in (problem.source, problem.result))
     rows = problem.x.shape[0] * math.prod(base.positions_per_phase(problem))
     taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
+    depth = max(taps, default=1) * channels
     source, weight = operands.source_access(problem), operands.weight_access(problem)
     kernel = window_kernel("gemm", problem.pass_name, problem.window, problem.epilogue)
     shared = {
-        **base.window_arguments(problem, rows),
+        **base.window_arguments(problem, rows, overhang=256),
         **base.result_arguments(problem),
         **base.weight_arguments(problem),
-        "row_count": rows,
     }
-    for tile in tiles(problem, target, rows, columns, max(taps, default=1) * channels, (source.vector, weight.vector)):
+    for tile in tiles(problem, target, rows, columns, depth, (source.vector, weight.vector)):
         blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
         steps = sum(number * cdiv(count * channels, tile.k) for count, number in taps.items()) * _kept(problem, tile)
         work = Work(
@@ -75,9 +75,11 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
             unit=problem.matrix_unit,
             trips=max(steps / phases, 1),
             issue=tile.issue(problem.matrix_unit, _instructions(problem, tile, source.vector, weight.vector)),
-            fed_bytes=round(blocks * steps * tile.k * problem.x.itemsize * (tile.m * source.cost + tile.n * weight.cost)),
+            fed_bytes=round(
+                blocks * steps * tile.k * problem.x.itemsize * (tile.m * source.cost + tile.n * weight.cost)
+            ),
         )
-        arguments = {**shared, **tile.arguments, "HALVINGS": halvings(problem, tile)}
+        arguments = {**shared, **tile.arguments, "HALVINGS": halvings(problem, tile), "steps": cdiv(depth, tile.k)}
         main = Launch(kernel, blocks * phases, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
         name = "gemm_folded" if channels % tile.k and problem.window.taps > 1 else "gemm"
         yield Plan(name, (*staged.launches, main), {**tile.config, **staged.config})
@@ -89,7 +91,7 @@ def halvings(problem: Problem, tile: Tile) -> int:
     columns = result.shape[1] // problem.groups
     vectorised = min(result.vector(1, columns), residual.vector(1, columns)) * result.itemsize == VECTOR_BYTES
     plain = problem.epilogue.activation is None and problem.residual is None
-    at_once = 128 if vectorised and plain else 64 if vectorised else 16
+    at_once = 128 if vectorised and plain else 32 if vectorised else 16
     per_thread = tile.m * tile.n // (32 * tile.warps)
     return min(max(per_thread // at_once, 1), tile.n // 8).bit_length() - 1
 
@@ -101,7 +103,9 @@ def _kept(problem: Problem, tile: Tile) -> float:
     if not walk.skips or count > 4096:
         return 1
     origin = problem.pads[0][0] * (1 if problem.transposed else -1)
-    cells = (position * walk.step + origin + tap * walk.tap_step for position in range(count) for tap in range(walk.taps))
+    cells = (
+        position * walk.step + origin + tap * walk.tap_step for position in range(count) for tap in range(walk.taps)
+    )
     skipped = sum(not 0 <= cell < size for cell in cells) / (count * walk.taps)
     # A tile that straddles two positions, or a step that straddles two taps, skips less.
     whole = max(1 - 2 * tile.m / math.prod(problem.result.shape[3:]), 0)
@@ -113,10 +117,10 @@ def _instructions(problem: Problem, tile: Tile, source_vector: int, weight_vecto
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
     axes, itemsize = walks(problem.window, problem.transposed), problem.x.itemsize
     mapped = sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)
-    per_source = 4 + 3 * any(axis.bit is not None for axis in axes) + 2.5 * mapped + 3 * (source_vector * itemsize < 4)
-    per_weight = 3.5 + 3 * (weight_vector * itemsize < 4)
+    per_source = 2 + 4 * any(axis.bit is not None for axis in axes) + 3.5 * mapped + 3 * (source_vector * itemsize < 4)
+    per_weight = 2.5 + 3 * (weight_vector * itemsize < 4)
     loads = tile.loads(tile.m, source_vector) * per_source + tile.loads(tile.n, weight_vector) * per_weight
-    return 55 + 12 * sum(axis.taps > 1 for axis in axes) + loads
+    return 60 + 10 * sum(axis.taps > 1 for axis in axes) + loads
 
 
 SCHEDULE = Schedule(plans, kernels)

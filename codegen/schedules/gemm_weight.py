@@ -10,7 +10,7 @@ from convgen.codegen.problem import Problem, Task
 from convgen.codegen.schedules import base, helpers, operands
 from convgen.codegen.schedules.base import Arguments, Schedule, cdiv
 from convgen.codegen.schedules.splits import splits
-from convgen.codegen.schedules.tiles import Tile, box, box_counts, tiles
+from convgen.codegen.schedules.tiles import Tile, box_counts, summed_box, tiles
 from convgen.codegen.target import Target
 from convgen.codegen.walk import label, walks
 from convgen.codegen.window import Window
@@ -48,23 +48,24 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     problem = staged.problem
     x, y, channels, columns = problem.x, problem.y, problem.in_per_group, problem.out_per_group
     rows, sizes = problem.window.taps * channels, (y.shape[0], *y.shape[2:])
-    channels_first = y.strides[-1] == 1 and not y.channels_last and not x.channels_last
-    x_access, y_access = (operands.position_access(problem, view, channels_first) for view in (x, y))
+    x_first, y_first = (view.strides[-1] == 1 and not view.channels_last for view in (x, y))
+    x_access, y_access = operands.position_access(problem, x, x_first), operands.position_access(problem, y, y_first)
     vectors = (x_access.vector, y_access.vector)
     kernel = weight_kernel("gemm_weight", problem.window)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": channels, "OUT": columns}
     for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors):
-        shape = box(sizes, tile.k, rows=channels_first)
+        shape = summed_box(sizes, tile.k, rows=x_first or y_first)
         boxes, steps = box_arguments(sizes, shape), math.prod(box_counts(sizes, shape))
         blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
-        issue = tile.issue(problem.matrix_unit, _instructions(problem, tile, vectors, bool(boxes["RAGGED"])))
+        issue = tile.issue(problem.matrix_unit, _instructions(problem, tile, vectors, shape, bool(boxes["RAGGED"])))
         for split in splits(problem, target, blocks, steps, waves=(1, 2, 3, 4)):
             arguments = {
                 **base.window_arguments(problem, split.sums, 2 * steps, overhang=tile.k),
                 **tensors,
                 **boxes,
                 **tile.arguments,
-                "CHANNELS_FIRST": channels_first,
+                "X_CHANNELS_FIRST": x_first,
+                "Y_CHANNELS_FIRST": y_first,
                 "sums_ptr": split.sums,
                 "boxes_per_split": split.steps,
             }
@@ -83,12 +84,16 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
             yield Plan(name, (*staged.launches, main, *split.finish), config)
 
 
-def _instructions(problem: Problem, tile: Tile, vectors: tuple[int, int], ragged: bool) -> float:
+def _instructions(
+    problem: Problem, tile: Tile, vectors: tuple[int, int], shape: tuple[int, ...], ragged: bool
+) -> float:
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
     axes = walks(problem.window, False)
-    per_cell = sum(3 if axis.mode != "zeros" else 2 * axis.bounded for axis in axes)
-    each = [4 + 3 * ragged + 3 * (vector * problem.x.itemsize < 4) for vector in vectors]
-    return 50 + 10 * len(axes) + tile.loads(tile.m, vectors[0]) * (each[0] + per_cell) + tile.loads(tile.n, vectors[1]) * each[1]
+    # A thread's loads share their tests on every axis along which the box has one cell.
+    tests = sum(side > 1 and (axis.bounded or axis.mode != "zeros") for axis, side in zip(axes, shape[1:], strict=True))
+    each = [2 + 4 * ragged + 4 * (vector * problem.x.itemsize < 4) for vector in vectors]
+    each[0] += 2 * tests + 3 * (tests > 0 and not ragged)
+    return 55 + 14 * len(axes) + tile.loads(tile.m, vectors[0]) * each[0] + tile.loads(tile.n, vectors[1]) * each[1]
 
 
 SCHEDULE = Schedule(plans, kernels)

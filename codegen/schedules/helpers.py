@@ -8,7 +8,7 @@ from convgen.codegen.kernel import Kernel
 from convgen.codegen.padding import Pair
 from convgen.codegen.plan import SCRATCH, Launch, Plan, Type, Work
 from convgen.codegen.problem import sum_dtype
-from convgen.codegen.schedules.base import cdiv, index_type, per_axis, power_of_two, strided
+from convgen.codegen.schedules.base import Arguments, cdiv, index_type, per_axis, power_of_two, strided
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
 from convgen.codegen.walk import axis_names
@@ -25,19 +25,44 @@ class _Named:
     mode: str = "zeros"
 
 
+@dataclass(frozen=True)
+class Embedding:
+    """How a weight lies in the wider one of a restated problem."""
+
+    merge: int = 1  # groups on the diagonal of one
+    group_out: int = 1  # output channels of each of them
+    lead: int = 0  # taps of zeros before the weight's own on the last axis
+    trail: int = 0  # and after them
+
+    def wide_shape(self, weight: View) -> tuple[int, ...]:
+        out, per_group, *taps = weight.shape
+        return (out, self.merge * per_group, *taps[:-1], self.lead + taps[-1] + self.trail)
+
+    def constants(self, weight: View) -> dict[str, int]:
+        flat, row = weight.merged(2), weight.shape[-1]
+        assert flat is not None
+        names = ("OUT", "IN", "TAPS", "STRIDE_OUT", "STRIDE_IN", "STRIDE_TAP")
+        own = dict(zip(names, flat.shape + flat.strides, strict=True))
+        wide = {"ROW": row, "WIDE_ROW": self.lead + row + self.trail, "LEAD": self.lead}
+        return own | wide | {"GROUP_OUT": self.group_out, "MERGE": self.merge}
+
+
+_AS_IT_IS = Embedding()
+
+
 def repack_kernel(dims: int) -> Kernel:
     return Kernel.of("repack", f"{dims}d", axes=tuple(map(_Named, axis_names(dims))))
 
 
-def repack(view: View, buffer: str) -> tuple[View, Launch]:
+def repack(view: View, buffer: str, dtype: str | None = None) -> tuple[View, Launch]:
     """A dense copy of `view` in `buffer`, with axis 1 innermost."""
-    packed = View.dense(buffer, view.shape, view.dtype, channels_last=True)
+    packed = View.dense(buffer, view.shape, dtype or view.dtype, channels_last=True)
     source = view.merged(2) or view
     batch, channels, *sizes = source.shape
     rows = batch * math.prod(sizes)
     block_c = min(power_of_two(channels), 64)
     block_rows = min(TILE // block_c, 512) // (2 if view.itemsize > 2 else 1)
-    arguments = {
+    arguments: Arguments = {
         "x_ptr": source,
         "y_ptr": packed,
         "batch": batch,
@@ -58,41 +83,35 @@ def partial_sums(splits: int, shape: tuple[int, ...], dtype: str) -> View:
     return View.dense(SCRATCH + "sums", (splits, math.prod(shape)), sum_dtype(dtype))
 
 
-def reduce(sums: View, result: View, group_out: int = 1, merge: int = 1) -> Launch:
+def reduce(sums: View, result: View, embedding: Embedding = _AS_IT_IS) -> Launch:
     """Adds the rows of `sums`, each dense as (out, tap, in), into the dense `result` of (out, in, *taps)."""
     splits, count = sums.shape[0], math.prod(result.shape)
     # Many splits of few elements need their parallelism from the splits.
     block_splits = 1 if splits == 1 else 4 if count > 2**15 else 32
     block = 2048 // max(block_splits, 2)
-    arguments = {
+    arguments: Arguments = {
         "sums_ptr": sums,
         "result_ptr": result,
         "splits": splits,
-        **_weight_constants(result, group_out, merge),
+        **embedding.constants(result),
         "BLOCK_SPLITS": block_splits,
         "BLOCK": block,
         "INDEX": index_type(sums, result),
     }
-    return Launch(REDUCE, cdiv(count, block), arguments, (result,), Work(sums.nbytes // merge + result.nbytes))
+    return Launch(
+        REDUCE, cdiv(count, block), arguments, (result,), Work(sums.nbytes // embedding.merge + result.nbytes)
+    )
 
 
-def spread(weight: View, result: View, group_out: int, merge: int) -> Launch:
-    """Writes the block-diagonal weight of `merge` groups taken as one."""
-    arguments = {
+def spread(weight: View, result: View, embedding: Embedding) -> Launch:
+    arguments: Arguments = {
         "weight_ptr": weight,
         "result_ptr": result,
-        **_weight_constants(weight, group_out, merge),
+        **embedding.constants(weight),
         "BLOCK": 1024,
         "INDEX": index_type(weight, result),
     }
     return Launch(SPREAD, cdiv(result.span, 1024), arguments, (result,), Work(weight.nbytes + result.nbytes))
-
-
-def _weight_constants(weight: View, group_out: int, merge: int) -> dict[str, int]:
-    flat = weight.merged(2)
-    assert flat is not None
-    names = ("OUT", "IN", "TAPS", "STRIDE_OUT", "STRIDE_IN", "STRIDE_TAP", "GROUP_OUT", "MERGE")
-    return dict(zip(names, (*flat.shape, *flat.strides, group_out, merge), strict=True))
 
 
 def fold_kernel(modes: tuple[str, ...]) -> Kernel:
@@ -105,7 +124,7 @@ def fold(padded: View, result: View, modes: tuple[str, ...], pads: tuple[Pair, .
     rows = batch * math.prod(sizes)
     block_c = min(power_of_two(channels), 128 if result.channels_last else 8)
     block_rows = min(TILE // 2 // block_c, 256)
-    arguments = {
+    arguments: Arguments = {
         **strided("x", padded),
         **strided("y", result),
         **per_axis("size_{}", sizes),
@@ -145,7 +164,7 @@ def epilogue_grad(grad: View, saved: View | None, activation: Activation | None,
     steps = cdiv(blocks, cdiv(8 * target.multiprocessors, channel_blocks))
     splits = cdiv(blocks, steps)
     sums = partial_sums(splits, (channels,), grad.dtype) if bias else None
-    arguments = {
+    arguments: Arguments = {
         **strided("grad", flat[0]),
         **(strided("saved", flat[1]) if saved else {}),
         "result_ptr": result,

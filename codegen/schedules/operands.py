@@ -1,7 +1,7 @@
 """Operands as tensor cores want them: as they lie where that is fast, and else repacked by a helper."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import SCRATCH, Config, Launch
@@ -20,21 +20,16 @@ class Staged:
 
 
 def stagings(problem: Problem) -> Iterator[Staged]:
-    """As given, with the weight repacked, and with the activations too. The model of time or the tuner picks."""
+    """As given, with one operand repacked, and with both. The model of time or the tuner picks."""
+    first, second = {"forward": ("weight", "x"), "grad_input": ("weight", "y"), "grad_weight": ("x", "y")}[
+        problem.pass_name
+    ]
     staged = Staged(problem, (), {"repack": 0})
     yield staged
-    if problem.pass_name != "grad_weight" and (packed := _packed_weight(problem)):
-        staged = Staged(replace(problem, weight=packed[0]), (packed[1],), {"repack": 1})
-        yield staged
-    inner, launches = staged.problem, staged.launches
-    for name in {"forward": ["x"], "grad_input": ["y"], "grad_weight": ["x", "y"]}[problem.pass_name]:
-        view: View = getattr(inner, name)
-        run = view.shape[1] // problem.groups
-        if _gains(view, 1, run):
-            copy, launch = repack(view, SCRATCH + name)
-            inner, launches = replace(inner, x=copy) if name == "x" else replace(inner, y=copy), (*launches, launch)
-    if launches != staged.launches:
-        yield Staged(inner, launches, {"repack": 2})
+    for level, name in enumerate((first, second), start=1):
+        if packed := _packed_weight(problem) if name == "weight" else _packed(getattr(problem, name), problem.groups):
+            staged = Staged(staged.problem.replacing(name, packed[0]), (*staged.launches, packed[1]), {"repack": level})
+            yield staged
 
 
 def staging_kernels(task: Task) -> Iterator[Kernel]:
@@ -74,8 +69,6 @@ def position_access(problem: Problem, view: View, channels_first: bool) -> Acces
     """Of x or y in a weight gradient, which sums over positions."""
     channels = view.shape[1] // problem.groups
     if channels_first:
-        if view.strides[-1] != 1:
-            return Access(1, 8)
         shifted = view is problem.x
         run = min(view.vector(-1), problem.y.vector(-1)) if not shifted or problem.window.axes[-1].stride == 1 else 1
         return _along_rows(problem, view, run, shifted, summed=True)
@@ -100,11 +93,15 @@ def summed_axis(problem: Problem) -> int:
     return 0 if problem.transposed else 1
 
 
+def _packed(view: View, groups: int) -> tuple[View, Launch] | None:
+    return repack(view, f"{SCRATCH}packed_{view.buffer}") if _gains(view, 1, view.shape[1] // groups) else None
+
+
 def _packed_weight(problem: Problem) -> tuple[View, Launch] | None:
     weight, summed = problem.weight, summed_axis(problem)
     runs = (problem.out_per_group, problem.in_per_group)
     # Tensor cores transpose 16-bit tiles for free. Wider ones must have the summed axis innermost.
-    if weight.itemsize == 2 and not _gains(weight, 1 - summed, runs[1 - summed]) and weight.strides[1 - summed] == 1:
+    if weight.itemsize == 2 and weight.vector(1 - summed, runs[1 - summed]) == 8:
         return None
     if not _gains(weight, summed, runs[summed]):
         return None
@@ -113,8 +110,8 @@ def _packed_weight(problem: Problem) -> tuple[View, Launch] | None:
     return with_outputs_innermost(weight)
 
 
-def with_outputs_innermost(weight: View) -> tuple[View, Launch]:
-    packed, launch = repack(weight.swapped(0, 1), SCRATCH + "weight")
+def with_outputs_innermost(weight: View, dtype: str | None = None) -> tuple[View, Launch]:
+    packed, launch = repack(weight.swapped(0, 1), SCRATCH + "weight", dtype)
     return packed.swapped(0, 1), launch
 
 

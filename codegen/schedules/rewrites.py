@@ -1,20 +1,22 @@
 """Schedules with no template of their own: each restates a problem as one that other schedules run better."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import SCRATCH, Launch, Plan
 from convgen.codegen.problem import Problem, Task
 from convgen.codegen.schedules import helpers, operands
-from convgen.codegen.schedules.base import Schedule
+from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules.helpers import Embedding
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
 from convgen.codegen.window import Axis, Window
 
 _POINT = Window((Axis(),))
 _GROUPED_BELOW = 32  # channels per group
+_NARROW_BELOW = 8  # input channels: fewer do not fill one load
 
 
 def is_pointwise(window: Window) -> bool:
@@ -31,12 +33,10 @@ def pointwise(inner: Schedule) -> Schedule:
     def plans(problem: Problem, target: Target) -> Iterator[Plan]:
         if not is_pointwise(problem.window):
             return
-        views = [view.merged(2) for view in (problem.x, problem.weight, problem.y, problem.residual or problem.y)]
-        if x := views[0] if None not in views else None:
-            _, weight, y, residual = (view for view in views if view)
-            joined = [_batch_as_positions(view) for view in (x, y, residual)]
-            if None not in joined:
-                x, y, residual = (view for view in joined if view)
+        weight = problem.weight.merged(2)
+        views = _all_or_none(view.merged(2) for view in (problem.x, problem.y, problem.residual or problem.y))
+        if weight and views:
+            x, y, residual = _all_or_none(map(_batch_as_positions, views)) or views
             flat = replace(problem, window=_POINT, pads=((0, 0),), x=x, weight=weight, y=y)
             for plan in inner.plans(replace(flat, residual=problem.residual and residual), target):
                 yield _named("matmul", plan)
@@ -45,32 +45,61 @@ def pointwise(inner: Schedule) -> Schedule:
 
 
 def patches(inner: Schedule) -> Schedule:
-    """Stride equal to kernel: in channels-last memory, the last axis's taps are just more channels."""
+    """A stride on the last axis: channels last, each `stride` cells are one cell with that many more channels.
 
-    def restated(task: Task) -> Task | None:
-        *outer, last = task.window.axes
-        tiled = last.size == last.stride > 1 and last.dilation == 1 and (last.before, last.after) == (0, 0)
-        plain = task.pass_name != "grad_input" or not task.epilogue.bias  # a bias belongs to the true channels
-        if not (tiled and plain and task.channels[0] in (None, 1)) or task.window.flip:
+    Where the stride equals the kernel, that is exact, and leaves a plain matrix product along the axis. Otherwise the
+    weight is rounded out with zeros, which pays only for so few channels that loads would be narrow.
+    """
+
+    def restated(task: Task) -> tuple[Task, Embedding] | None:
+        (*outer, last), (groups, channels, outs) = task.window.axes, task.channels
+        plain = last.stride > 1 and last.dilation == 1 and last.mode == "zeros" and not task.window.flip
+        # A transposed op's bias belongs to the true channels.
+        if (
+            not plain
+            or last.before is None
+            or groups not in (None, 1)
+            or (task.pass_name == "grad_input" and task.epilogue.bias)
+        ):
             return None
-        return Task(task.pass_name, Window((*outer, Axis())), task.epilogue, (1, None, task.channels[2]))
+        lead = -last.before % last.stride
+        embedding = Embedding(lead=lead, trail=-(lead + last.size) % last.stride)
+        if last.size == last.stride and (last.before, last.after) == (0, 0):
+            axis = Axis()
+        elif last.size > last.stride and (channels or 1) < _NARROW_BELOW:
+            axis = Axis(cdiv(lead + last.size, last.stride), before=cdiv(last.before, last.stride), after=None)
+        else:
+            return None
+        return Task(task.pass_name, Window((*outer, axis)), task.epilogue, (1, None, outs)), embedding
 
     def kernels(task: Task) -> Iterator[Kernel]:
-        if wider := restated(task):
-            yield from (*inner.kernels(wider), *operands.staging_kernels(task))
+        if found := restated(task):
+            yield from (*inner.kernels(found[0]), *operands.staging_kernels(task), helpers.SPREAD)
 
     def plans(problem: Problem, target: Target) -> Iterator[Plan]:
-        task, size = restated(problem.task), problem.window.sizes[-1]
-        # An input gradient must also write the cells after the last window.
-        if task is None or (problem.transposed and problem.x.shape[-1] != size * problem.y.shape[-1]):
+        found, stride = restated(problem.task), problem.window.axes[-1].stride
+        if found is None or problem.x.shape[-1] % stride or problem.weight.merged(2) is None:
             return
-        staged, launches = _channels_last(problem)
-        x, weight = (_last_axis_as_channels(view, size) for view in (staged.x, _weight_or_sums(staged)))
-        residual = _last_axis_as_channels(staged.residual, size) if staged.residual and staged.transposed else staged.residual
-        if x and weight and (residual or not staged.residual):
-            wider = replace(staged, window=task.window, x=x, weight=weight, residual=residual)
-            for plan in inner.plans(wider, target):
-                yield _named("patches", _reducing_into(plan, problem), launches)
+        task, embedding = found
+        x, before = problem.x, list[Launch]()
+        if not problem.transposed and _last_axis_as_channels(x, stride) is None:
+            x, launch = helpers.repack(x, SCRATCH + "cells")
+            before.append(launch)
+        weight = _embedded_weight(problem, embedding, before)
+        wide_x, wide_weight = (_last_axis_as_channels(view, stride) for view in (x, weight))
+        residual = problem.residual
+        if residual and problem.transposed:
+            residual = _last_axis_as_channels(residual, stride)
+        if wide_x is None or wide_weight is None or (problem.residual and not residual):
+            return
+        axis = task.window.axes[-1]
+        after = problem.y.shape[-1] + axis.size - 1 - wide_x.shape[-1] - (axis.before or 0)
+        if axis.after is not None and after != axis.after:
+            return
+        pads = (*problem.pads[:-1], (axis.before or 0, after))
+        wider = replace(problem, window=task.window, pads=pads, x=wide_x, weight=wide_weight, residual=residual)
+        for plan in inner.plans(wider, target):
+            yield _named("patches", _embedded(plan, problem, embedding), before)
 
     return Schedule(plans, kernels)
 
@@ -89,16 +118,15 @@ def grouped(inner: Schedule) -> Schedule:
     def plans(problem: Problem, target: Target) -> Iterator[Plan]:
         if not applies(problem.task) or problem.weight.merged(2) is None:
             return
-        width, (out, per_group, *taps) = max(problem.in_per_group, problem.out_per_group), problem.weight.shape
-        divisors = [merge for merge in range(2, 64 // width + 1) if problem.groups % merge == 0]
-        for merge in divisors[-3:]:
-            weight = View.dense(SCRATCH + "spread", (out, merge * per_group, *taps), problem.dtype, channels_last=True)
-            spread = helpers.spread(problem.weight, weight, problem.out_per_group, merge)
-            for plan in inner.plans(replace(problem, groups=problem.groups // merge, weight=weight), target):
-                main = replace(plan.main, work=replace(plan.main.work, flops=problem.flops))
-                launches = tuple(main if launch is plan.main else launch for launch in plan.launches)
-                plan = _reducing_into(Plan(plan.schedule, launches, {**plan.config, "merge": merge}), problem, merge)
-                yield _named("grouped", plan, () if problem.pass_name == "grad_weight" else (spread,))
+        width = max(problem.in_per_group, problem.out_per_group)
+        for merge in [merge for merge in range(2, 64 // width + 1) if problem.groups % merge == 0][-3:]:
+            embedding, before = Embedding(merge, problem.out_per_group), list[Launch]()
+            wider = replace(
+                problem, groups=problem.groups // merge, weight=_embedded_weight(problem, embedding, before)
+            )
+            for plan in inner.plans(wider, target):
+                plan = replace(plan, config={**plan.config, "merge": merge})
+                yield _named("grouped", _embedded(plan, problem, embedding), before)
 
     return Schedule(plans, kernels)
 
@@ -130,8 +158,13 @@ def single_window(inner: Schedule) -> Schedule:
     return Schedule(plans, kernels)
 
 
-def _named(name: str, plan: Plan, before: tuple[Launch, ...] = ()) -> Plan:
-    return Plan(name + "_tma" * (plan.schedule == "tma"), (*before, *plan.launches), plan.config)
+def _named(name: str, plan: Plan, before: Sequence[Launch] = ()) -> Plan:
+    return replace(plan, schedule=name + "_tma" * (plan.schedule == "tma"), launches=(*before, *plan.launches))
+
+
+def _all_or_none(views: Iterable[View | None]) -> list[View]:
+    listed = list(views)
+    return [] if None in listed else [view for view in listed if view]
 
 
 def _batch_as_positions(view: View) -> View | None:
@@ -142,33 +175,27 @@ def _batch_as_positions(view: View) -> View | None:
 
 def _last_axis_as_channels(view: View, size: int) -> View | None:
     (batch, channels, *outer, cells), (sample, channel, *steps, step) = view.shape, view.strides
-    if step != channels or (channels > 1 and channel != 1):
+    if (cells > 1 and step != channels) or (channels > 1 and channel != 1):
         return None
     return view.reshaped((batch, channels * size, *outer, cells // size), (sample, 1, *steps, step * size))
 
 
-def _channels_last(problem: Problem) -> tuple[Problem, tuple[Launch, ...]]:
-    """With x and the weight repacked, where they are read and their last axis does not continue their channels."""
-    launches = []
-    for name in {"forward": ("x", "weight"), "grad_input": ("weight",), "grad_weight": ("x",)}[problem.pass_name]:
-        view: View = getattr(problem, name)
-        if _last_axis_as_channels(view, 1) is None:
-            copy, launch = helpers.repack(view, f"{SCRATCH}patch_{name}")
-            problem = replace(problem, x=copy) if name == "x" else replace(problem, weight=copy)
-            launches.append(launch)
-    return problem, tuple(launches)
+def _embedded_weight(problem: Problem, embedding: Embedding, before: list[Launch]) -> View:
+    """The restated problem's weight, dense and channels last. The launch that fills it is added to `before`."""
+    weight = View.dense("weight", embedding.wide_shape(problem.weight), problem.dtype, channels_last=True)
+    if weight == problem.weight:
+        return weight
+    weight = weight.renamed(SCRATCH + "wide")
+    if problem.pass_name != "grad_weight":
+        before.append(helpers.spread(problem.weight, weight, embedding))
+    return weight
 
 
-def _weight_or_sums(problem: Problem) -> View:
-    """A weight gradient is summed densely, channels last. Unless the result lies so, that happens in scratch."""
-    weight = problem.weight
-    dense = View.dense("weight", weight.shape, weight.dtype, channels_last=True)
-    return dense.renamed(SCRATCH + "weight") if problem.pass_name == "grad_weight" and weight != dense else weight
-
-
-def _reducing_into(plan: Plan, problem: Problem, merge: int = 1) -> Plan:
-    """A restated weight gradient's plan, with its partial sums reduced into the true weight."""
-    if plan.launches[-1].kernel != helpers.REDUCE:
-        return plan
-    reduce = helpers.reduce(plan.main.writes[0], problem.weight, problem.out_per_group, merge)
-    return replace(plan, launches=(*plan.launches[:-1], reduce))
+def _embedded(plan: Plan, problem: Problem, embedding: Embedding) -> Plan:
+    """A restated problem's plan for the true one: with its needed arithmetic, and sums reduced into the true weight."""
+    main = replace(plan.main, work=replace(plan.main.work, flops=problem.flops))
+    launches = [main if launch is plan.main else launch for launch in plan.launches]
+    if launches[-1].kernel == helpers.REDUCE:
+        launches[-1] = helpers.reduce(main.writes[0], problem.weight, embedding)
+    zeros = embedding.wide_shape(problem.weight) != problem.weight.shape and problem.pass_name != "grad_weight"
+    return replace(plan, launches=tuple(launches), multiplies_zeros=zeros)

@@ -10,7 +10,7 @@ from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.target import Target
 from convgen.codegen.view import DTYPES, View
 
-SCRATCH_FLOOR = 32 * 2**20
+_SUMS_FLOOR = 32 * 2**20  # bytes of partial sums that any problem may have
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def splits(problem: Problem, target: Target, tiles: int, steps: int, waves: tupl
     """Ways to share `steps` so that `tiles` programs per split fill whole waves."""
     weight = problem.weight
     block_bytes = weight.span * DTYPES[problem.sum_dtype]
-    most = max(max(SCRATCH_FLOOR, (problem.x.nbytes + problem.y.nbytes) // 4) // block_bytes, 1)
+    most = max(max(_SUMS_FLOOR, (problem.x.nbytes + problem.y.nbytes) // 4) // block_bytes, 1)
     seen = set()
     for wave_count in waves:
         each = cdiv(steps, min(max(wave_count * target.multiprocessors // tiles, 1), most))

@@ -12,12 +12,21 @@ from convgen.codegen.target import Target
 
 # (rows, columns, warps). No thread holds more than 128 sums, which leaves it registers for addresses.
 _ON_TENSOR_CORES = (
-    *((128, 256, 8), (256, 128, 8), (128, 128, 4), (128, 128, 8), (64, 256, 4), (256, 64, 4), (256, 64, 8), (128, 64, 4)),
+    *(
+        (128, 256, 8),
+        (256, 128, 8),
+        (128, 128, 4),
+        (128, 128, 8),
+        (64, 256, 4),
+        (256, 64, 4),
+        (256, 64, 8),
+        (128, 64, 4),
+    ),
     *((64, 128, 4), (64, 64, 4), (256, 32, 4), (128, 32, 4), (64, 32, 4), (256, 16, 4), (128, 16, 4), (64, 16, 4)),
 )
 _OFF_TENSOR_CORES = ((128, 64, 8), (64, 64, 4), (128, 32, 4), (64, 32, 4), (128, 16, 4), (64, 16, 4), (32, 32, 4))
 _RESIDENT_WARPS = 8  # fewer cannot hide the epilogue and the barriers
-_MOST_LOADS = 32  # per thread and step; each needs an address in registers
+_REGISTERS = 190  # of a thread's 255, for sums and addresses
 
 
 @dataclass(frozen=True)
@@ -63,22 +72,25 @@ def tiles(problem: Problem, target: Target, m: int, n: int, k: int, vectors: tup
             continue
         if itemsize == 8 and rows * columns > 1024 * warps:
             continue
-        depth = max(min(128 // itemsize if tensor_cores else 16, power_of_two(k)), 16)
-        if vectors:
-            per_depth = (rows / vectors[0] + columns / vectors[1]) / (32 * warps)
-            most = _MOST_LOADS if rows * columns > 2048 * warps else 2 * _MOST_LOADS
-            if min(vectors) * itemsize < 4:  # such loads pass through registers as well
-                most = most * 3 // 4
-            while depth > 16 and per_depth * depth > most:
-                depth //= 2
-            if per_depth * depth > most:
-                continue
+        # A step is a cache line deep. Small tiles go twice as deep, to spread the loop's fixed instructions.
+        line = (256 if rows + columns <= 160 and vectors else 128) // itemsize
+        depth = max(min(line if tensor_cores else 16, power_of_two(k)), 16)
         room = (target.shared_bytes - 4096) // (1 if target.amd else _RESIDENT_WARPS // warps)
-        stages = min(room // ((rows + columns) * depth * itemsize), 2 if target.amd else 4 if tensor_cores else 3)
-        if stages >= (2 if target.amd or target.shared_bytes < 200_000 else 3):
-            yield Tile(rows, columns, depth, warps, stages)
-        elif stages == 2 and depth > 32:
-            yield Tile(rows, columns, depth // 2, warps, 4)
+        least, most = (2, 2) if target.amd else (3, 4 if tensor_cores else 3)
+        while depth >= 16:
+            tile = Tile(rows, columns, depth, warps, min(room // ((rows + columns) * depth * itemsize), most))
+            if tile.stages >= least and (vectors is None or _fits_registers(tile, vectors, itemsize)):
+                yield tile
+                if depth * itemsize <= 128:
+                    break
+            depth //= 2
+
+
+def _fits_registers(tile: Tile, vectors: tuple[int, int], itemsize: int) -> bool:
+    """Each load keeps an address in registers, and one of under four bytes passes through them as well."""
+    sides = zip((tile.m, tile.n), vectors, strict=True)
+    addresses = sum(tile.loads(side, vector) * (3 if vector * itemsize >= 4 else 4) for side, vector in sides)
+    return addresses + tile.m * tile.n / (32 * tile.warps) * (2 if itemsize == 8 else 1) <= _REGISTERS
 
 
 @lru_cache(maxsize=4096)
@@ -104,6 +116,13 @@ def box(sizes: tuple[int, ...], cells: int, exact: bool = False, rows: bool = Fa
         least = min(map(waste, grown))
         shape = next(option for option in grown if waste(option) <= least * 1.02)
     return shape
+
+
+def summed_box(sizes: tuple[int, ...], cells: int, exact: bool = False, rows: bool = False) -> tuple[int, ...]:
+    """A box to sum over. If it is a line along one axis, all of a thread's loads share their masks on the others."""
+    shape = box(sizes, cells, exact, rows)
+    along_batch = not rows and shape[-1] < cells and sizes[0] % cells == 0
+    return (cells, *(1,) * len(sizes[1:])) if along_batch else shape
 
 
 def box_counts(sizes: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Boxes, Launch, Plan, Work
@@ -11,7 +12,7 @@ from convgen.codegen.schedules.base import Schedule, cdiv
 from convgen.codegen.schedules.gemm import halvings, taps_by_phase, window_kernel
 from convgen.codegen.schedules.gemm_weight import box_arguments, weight_kernel
 from convgen.codegen.schedules.splits import splits
-from convgen.codegen.schedules.tiles import box, box_counts, tiles
+from convgen.codegen.schedules.tiles import box, box_counts, summed_box, tiles
 from convgen.codegen.target import Target
 from convgen.codegen.view import VECTOR_BYTES, View
 
@@ -21,7 +22,8 @@ _MAX_COORDINATE = 2**30  # they are 32 bits wide
 
 
 def _applies(task: Task) -> bool:
-    axes, (_, *channels) = task.window.axes, task.channels
+    axes, (_, ins, outs) = task.window.axes, task.channels
+    channels = {"forward": [ins], "grad_input": [outs], "grad_weight": [ins, outs]}[task.pass_name]  # read in boxes
     at_stride_1 = task.pass_name == "grad_input" or all(axis.stride == 1 for axis in axes)
     wide = all(count is None or count >= _LEAST_CHANNELS for count in channels)
     return len(axes) <= _MAX_DIMS and at_stride_1 and wide and not task.window.has_modes
@@ -53,7 +55,7 @@ def _window_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
         return
     # Tensor cores transpose 16-bit tiles only.
     inner = summed if flat.strides[summed] == 1 or flat.itemsize > 2 else 1 - summed
-    weight = _descriptor(flat, (1 - inner, 2, inner), (problem.out_per_group, problem.in_per_group)[inner])
+    weight = _descriptor(flat, (2, 1 - inner, inner), (problem.out_per_group, problem.in_per_group)[inner])
     x = _channels_last(problem.source, channels)
     if x is None or weight is None:
         return
@@ -73,7 +75,7 @@ def _window_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
             **tile.arguments,
             **box_arguments(sizes, shape),
             "x_boxes": Boxes(x, (*shape, tile.k)),
-            "weight_boxes": Boxes(weight, (tile.n, 1, tile.k) if inner == summed else (tile.k, 1, tile.n)),
+            "weight_boxes": Boxes(weight, (1, tile.n, tile.k) if inner == summed else (1, tile.k, tile.n)),
             "WEIGHT_IN_LAST": inner == summed,
             "HALVINGS": halvings(problem, tile),
         }
@@ -100,7 +102,7 @@ def _weight_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     # Past y's end a box of x can still hold real cells, and a NaN there would meet y's zeros.
     exact = problem.window.taps > 1 or any(pad != (0, 0) for pad in problem.pads)
     for tile in tiles(problem, target, channels, columns, math.prod(sizes), None):
-        shape = box(sizes, tile.k, exact=exact)
+        shape = summed_box(sizes, tile.k, exact=exact)
         steps = math.prod(box_counts(sizes, shape))
         blocks = cdiv(channels, tile.m) * problem.window.taps * cdiv(columns, tile.n) * problem.groups
         for split in splits(problem, target, blocks, steps, waves=(1, 2, 3, 4)):
@@ -109,8 +111,8 @@ def _weight_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
                 **base.per_axis("y_size_{}", sizes[1:]),
                 **tile.arguments,
                 **box_arguments(sizes, shape),
-                "x_boxes": Boxes(x, (*shape, tile.m)),
-                "y_boxes": Boxes(y, (*shape, tile.n)),
+                "x_boxes": _batch_inward(Boxes(x, (*shape, tile.m))),
+                "y_boxes": _batch_inward(Boxes(y, (*shape, tile.n))),
                 "sums_ptr": split.sums,
                 "boxes_per_split": split.steps,
                 "IN": channels,
@@ -127,7 +129,11 @@ def _weight_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
             )
             main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
             if steps <= _MAX_COORDINATE:
-                yield Plan("tma", (*staged.launches, main, *split.finish), {**tile.config, **staged.config, "waves": split.waves})
+                yield Plan(
+                    "tma",
+                    (*staged.launches, main, *split.finish),
+                    {**tile.config, **staged.config, "waves": split.waves},
+                )
 
 
 def _channels_last(view: View, per_group: int) -> View | None:
@@ -135,18 +141,21 @@ def _channels_last(view: View, per_group: int) -> View | None:
 
 
 def _descriptor(view: View, order: tuple[int, ...], per_group: int) -> View | None:
-    """The view with its axes in `order`, if TMA can read it so: aligned, contiguous at the end, and not overlapping."""
-    unit = VECTOR_BYTES // view.itemsize
-    if view.vector(order[-1], per_group) != unit:
+    """The view with its axes in `order`, if TMA can read it so: aligned, contiguous at the end, and not broadcast."""
+    if view.vector(order[-1], per_group) * view.itemsize != VECTOR_BYTES or view.span * view.itemsize >= 2**40:
         return None
-    shape, strides, reach = [view.shape[axis] for axis in order], [1], view.shape[order[-1]]
-    for axis in reversed(order[:-1]):
-        stride = view.strides[axis] if view.shape[axis] > 1 else reach
-        if stride < reach or stride * view.itemsize >= 2**40:
-            return None
-        strides.insert(0, stride)
-        reach = stride * view.shape[axis]
-    return View(view.buffer, tuple(shape), tuple(strides), view.dtype)
+    shape = tuple(view.shape[axis] for axis in order)
+    strides = tuple(view.strides[axis] if view.shape[axis] > 1 else view.span for axis in order)
+    return View(view.buffer, shape, strides, view.dtype) if view.span >= math.prod(shape) and all(strides) else None
+
+
+def _batch_inward(boxes: Boxes) -> Boxes:
+    """With the batch next to the channels, if a box spans samples."""
+    view = boxes.view
+    if boxes.box[0] == 1:
+        return boxes
+    shape, strides, sides = ((*n[1:-1], n[0], n[-1]) for n in (view.shape, view.strides, boxes.box))
+    return Boxes(replace(view, shape=shape, strides=strides), sides)
 
 
 def _instructions(problem: Problem) -> float:

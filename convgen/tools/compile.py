@@ -58,7 +58,9 @@ def compile_specs(
         return Report({**data, "failures": failures}, [*failures, "Nothing was written."], failed=True)
     if folder:
         _write(folder, {**binaries, "report.json": json.dumps(data, indent=1).encode()}, ours)
-    return Report(data, [*_table(launches), *([f"Wrote {len(binaries)} binaries and report.json to {folder}."] if folder else [])])
+    return Report(
+        data, [*_table(launches), *([f"Wrote {len(binaries)} binaries and report.json to {folder}."] if folder else [])]
+    )
 
 
 def step_jobs(step: Step, target: Target, passes: Sequence[str] = PASSES) -> Iterator[Job]:
@@ -115,7 +117,18 @@ def _entry(job: Job, launch: Launch, binary: Binary, name: str) -> dict[str, Any
 
 
 def _table(launches: list[dict[str, Any]]) -> list[str]:
-    header = ("op", "shape", "pass", "kernel", ">programs", ">warps", ">registers", ">spills", ">shared", "tensor cores")
+    header = (
+        "op",
+        "shape",
+        "pass",
+        "kernel",
+        ">programs",
+        ">warps",
+        ">registers",
+        ">spills",
+        ">shared",
+        "tensor cores",
+    )
     rows = [
         (
             *(entry["op"], report.shape(entry["shape"]), entry["pass"]),

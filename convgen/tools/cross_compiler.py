@@ -45,7 +45,9 @@ def _compile(plan: Plan, target: Target) -> list[Binary] | str:
 
     triton_internals.use_stand_in_driver(target)
     views = sorted((view for launch in plan.launches for view in launch.views()), key=lambda view: view.span)
-    tensors = {view.buffer: allocate(view, torch.device("meta")) for view in views if not view.buffer.startswith(SCRATCH)}
+    tensors = {
+        view.buffer: allocate(view, torch.device("meta")) for view in views if not view.buffer.startswith(SCRATCH)
+    }
     try:
         return [triton_internals.binary(compiled) for compiled in Launcher(plan)(tensors)]
     except Exception as error:  # the compiler's exceptions do not survive the way back to the parent

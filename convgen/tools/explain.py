@@ -38,7 +38,7 @@ def _shape(step: Step, target: Target) -> dict[str, Any]:
         "output_shape": geometry.result_shape,
         "padding": geometry.pads,
         "flops": geometry.flops,
-        "bytes": sum(view.nbytes for view in step.problem("forward", training=False).views) if step.shape[0] else 0,
+        "bytes": cost.own_bytes(step.problem("forward")) if step.shape[0] else 0,
         "passes": {name: _pass(step, name, target) for name in PASSES if step.shape[0]},
     }
 

@@ -4,13 +4,13 @@ It shares no code with them, not even the padding rules, and calls none of PyTor
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "relu": lambda z: z.clamp(min=0),
     "relu6": lambda z: z.clamp(0, 6),
     "leaky_relu": lambda z, slope=0.01: torch.where(z > 0, z, z * slope),
@@ -35,7 +35,8 @@ def evaluate(
     **options: Any,
 ) -> Tensor:
     """`op` with the public function's arguments, channels first. PyTorch's autograd gives its gradients."""
-    total = {"conv": _conv, "conv_transpose": _conv_transpose}[op](x.double(), weight.double(), **options)
+    convolve: Callable[..., Tensor] = _conv if op == "conv" else _conv_transpose
+    total = convolve(x.double(), weight.double(), **options)
     if bias is not None:
         total = total + bias.double().reshape(-1, *[1] * (x.ndim - 2))
     if residual is not None:
@@ -45,9 +46,7 @@ def evaluate(
 
 def activate(activation: Any, z: Tensor) -> Tensor:
     name, *number = [activation] if isinstance(activation, str) else activation
-    function: Any = _ACTIVATIONS[name]
-    result: Tensor = function(z, *number)
-    return result
+    return _ACTIVATIONS[name](z, *number)
 
 
 def _conv(

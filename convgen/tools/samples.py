@@ -9,15 +9,20 @@ import torch
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step
 from convgen.runtime.call import Call
-from convgen.runtime.tensors import TORCH_DTYPES, Tensors
+from convgen.runtime.tensors import TORCH_DTYPES, Tensors, allocate
 from convgen.runtime.trial import random_operands
 
 _POSITIONS = 100  # per sample: more than the smaller tiles hold
+_KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "elu": (0,), "hardswish": (-3, 3)}
 
 
 def shrunken(spec: Spec, shape: tuple[int, ...] | None) -> Step:
     """The same window on an input that the interpreter runs in seconds. Without `shape`, one is made up."""
-    groups = spec.groups if isinstance(spec.groups, int) else spec.in_channels or (shape[1] if shape else spec.out_channels or 8)
+    groups = (
+        spec.groups
+        if isinstance(spec.groups, int)
+        else spec.in_channels or (shape[1] if shape else spec.out_channels or 8)
+    )
     in_channels = shape[1] if shape else spec.in_channels or groups * (1 if spec.groups == "depthwise" else 8)
     out_channels = spec.out_channels or in_channels
     few_groups = _fewer(groups, 16)
@@ -66,6 +71,16 @@ def arguments(step: Step, place: torch.device, seed: int = 0) -> Tensors:
     return {"x" if name == "y" else name: tensor for name, tensor in operands.items()}
 
 
+def result_grad(step: Step, total: torch.Tensor) -> torch.Tensor:
+    """A random gradient for the result, given its value before the activation."""
+    grad = allocate(step.problem("forward").result, total.device)
+    grad.normal_(generator=torch.Generator(total.device).manual_seed(1))
+    # Within rounding of a kink, either one-sided derivative is right, so no gradient is sent there.
+    for kink in _KINKS.get(step.spec.activation.name, ()) if step.spec.activation else ():
+        grad.masked_fill_((total - kink).abs() < 0.05, 0)
+    return grad
+
+
 def call(step: Step, place: torch.device) -> Call:
     """What the runtime makes of a call with such arguments."""
     problem = step.problem("forward")
@@ -76,5 +91,15 @@ def call(step: Step, place: torch.device) -> Call:
 
 def options(spec: Spec) -> dict[str, Any]:
     """The spec as keyword arguments of `convgen.conv`, `convgen.conv_transpose` or the reference."""
-    keys = ("stride", "padding", "dilation", "groups", "padding_mode", "output_padding", "output_size", "flip", "activation")
+    keys = (
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        "padding_mode",
+        "output_padding",
+        "output_size",
+        "flip",
+        "activation",
+    )
     return {key: value for key, value in spec.table().items() if key in keys}

@@ -1,6 +1,7 @@
 """`convgen tune`: every shape of a spec into the cache, so that no later call has to."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.spec import Spec
@@ -15,7 +16,9 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
     place = machine.kernel_device()
     on_gpu = place.type == "cuda"
     if not on_gpu:
-        report.note("No GPU: timing Triton's interpreter, which is slow on large shapes and whose choices serve no GPU.")
+        report.note(
+            "No GPU: timing Triton's interpreter, which is slow on large shapes and whose choices serve no GPU."
+        )
     # With some activations, training and inference have a forward pass each.
     modes = (False,) if set(passes) == {"forward"} else (False, True)
     jobs = {
@@ -25,7 +28,7 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
         for name in passes
         for training in modes
     }
-    results = []
+    results: list[dict[str, Any]] = []
     for step, name, problem in report.progress(jobs, "Tuning", len(jobs)):
         call = samples.call(step, place)
         known = tuner.cached(call, problem, torch_races=on_gpu)

@@ -13,7 +13,6 @@ from convgen.tools import machine, reference, report, samples
 from convgen.tools.report import Report
 
 _REFERENCE_ELEMENTS = 2**29  # the reference keeps a float64 copy of the input per tap
-_KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "elu": (0,), "hardswish": (-3, 3)}
 _CHECKED = {"x": "grad_input", "weight": "grad_weight", "bias": "grad_bias", "residual": "grad_residual"}
 
 
@@ -31,7 +30,15 @@ def verify(specs: Sequence[Spec]) -> Report:
     wrong = sum(not row["ok"] for row in checks)
     where = torch.cuda.get_device_name(place) if place.type == "cuda" else "Triton's interpreter, on shrunken shapes"
     rows = [
-        (row["op"], report.shape(row["shape"]), row["pass"], row["schedule"], f"{row['error']:.1e}", f"{row['tolerance']:.1e}", "ok" if row["ok"] else "WRONG")
+        (
+            row["op"],
+            report.shape(row["shape"]),
+            row["pass"],
+            row["schedule"],
+            f"{row['error']:.1e}",
+            f"{row['tolerance']:.1e}",
+            "ok" if row["ok"] else "WRONG",
+        )
         for row in checks
     ]
     lines = report.table(("op", "shape", "pass", "schedule", ">error", ">tolerance", ""), rows)
@@ -50,10 +57,7 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
 
     with settings.backend("triton"), tracing.trace() as calls:
         result = BoundOp(spec)(**tensors)
-        grad = torch.empty_like(result).normal_(generator=torch.Generator(place).manual_seed(1))
-        # Within rounding of a kink, either one-sided derivative is right, so no gradient is sent there.
-        for kink in _KINKS.get(spec.activation.name, ()) if spec.activation else ():
-            grad.masked_fill_((total - kink).abs() < 0.05, 0)
+        grad = samples.result_grad(step, total)
         grads = torch.autograd.grad(result, list(tensors.values()), grad)
     expected_grads = torch.autograd.grad(expected, list(wide.values()), grad.double())
 

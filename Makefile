@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+REPORT ?= reports/gpu.json
+CATALOGUE := $(BIN)/convgen build codegen/catalogue.toml -o generated --kernels-only
+
+.PHONY: test lint format demo generated sweep gauge gpu clean
+
+test: .venv/.dev ## the test suite: on the GPU if there is one, else in Triton's interpreter
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: .venv/.dev ## style, types, and whether generated/ is stale
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p convgen
+	$(CATALOGUE) --check
+
+format: .venv/.dev
+	$(BIN)/ruff format --exclude generated .
+	$(BIN)/ruff check --fix --exclude generated .
+
+demo: .venv/.demo ## ResNet-18 on generated kernels; PICTURE=path classifies your own
+	$(BIN)/python examples/demo.py $(if $(PICTURE),"$(PICTURE)") $(ARGS)
+
+generated: .venv/.dev ## after a change to a template or a schedule
+	$(CATALOGUE)
+
+sweep: .venv/.dev ## the long checks: many more random specs, and every candidate of every workload compiled
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --long -m long $(ARGS)
+
+gauge: .venv/.dev ## static figures from the machine code for an H100; needs no GPU
+	$(BIN)/python -m benchmarks.gauge $(ARGS)
+
+gpu: ## values, tests and the benchmark on this machine's GPU, with the Python that is here; installs nothing
+	@for python in $(PYTHON) python $(BIN)/python; do \
+		if $$python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' 2>/dev/null; then \
+			exec $$python -m benchmarks.gpu --report "$(REPORT)" $(ARGS); \
+		fi; \
+	done; \
+	echo "No Python with PyTorch was found. Name one: make gpu PYTHON=/path/to/python" >&2; exit 2
+
+clean:
+	rm -rf .venv build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A stamp per extra, so that each is installed once, and again when the dependencies change.
+.venv/.dev .venv/.demo: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

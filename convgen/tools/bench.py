@@ -1,0 +1,190 @@
+"""`convgen bench`: generated kernels beside cuDNN and Inductor, against ceilings measured on the same device."""
+
+import json
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convgen.codegen import cost, files, planner
+from convgen.codegen.errors import SpecError
+from convgen.codegen.geometry import PASSES
+from convgen.codegen.schedules.base import cdiv
+from convgen.codegen.spec import Spec
+from convgen.codegen.step import Step, steps
+from convgen.runtime import device, dispatch, trial
+from convgen.runtime.tensors import Tensors
+from convgen.tools import contenders, machine, plot, report, samples
+from convgen.tools.contenders import Contender
+from convgen.tools.report import Report
+from convgen.tools.stopwatch import Runs, Stopwatch
+
+KIND = "convgen bench 1"
+RUNS_PER_ROUND = 8
+_SLACK = 2  # PyTorch rounds between the convolution and each step of the epilogue
+# What requires a gradient in each timed part. "step" is forward plus backward, as in training.
+_PARTS = {
+    "forward": (),
+    "grad_input": ("x",),
+    "grad_weight": ("weight", "bias"),
+    "step": ("x", "weight", "bias", "residual"),
+}
+
+
+def bench(specs: Sequence[Spec], folder: Path | None, inductor: bool = True, watch: Stopwatch | None = None) -> Report:
+    machine.need_triton()
+    machine.need_shapes(specs)
+    if folder:
+        _check_folder(folder)
+    watch = watch or Stopwatch()
+    ceilings = watch.ceilings()
+    every = [step for spec in specs for step in steps(spec, dispatch.tf32_allowed())]
+    layers = [measure(step, watch, ceilings, inductor) for step in report.progress(every, "Timing", len(every))]
+    result = summarise(watch.model, ceilings, layers)
+    if folder:
+        contents: dict[Path, str | bytes] = {folder / "bench.json": json.dumps(result.data, indent=1)}
+        if picture := plot.speedups(result.data):
+            contents[folder / "bench.png"] = picture
+        files.write_all(contents)
+    return result
+
+
+def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inductor: bool) -> dict[str, Any]:
+    """One layer: for each part and contender its time and peak memory, or why it has none."""
+    # With three times the cache in rotation, no input is still there when its turn comes again.
+    copies = min(cdiv(3 * watch.cache_bytes, cost.own_bytes(step.problem("forward"))), RUNS_PER_ROUND)
+    inputs = [samples.arguments(step, watch.place, seed) for seed in range(copies)]
+    grad, expected = _expected(step, inputs[0], watch.place)
+    grads = [grad, *(grad.clone() for _ in inputs[1:])]
+    limit = _SLACK * trial.tolerance(step.dtype, step.tf32)
+    rooflines = {name: _roofline(step, name, watch.place, ceilings) for name in PASSES}
+    rooflines["step"] = sum(rooflines.values())
+    parts: dict[str, dict[str, Any]] = {
+        part: {"roofline_seconds": rooflines[part], "contenders": {}} for part in _PARTS
+    }
+
+    setting, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        for name, contender in contenders.contenders(step, watch.place, inductor).items():
+            for part, row in parts.items():
+                prepare = partial(_runs, contender, part, inputs, grads)
+                row["contenders"][name] = _timed(name, prepare, expected, limit, watch)
+    finally:
+        torch.backends.cudnn.benchmark = setting
+    return {"op": step.spec.name, "shape": list(step.shape), "parts": parts}
+
+
+def summarise(model: str, ceilings: Mapping[str, float], layers: Sequence[dict[str, Any]]) -> Report:
+    names = list(dict.fromkeys(name for layer in layers for name in layer["parts"]["step"]["contenders"]))
+    rows, notes, classes = [], [], dict[str, list[float]]()
+    for layer in layers:
+        for part, row in layer["parts"].items():
+            results = row["contenders"]
+            ours, theirs = results["generated"].get("seconds"), results["cudnn"].get("seconds")
+            row["speedup"] = theirs / ours if ours and theirs else None
+            times = (report.microseconds(results.get(name, {}).get("seconds")) for name in names)
+            memory = (f"{results[name].get('peak_bytes', 0) / 2**20:.0f}" for name in ("generated", "cudnn"))
+            shares = (
+                f"{row['speedup']:.2f}x" if row["speedup"] else "-",
+                f"{row['roofline_seconds'] / ours:.0%}" if ours else "-",
+            )
+            rows.append((layer["op"], report.shape(layer["shape"]), part, *times, *shares, *memory))
+            notes += [f"{layer['op']}, {part}, {name}: {r['note']}" for name, r in results.items() if "note" in r]
+        if speedup := layer["parts"]["step"]["speedup"]:
+            classes.setdefault(layer["op"].partition("_")[0], []).append(speedup)
+
+    means = {
+        name: {"layers": len(ratios), "speedup": statistics.geometric_mean(ratios)} for name, ratios in classes.items()
+    }
+    header = (
+        "op",
+        "shape",
+        "part",
+        *(f">{name} us" for name in names),
+        ">vs cudnn",
+        ">of roofline",
+        ">MiB",
+        ">cudnn MiB",
+    )
+    lines = [*report.table(header, rows), *notes, ""]
+    lines += [
+        f"{name}: {mean['speedup']:.2f}x cuDNN, forward plus backward, over {mean['layers']} layers"
+        for name, mean in means.items()
+    ]
+    rates = ", ".join(
+        f"{name} {report.amount(rate, 'B/s' if name == 'bandwidth' else 'FLOP/s')}" for name, rate in ceilings.items()
+    )
+    lines.append(f"Device time on {model}. Its measured ceilings: {rates}.")
+    own = (
+        row["contenders"][name] for layer in layers for row in layer["parts"].values() for name in ("generated", "auto")
+    )
+    data = {"kind": KIND, "device": model, "ceilings": dict(ceilings), "geometric_means": means, "layers": list(layers)}
+    return Report(data, lines, failed=any("seconds" not in result for result in own))
+
+
+def _timed(
+    name: str, prepare: Callable[[int], Runs], expected: Tensors, limit: float, watch: Stopwatch
+) -> dict[str, Any]:
+    try:
+        got: Any = prepare(1)[0]()  # this call also tunes and compiles
+        error = max(trial.relative_error(value.detach(), expected[key]) for key, value in got.items())
+        if not error <= limit:
+            return {"note": f"wrong values (off by {error:.1e}, at most {limit:.1e} allowed), so not timed"}
+        if name == "inductor" and contenders.calls_library(prepare(1)[0]):
+            return {"note": "it has no Triton kernel for this and calls cuDNN, so not timed"}
+        return {
+            "seconds": watch.seconds(partial(prepare, RUNS_PER_ROUND)),
+            "peak_bytes": watch.peak_bytes(prepare(1)[0]),
+        }
+    except Exception as failure:  # one contender's failure is a result, and must not cost the others theirs
+        return {"note": f"failed with {type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:200]}"}
+
+
+def _runs(contender: Contender, part: str, inputs: Sequence[Tensors], grads: Sequence[Tensor], count: int) -> Runs:
+    """`count` calls of one part, each on the next inputs. A gradient alone has its forward pass run here, untimed."""
+
+    def make(tensors: Tensors, grad: Tensor) -> Callable[[], Tensors]:
+        tensors = {name: tensor.detach().requires_grad_(name in _PARTS[part]) for name, tensor in tensors.items()}
+        wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+
+        def backward(result: Tensor) -> Tensors:
+            return dict(zip(wanted, torch.autograd.grad(result, list(wanted.values()), grad), strict=True))
+
+        if part == "forward":
+            return lambda: {"result": contender(tensors)}
+        return (lambda: backward(contender(tensors))) if part == "step" else partial(backward, contender(tensors))
+
+    return [make(inputs[index % len(inputs)], grads[index % len(inputs)]) for index in range(count)]
+
+
+def _expected(step: Step, tensors: Tensors, place: torch.device) -> tuple[Tensor, Tensors]:
+    """A gradient for the result, and the result and all gradients in float64."""
+    wide = {name: tensor.double().requires_grad_() for name, tensor in tensors.items()}
+    grad = samples.result_grad(step, contenders.on_torch(step, place, activate=False)(wide).detach())
+    result = contenders.on_torch(step, place)(wide)
+    grads = torch.autograd.grad(result, list(wide.values()), grad.double())
+    return grad, {"result": result.detach(), **dict(zip(wide, grads, strict=True))}
+
+
+def _roofline(step: Step, pass_name: str, place: torch.device, ceilings: Mapping[str, float]) -> float:
+    problem = step.problem(pass_name)
+    unit = planner.candidates(problem, device.device_for(place).target)[0].main.work.unit
+    return max(cost.own_bytes(problem) / ceilings["bandwidth"], problem.flops / ceilings[unit])
+
+
+def _check_folder(folder: Path) -> None:
+    """Before minutes of timing: the results must have a place, and replace only earlier ones."""
+    try:
+        ours = json.loads((folder / "bench.json").read_bytes())["kind"] == KIND
+    except FileNotFoundError:
+        ours = not (folder / "bench.png").exists()
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = False
+    if not ours:
+        raise SpecError(
+            f"{folder} is no folder, or has a bench.json or bench.png that is not convgen's. Choose another."
+        )

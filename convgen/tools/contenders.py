@@ -1,0 +1,56 @@
+"""The implementations that the benchmark compares, each as a differentiable function of an op's tensors."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from convgen.codegen.step import Step
+from convgen.runtime import settings
+from convgen.runtime.package import BoundOp
+from convgen.runtime.tensors import Tensors
+from convgen.tools import samples
+
+Contender = Callable[[Tensors], Tensor]
+
+
+def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Contender]:
+    op, eager = BoundOp(step.spec), on_torch(step, place)
+
+    def on_backend(name: str) -> Contender:
+        def run(tensors: Tensors) -> Tensor:
+            with settings.backend(name):
+                return op(**tensors)
+
+        return run
+
+    found = {"generated": on_backend("triton"), "auto": on_backend("auto"), "cudnn": eager}
+    if inductor:
+        torch.compiler.reset()  # or the limit on recompilations would soon leave it eager
+        known = torch._inductor.list_options()
+        options: dict[str, str | int | bool] = {
+            key: "TRITON" for key in known if key.startswith("max_autotune_conv") and key.endswith("backends")
+        }
+        found["inductor"] = torch.compile(
+            eager, dynamic=False, fullgraph=True, options={"max_autotune": True, **options}
+        )
+    return found
+
+
+def on_torch(step: Step, place: torch.device, activate: bool = True) -> Contender:
+    """PyTorch's operators, with the padding and the epilogue that the op needs around them."""
+    call, epilogue = samples.call(step, place), step.spec.epilogue
+    source = "y" if step.spec.transposed else "x"
+
+    def run(tensors: Tensors) -> Tensor:
+        named = {source if name == "x" else name: tensor for name, tensor in tensors.items()}
+        return call.on_torch(call.pass_name, named, epilogue)[0 if activate else 1]
+
+    return run
+
+
+def calls_library(run: Callable[[], object]) -> bool:
+    """Whether `run` reaches PyTorch's convolution, as Inductor does where it has no Triton template."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run()
+    return any(event.name.startswith("aten::convolution") for event in profile.events())

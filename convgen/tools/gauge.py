@@ -1,0 +1,55 @@
+"""Static figures for specs on an H100: their machine code, and the model of time with its issue loads put in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from convgen.codegen import cost
+from convgen.codegen.geometry import PASSES
+from convgen.codegen.spec import Spec
+from convgen.codegen.step import Step, steps
+from convgen.codegen.target import TARGETS
+from convgen.tools import machine_code
+from convgen.tools.compile import compiled, step_jobs
+from convgen.tools.machine_code import Loop
+
+H100 = TARGETS["sm_90"]
+
+
+@dataclass
+class Figures:
+    """Of one pass. The loop, stages and ceiling are its main launch's; the rest covers helpers too."""
+
+    step: Step
+    pass_name: str
+    schedule: str = ""
+    loop: Loop | None = None
+    stages: int = 0
+    ceiling: float = 0  # the share of peak left after padded tiles and a ragged last wave
+    spills: int = 0
+    shared: int = 0
+    scratch_bytes: int = 0
+    own_bytes: int = 0
+    modelled_seconds: float = 0
+    roofline_seconds: float = 0
+
+
+def gauge(specs: Sequence[Spec]) -> list[Figures]:
+    figures = {(step, name): Figures(step, name) for spec in specs for step in steps(spec) for name in PASSES}
+    every_step = dict.fromkeys(step for step, _ in figures)
+    for job, binaries in compiled([job for step in every_step for job in step_jobs(step, H100) if job.listed], H100):
+        if isinstance(binaries, str):
+            raise RuntimeError(f"{job.step.spec.name}, {job.pass_name}: {binaries}")
+        row = figures[job.step, job.pass_name]
+        for launch, binary in zip(job.plan.launches, binaries, strict=True):
+            row.spills, row.shared = max(row.spills, binary.spills), max(row.shared, binary.shared)
+            load = 1.0
+            if launch.role == "main":
+                problem, row.loop = job.step.problem(job.pass_name), machine_code.read(binary.code)
+                row.schedule, row.stages = job.plan.schedule, launch.stages
+                row.ceiling = launch.work.flops / max(launch.work.issued_flops, 1) * cost.balance(launch.programs, H100)
+                row.scratch_bytes, row.own_bytes = job.plan.scratch_bytes, cost.own_bytes(problem)
+                row.roofline_seconds = cost.roofline_seconds(problem, job.plan, H100)
+                # Off the tensor cores, peak takes a multiply-add in every slot.
+                load = row.loop.issue or (1 if binary.tensor_cores else 1 / max(row.loop.multiply_adds, 0.01))
+            row.modelled_seconds += cost.launch_seconds(launch, H100, load)
+    return list(figures.values())

@@ -1,0 +1,75 @@
+"""The benchmark's instruments on a GPU: a clock, a memory gauge and the device's own ceilings. Tests replace it."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from convgen.codegen.errors import SpecError
+from convgen.runtime import triton_internals
+
+Runs = Sequence[Callable[[], object]]
+_HEAD_START_BYTES = 2**29
+_MOST_FILLS = 512  # the driver's queue holds about a thousand launches
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        if not torch.cuda.is_available() or triton_internals.interpreting():
+            raise SpecError(
+                "bench needs a GPU, and TRITON_INTERPRET unset. Without one, `convgen explain` shows modelled times."
+            )
+        self.place = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.place)
+        self.model: str = properties.name
+        self.cache_bytes: int = properties.L2_cache_size
+        self._filler = torch.empty(_HEAD_START_BYTES, dtype=torch.uint8, device=self.place)
+        self._fills = 16
+
+    def seconds(self, prepare: Callable[[], Runs], rounds: int = 5) -> float:
+        """The device's time per run, as the median of `rounds`. Each round has its runs from `prepare`, untimed."""
+        times: list[float] = []
+        while len(times) < rounds:
+            runs = prepare()
+            # Filling memory empties L2 and gives the host a head start, so the device never waits for a launch.
+            for _ in range(self._fills):
+                self._filler.zero_()
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            for run in runs:
+                run()
+            end.record()
+            caught_up = start.query()
+            end.synchronize()
+            if caught_up and self._fills < _MOST_FILLS:
+                self._fills *= 2
+            else:
+                times.append(start.elapsed_time(end) / 1e3 / len(runs))
+        return statistics.median(times)
+
+    def peak_bytes(self, run: Callable[[], object]) -> int:
+        """What `run` allocates at most, results included."""
+        torch.cuda.reset_peak_memory_stats(self.place)
+        before = torch.cuda.memory_allocated(self.place)
+        run()
+        return torch.cuda.max_memory_allocated(self.place) - before
+
+    def ceilings(self) -> dict[str, float]:
+        """Bytes per second of a copy, and FLOP per second of a large matrix product in each kind of arithmetic."""
+        copy = torch.empty_like(self._filler)
+        rates = {"bandwidth": 2 * _HEAD_START_BYTES / self.seconds(lambda: [partial(copy.copy_, self._filler)] * 4)}
+        matmul = torch.backends.cuda.matmul
+        setting = matmul.fp32_precision
+        kinds = {"tensor": torch.float16, "tf32": torch.float32, "float32": torch.float32, "float64": torch.float64}
+        try:
+            for unit, dtype in kinds.items():
+                matmul.fp32_precision = "tf32" if unit == "tf32" else "ieee"
+                size = 8192 if unit in ("tensor", "tf32") else 4096
+                matrix = torch.randn(size, size, dtype=dtype, device=self.place)
+                runs = [partial(torch.mm, matrix, matrix.T)] * 2
+                runs[0]()
+                rates[unit] = 2 * size**3 / self.seconds(runs.copy, rounds=3)
+        finally:
+            matmul.fp32_precision = setting
+        return rates
