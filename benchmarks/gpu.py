@@ -144,9 +144,7 @@ def finish(progress: Progress, wanted: list[str]) -> int:
     pending = [item for item in wanted if item not in results]
     progress.data |= {"failed": failed, "pending": pending}
     progress.save()
-    print(
-        f"{sum(map(progress.passed, wanted))} ok, {len(failed)} failed, {len(pending)} not reached: {progress.path}"
-    )
+    print(f"{sum(map(progress.passed, wanted))} ok, {len(failed)} failed, {len(pending)} not reached: {progress.path}")
     if pending:
         print("Run it again to go on with those.")
     return 1 if failed else 0

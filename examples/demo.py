@@ -109,9 +109,7 @@ def compile_for_h100(folder: Path) -> None:
     for path in sorted((folder / "sm_90").glob("*.cubin")):
         loop = machine_code.read(path.read_bytes())
         if loop.issue:
-            print(
-                f"{path.name}: a loop of {loop.instructions}, {loop.copy} copies, issue load {loop.issue:.0%}"
-            )
+            print(f"{path.name}: a loop of {loop.instructions}, {loop.copy} copies, issue load {loop.issue:.0%}")
     print("Issue load is the share of instruction slots needed at tensor-core peak. It is counted, not timed.")
 
 

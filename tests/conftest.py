@@ -32,7 +32,7 @@ def settings(monkeypatch, shared_cache):
     monkeypatch.setenv("CONVGEN_BACKEND", "triton")
     monkeypatch.setenv("CONVGEN_TUNE", "off")
     monkeypatch.setenv("CONVGEN_CACHE_DIR", str(shared_cache))
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
     torch.manual_seed(0)
 
 

@@ -91,6 +91,7 @@ def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
     source, result, window = problem.source, problem.result, problem.window
     kernel = window_kernel("banded", problem.pass_name, window, problem.epilogue)
     tensors = {**base.result_arguments(problem), **base.weight_arguments(problem)}
+    tensors |= base.strided("x", source, in_units=False)
     vector, outer_steps = source.vector(-1), window.taps // window.sizes[-1] * (source.shape[1] // problem.groups)
     for chunk in _chunks(result.shape[-1]):
         lead, cells = _reach(problem, chunk)
@@ -135,7 +136,7 @@ def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
 def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
     x, y, window = problem.x, problem.y, problem.window
     kernel, pairs = weight_kernel("banded_weight", window), math.prod(problem.weight.shape[:2])
-    tensors = {**base.strided("x", x), **base.strided("y", y), "IN": problem.in_per_group, "OUT": problem.out_per_group}
+    tensors = {**base.strided("x", x, in_units=False), **base.strided("y", y, in_units=False), "IN": problem.in_per_group, "OUT": problem.out_per_group}
     outer_taps, tap_block = window.taps // window.sizes[-1], power_of_two(window.sizes[-1])
     # Both tiles are transposed, which costs wider types a load per element.
     vectors = [view.vector(-1) if view.itemsize == 2 else 1 for view in (x, y)]

@@ -47,9 +47,9 @@ def per_axis(form: str, numbers: Iterable[int]) -> Arguments:
     return dict(zip(map(form.format, names.upper() if form.isupper() else names), listed, strict=True))
 
 
-def strided(name: str, view: View) -> Arguments:
+def strided(name: str, view: View, in_units: bool = True) -> Arguments:
     """A tensor's pointer, sizes and strides. Strides but the channel's count in units that prove their alignment."""
-    unit = view.unit(1) if view.channels_last else 1
+    unit = view.unit(1) if view.channels_last and in_units else 1
     return {
         f"{name}_ptr": view,
         f"{name.upper()}_UNIT": unit,

@@ -1,10 +1,14 @@
 """Compiles plans for a GPU that need not be here: the real launcher, on meta tensors, over a stand-in driver."""
 
-import multiprocessing
+import contextlib
 import os
+import pickle
+import subprocess
+import sys
+import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from types import TracebackType
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 from convgen.codegen.plan import SCRATCH, Plan
 from convgen.codegen.target import Target
@@ -15,26 +19,51 @@ _MAX_WORKERS = 8
 
 
 class CrossCompiler:
-    """Works in processes of its own: the stand-in driver is global, and the interpreter must be off."""
+    """Works in processes of its own: the stand-in driver is global, and the interpreter must be off.
+
+    They are not `multiprocessing`'s, which would import the user's main script, and with it perhaps the interpreter.
+    """
 
     def __init__(self, workers: int | None = None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(workers or min(cores, _MAX_WORKERS), context, _leave_interpreter)
+        self._threads = ThreadPoolExecutor(workers or min(len(os.sched_getaffinity(0)), _MAX_WORKERS))
+        self._workers: dict[int, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> "CrossCompiler":
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        self._pool.shutdown(cancel_futures=True)
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers.values():
+            _stop(worker)
 
     def compile(self, plans: Sequence[Plan], target: Target) -> Iterator[list[Binary] | str]:
         """For each plan in turn, one binary per launch, or why it failed."""
-        return self._pool.map(_compile, plans, [target] * len(plans))
+        return self._threads.map(self._ask, plans, repeat(target))
+
+    def _ask(self, plan: Plan, target: Target) -> list[Binary] | str:
+        thread = threading.get_ident()
+        worker = self._workers[thread] = self._workers.get(thread) or _start()
+        assert worker.stdin is not None and worker.stdout is not None
+        try:
+            pickle.dump((plan, target), worker.stdin)
+            worker.stdin.flush()
+            answer: list[Binary] | str = pickle.load(worker.stdout)
+        except (EOFError, OSError):
+            _stop(self._workers.pop(thread))
+            return f"the compiler's process ended with status {worker.returncode}"
+        return answer
 
 
-def _leave_interpreter() -> None:
-    os.environ.pop("TRITON_INTERPRET", None)
+def _start() -> subprocess.Popen[bytes]:
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    command = [sys.executable, "-m", __name__]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+
+def _stop(worker: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        worker.communicate()  # the end of its input ends it
 
 
 def _compile(plan: Plan, target: Target) -> list[Binary] | str:
@@ -45,10 +74,22 @@ def _compile(plan: Plan, target: Target) -> list[Binary] | str:
 
     triton_internals.use_stand_in_driver(target)
     views = sorted((view for launch in plan.launches for view in launch.views()), key=lambda view: view.span)
-    tensors = {
-        view.buffer: allocate(view, torch.device("meta")) for view in views if not view.buffer.startswith(SCRATCH)
-    }
+    meta = torch.device("meta")
+    tensors = {view.buffer: allocate(view, meta) for view in views if not view.buffer.startswith(SCRATCH)}
     try:
         return [triton_internals.binary(compiled) for compiled in Launcher(plan)(tensors)]
-    except Exception as error:  # the compiler's exceptions do not survive the way back to the parent
+    except Exception as error:  # the compiler's exceptions cannot be pickled
         return f"{type(error).__name__}: {error}" + (f" ({error.__cause__})" if error.__cause__ else "")
+
+
+def _serve() -> None:
+    # The compiler prints to standard output, so the answers keep its descriptor to themselves.
+    with os.fdopen(os.dup(1), "wb") as answers, contextlib.suppress(EOFError, KeyboardInterrupt, BrokenPipeError):
+        os.dup2(2, 1)
+        while True:
+            pickle.dump(_compile(*pickle.load(sys.stdin.buffer)), answers)
+            answers.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,82 @@
+"""Rendered source: current in generated/, keyed by what shapes it, and as tidy as if written by hand."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from convgen import Spec
+from convgen.codegen import kernel, package, specfile, step
+from convgen.codegen.epilogue import ACTIVATIONS
+from tests import random_specs
+from tests.support import ROOT, python
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    specs = [random_specs.draw(seed, dims=1 + seed % 6).spec for seed in range(60)]
+    activations = [*ACTIVATIONS, ("elu", 1e20), *[None] * 49]
+    specs = [dataclasses.replace(s, name=f"op{i}", activation=activations[i]) for i, s in enumerate(specs)]
+    folder = tmp_path_factory.mktemp("built") / "varied"
+    package.write(folder, package.sources(specs))
+    return folder
+
+
+def test_generated_is_not_stale():
+    wanted = package.sources(specfile.load(ROOT / "codegen" / "catalogue.toml"), bind=False)
+    assert package.differences(ROOT / "generated", wanted) == [], "run `make generated`"
+
+
+@pytest.mark.parametrize("command", [["check"], ["format", "--check"]], ids=["linter", "formatter"])
+def test_kernels_of_every_rank_pass_ruff(varied, command):
+    ruff = pytest.importorskip(
+        "ruff.__main__", reason="a machine that only runs the tests may lack ruff"
+    ).find_ruff_bin()
+    arguments = [ruff, *command, "--no-cache", "--config", ROOT / "pyproject.toml", varied]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
+def test_kernels_import_only_triton_and_hold_no_idle_arithmetic(varied):
+    for path in varied.glob("[!_]*.py"):
+        text = path.read_text()
+        assert re.findall(r"^(?:import|from) (\w+)", text, re.M) == ["triton", "triton"]
+        assert not re.search(r"(\* 1|[+-] 0|// 1|% 1)(?![\d./e]| /)", text), path.name
+
+
+def test_source_stays_as_short_for_4096_taps_as_for_9():
+    def lengths(size):
+        spec = Spec(dims=2, kernel_size=size, padding="same", groups="depthwise")
+        return {item.template: item.render().count("\n") for item in step.kernels(spec)}
+
+    small, large = lengths(3), lengths(64)
+    assert all(large[template] <= lines + 5 for template, lines in small.items() if template in large)
+    assert {"gemm", "gemm_weight", "depthwise"} <= large.keys()
+
+
+def test_a_change_to_a_macro_changes_the_keys_of_the_kernels_that_use_it(monkeypatch, tmp_path):
+    def keys():
+        kernel._generator_digest.cache_clear()
+        return {template: kernel.Kernel.of(template).key for template in ("gemm", "reduce")}
+
+    before = keys()
+    shutil.copytree(kernel.TEMPLATES, tmp_path / "templates")
+    with (tmp_path / "templates" / "macros" / "activation.py.jinja").open("a") as macro:
+        macro.write("\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(kernel, "TEMPLATES", tmp_path / "templates")
+        after = keys()
+    assert after["gemm"] != before["gemm"] and after["reduce"] == before["reduce"]
+    assert keys() == before
+
+
+def test_the_generator_needs_neither_torch_nor_triton(tmp_path):
+    code = (
+        "import sys; from convgen.cli import main; "
+        f"assert main(['build', {str(ROOT / 'examples' / 'ops.toml')!r}, '-o', {str(tmp_path / 'ops')!r}]) == 0; "
+        f"assert main(['explain', {str(ROOT / 'examples' / 'ops.toml')!r}]) == 0; "
+        "assert not {'torch', 'triton'} & set(sys.modules)"
+    )
+    assert (done := python("-c", code)).returncode == 0, done.stderr

@@ -1,0 +1,86 @@
+"""The planner's rules, on plans alone."""
+
+import pytest
+
+from convgen import Spec
+from convgen.codegen import cost, planner, specfile, step
+from convgen.codegen.geometry import PASSES
+from convgen.codegen.step import Step, steps
+from convgen.codegen.target import TARGETS, describe
+from tests import random_specs
+from tests.support import WORKLOADS
+
+H100 = TARGETS["sm_90"]
+LAYERS = {
+    spec.name: steps(spec)[0]
+    for path in (WORKLOADS, WORKLOADS.with_name("more_workloads.toml"))
+    for spec in specfile.load(path, ["dense_*", "thin_*", "depthwise_*"])
+}
+
+
+def best(layer, pass_name, target=H100):
+    return planner.candidates(layer.problem(pass_name), target)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "schedules"),
+    [
+        ("dense_resnet50_3x3_c128", ("tma", "tma", "tma")),
+        ("dense_resnet50_3x3_stride2", ("gemm", "tma", "gemm")),
+        ("dense_resnet50_1x1", ("matmul",) * 3),
+        ("thin_vit_patch_embed", ("patches",) * 3),
+        ("thin_consensus_4d", ("gemm_folded",) * 3),
+        ("thin_resnext_32x4d", ("grouped",) * 3),
+        ("depthwise_convnext_dw7", ("depthwise",) * 3),
+        ("depthwise_replknet_dw31", ("banded",) * 3),
+    ],
+)
+def test_each_kind_of_layer_gets_its_schedule(name, schedules):
+    for pass_name, schedule in zip(PASSES, schedules, strict=True):
+        assert best(LAYERS[name], pass_name).schedule in (schedule, f"{schedule}_tma")
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_candidates_are_few_distinct_and_frugal(name):
+    for pass_name in PASSES:
+        problem = LAYERS[name].problem(pass_name)
+        candidates = planner.candidates(problem, H100)
+        assert len({(plan.schedule, *plan.config.items()) for plan in candidates}) == len(candidates) <= 8
+        assert all(plan.scratch_bytes <= max(cost.own_bytes(problem), 64 * 2**20) for plan in candidates)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (4, 2), (1, 2), (5, 3)])
+def test_a_strided_input_gradient_multiplies_no_zero(kernel, stride):
+    keys = {"kernel_size": kernel, "stride": stride, "padding": "same", "dtype": "float16", "layout": "channels_last"}
+    work = best(Step(Spec(dims=2, out_channels=128, **keys), (128, 128, 24, 24)), "grad_input").main.work
+    assert work.issued_flops == work.flops
+
+
+def test_indices_stay_narrow_where_they_can():
+    assert {best(layer, name).main.index_bits for layer in LAYERS.values() for name in PASSES} == {32}
+
+
+def test_tma_is_planned_only_where_it_exists():
+    for target in (TARGETS["sm_80"], TARGETS["gfx942"], describe("sm_89", 128, 101_376)):
+        problem = LAYERS["dense_resnet50_3x3_c128"].problem("forward")
+        assert {plan.schedule for plan in planner.plans(problem, target)} == {"gemm"}
+
+
+def test_a_package_holds_every_kernel_that_a_plan_can_launch():
+    for seed in range(150):
+        layer = random_specs.draw(seed)
+        bare = Spec(
+            **{key: value for key, value in layer.spec.table().items() if "channels" not in key and key != "shapes"}
+        )
+        plans = [plan for name in PASSES for plan in planner.plans(layer.problem(name), H100)]
+        plans += filter(None, (layer.epilogue_grad(name, H100) for name in PASSES))
+        launched = {launch.kernel for plan in plans for launch in plan.launches}
+        assert launched <= set(step.kernels(layer.spec)) and launched <= set(step.kernels(bare)), layer
+
+
+def test_the_model_of_time_follows_its_formula():
+    launch = best(LAYERS["dense_resnet50_3x3_c128"], "forward").main
+    assert (launch.programs, launch.stages, launch.work.trips) == (784, 3, 18)
+    arithmetic = 29_595_009_024 / (800e12 * (784 / 792) * (18 / 20))
+    assert cost.launch_seconds(launch, H100, issue=0.3) == pytest.approx(arithmetic + 2e-6)
+    assert cost.launch_seconds(launch, H100, issue=2) == pytest.approx(2 * arithmetic + 2e-6)

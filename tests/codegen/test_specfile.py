@@ -1,0 +1,66 @@
+import dataclasses
+
+import pytest
+
+from convgen import SpecError
+from convgen.codegen import specfile
+from tests import random_specs
+from tests.support import write_spec
+
+TEXT = '[ops.stem]  # café\nop = "conv"\ndims = 2\nkernel_size = [1, 10]\npadding = ["Same", [0, 2]]\n'
+
+
+def test_a_table_becomes_a_spec_that_knows_its_file(tmp_path):
+    (spec,) = specfile.load(write_spec(tmp_path, TEXT))
+    assert (spec.name, spec.kernel_size, spec.padding) == ("stem", (1, 10), ("same", (0, 2)))
+    assert spec.subject == f'{tmp_path / "ops.toml"}, op "stem"'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it_reads_the_same(tmp_path, encoding):
+    (tmp_path / "windows.toml").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    assert specfile.load(tmp_path / "windows.toml") == specfile.load(write_spec(tmp_path, TEXT))
+
+
+def test_written_specs_read_back_equal(tmp_path):
+    specs = [dataclasses.replace(random_specs.draw(seed).spec, name=f"é{seed}") for seed in range(200)]
+    specs.append(dataclasses.replace(specs[0], name="sloped", activation=("leaky_relu", 1e-20)))
+    assert specfile.load(write_spec(tmp_path, specfile.dumps(specs))) == specs
+
+
+def test_only_picks_ops_and_leaves_the_others_unread(tmp_path):
+    path = write_spec(tmp_path, TEXT + TEXT.replace("stem", "stem2") + '[ops.other]\nop = "unknown"\n')
+    assert [spec.name for spec in specfile.load(path, ["stem*"])] == ["stem", "stem2"]
+    with pytest.raises(SpecError, match='Did you mean "stem"'):
+        specfile.load(path, ["stme"])
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (TEXT + "strides = 2", """op "stem": 'strides' is not a key. Did you mean "stride"?"""),
+        (TEXT + "channel_axis = -1", "Use layout"),
+        (TEXT + 'name = "other"', "'name' is not a key"),
+        (TEXT + "stride = ", "is not valid TOML"),
+        (TEXT + "stride = " + "[" * 5000, "is not valid TOML"),
+        (TEXT.replace('op = "conv"\n', ""), "op is missing"),
+        ("dims = 2\n" + TEXT, "'dims' is outside any op"),
+        ("format = 2\n" + TEXT, "Upgrade convgen"),
+        ("[ops]\nstem = 3", "is not a table"),
+        ("", "holds no op"),
+        ("#" * 2**22 + "\n" + TEXT, "larger than 4 MiB"),
+        ("".join(f"[ops.a{index}]\n" for index in range(4097)), "at most 4096"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, said):
+    with pytest.raises(SpecError, match=r"ops\.toml") as caught:
+        specfile.load(write_spec(tmp_path, text))
+    assert said in str(caught.value)
+
+
+def test_an_unreadable_file_is_refused(tmp_path):
+    (tmp_path / "latin.toml").write_bytes(TEXT.encode("latin-1"))
+    for name, said in (("absent.toml", "cannot be read"), (".", "cannot be read"), ("latin.toml", "line 1 .* UTF-8")):
+        with pytest.raises(SpecError, match=said):
+            specfile.load(tmp_path / name)

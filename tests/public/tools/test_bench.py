@@ -1,0 +1,118 @@
+"""The benchmark's logic, with a scripted clock."""
+
+import json
+
+import pytest
+import torch
+
+from convgen import Spec, SpecError
+from convgen.tools import bench, contenders
+from tests.support import DEVICE, python, write_spec
+
+CEILINGS = {"bandwidth": 1e9, "tensor": 1e12, "tf32": 1e12, "float32": 1e12, "float64": 1e12}
+
+
+class Clock:
+    """Runs each round once, and answers with the time of whichever contender ran."""
+
+    place, model, cache_bytes = DEVICE, "a scripted GPU", 1000
+
+    def __init__(self):
+        self.times = {"generated": 1e-3, "auto": 1e-3, "cudnn": 2e-3}
+        self.faults, self.seen, self.rounds, self.benchmarking = {}, [], [], set()
+
+    def ceilings(self):
+        return CEILINGS
+
+    def seconds(self, prepare):
+        self.seen.clear()
+        results = [run() for run in prepare()]
+        self.rounds.append((self.seen[0][0], sorted(results[0]), [address for _, address in self.seen]))
+        return self.times[self.seen[0][0]]
+
+    def peak_bytes(self, _run):
+        return 3 * 2**20
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    scripted, real = Clock(), contenders.contenders
+
+    def watched(name, contender):
+        def run(tensors):
+            scripted.seen.append((name, tensors["x"].data_ptr()))
+            scripted.benchmarking.add(torch.backends.cudnn.benchmark)
+            return scripted.faults.get(name, lambda result: result)(contender(tensors))
+
+        return run
+
+    monkeypatch.setattr(bench, "RUNS_PER_ROUND", 3)
+    monkeypatch.setattr(
+        contenders, "contenders", lambda *given: {name: watched(name, one) for name, one in real(*given).items()}
+    )
+    return scripted
+
+
+def spec(name):
+    return Spec(dims=1, kernel_size=3, out_channels=4, bias=True, activation="relu", shapes=[[2, 4, 20]], name=name)
+
+
+def test_each_part_is_timed_on_rotating_inputs_and_reported_three_ways(clock, tmp_path):
+    result = bench.bench([spec("thin_a")], tmp_path, inductor=False, watch=clock)
+    parts = [["result"], ["x"], ["bias", "weight"], ["bias", "weight", "x"]]
+    assert [(name, keys) for name, keys, _ in clock.rounds] == [(name, keys) for name in clock.times for keys in parts]
+    assert all(len(set(addresses)) == 3 for _, _, addresses in clock.rounds)
+    assert clock.benchmarking == {True} and not torch.backends.cudnn.benchmark
+
+    forward = result.data["layers"][0]["parts"]["forward"]
+    assert forward["speedup"] == 2 and forward["contenders"]["cudnn"] == {"seconds": 2e-3, "peak_bytes": 3 * 2**20}
+    assert forward["roofline_seconds"] == pytest.approx(4 * (160 + 48 + 144 + 4) / 1e9)
+    assert not result.failed and "thin: 2.00x cuDNN" in "\n".join(result.lines)
+    assert json.loads((tmp_path / "bench.json").read_text()) == result.data
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_classes_get_the_geometric_mean_of_their_layers():
+    def layer(name, ours):
+        times = {"generated": {"seconds": ours}, "auto": {"seconds": ours}, "cudnn": {"seconds": 1.0}}
+        return {"op": name, "shape": [1], "parts": {"step": {"roofline_seconds": 0.1, "contenders": times}}}
+
+    means = bench.summarise("", CEILINGS, [layer("dense_a", 1 / 8), layer("dense_b", 2), layer("thin_a", 1)]).data[
+        "geometric_means"
+    ]
+    assert means == {
+        "dense": {"layers": 2, "speedup": pytest.approx(2)},
+        "thin": {"layers": 1, "speedup": pytest.approx(1)},
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "note"), [(lambda result: result * 1.01, "wrong values"), (lambda _: 1 / 0, "ZeroDivisionError")]
+)
+def test_a_wrong_or_failing_contender_gets_no_time(clock, fault, note):
+    clock.faults["generated"] = fault
+    result = bench.bench([spec("thin_a")], None, inductor=False, watch=clock)
+    for row in result.data["layers"][0]["parts"].values():
+        assert note in row["contenders"]["generated"]["note"] and row["speedup"] is None
+        assert row["contenders"]["cudnn"]["seconds"] == 2e-3
+    assert result.failed and result.data["geometric_means"] == {}
+
+
+def test_a_fallback_to_pytorchs_convolution_is_noticed():
+    x = torch.ones(1, 1, 4)
+    assert contenders.calls_library(lambda: torch.conv1d(x, x)) and not contenders.calls_library(x.sum)
+
+
+def test_someone_elses_files_are_refused_before_any_timing(clock, tmp_path):
+    (tmp_path / "bench.json").write_text("{}")
+    with pytest.raises(SpecError, match="not convgen's"):
+        bench.bench([spec("thin_a")], tmp_path, watch=clock)
+    assert not clock.rounds
+
+
+def test_the_interpreter_is_never_benchmarked(tmp_path):
+    path = write_spec(
+        tmp_path, '[ops.a]\nop = "conv"\ndims = 1\nkernel_size = 1\nout_channels = 1\nshapes = [[1, 1, 1]]'
+    )
+    done = python("-m", "convgen", "bench", path, TRITON_INTERPRET=1)
+    assert done.returncode == 2 and "needs a GPU" in done.stderr

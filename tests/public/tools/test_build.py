@@ -1,0 +1,146 @@
+import importlib
+import os
+import sys
+
+import pytest
+
+import convgen
+from convgen.cli import main
+from convgen.tools import reference
+from tests.support import ROOT, assert_close, python, tensor, write_spec
+
+SPEC = """
+[ops.block]
+op = "conv"
+dims = 2
+kernel_size = 3
+padding = 1
+bias = true
+residual = true
+activation = "silu"
+
+[ops.convgen]
+op = "conv_transpose"
+dims = 1
+kernel_size = 4
+stride = 2
+in_channels = 4
+out_channels = 2
+dtype = "float32"
+"""
+
+
+@pytest.fixture
+def build(tmp_path):
+    spec = write_spec(tmp_path, SPEC)
+    return lambda *options, folder="my_ops": main(["build", str(spec), "-o", str(tmp_path / folder), *options])
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    yield lambda: importlib.import_module("my_ops")
+    sys.modules.pop("my_ops", None)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_a_built_op_is_differentiable_and_runs_the_packages_own_kernels(build, load, cache):
+    assert build() == 0
+    tensors = [tensor(*shape).requires_grad_() for shape in ((2, 4, 5, 5), (6, 4, 3, 3), (6,), (2, 6, 5, 5))]
+    with convgen.trace() as calls:
+        result = load().block(*tensors)
+        result.sum().backward()
+    assert_close(result, reference.evaluate("conv", *tensors, padding=1, activation="silu"))
+    assert [call.origin for call in calls] == ["package"] * 3 and not cache.exists()
+
+
+def test_what_the_spec_states_is_checked_at_each_call(build, load):
+    build()
+    ops = load()
+    assert ops.convgen(tensor(1, 4, 3), tensor(4, 2, 4)).shape == (1, 2, 8)
+    for arguments, said in [
+        ((tensor(1, 3, 3), tensor(3, 2, 4)), "in_channels = 4"),
+        ((tensor(1, 4, 3), tensor(4, 2, 3)), r"use \(4, 2, 4\)"),
+        ((tensor(1, 4, 3).double(), tensor(4, 2, 4).double()), 'dtype = "float32"'),
+        ((tensor(1, 4, 3, 3), tensor(4, 2, 4)), "dims = 1"),
+    ]:
+        with pytest.raises(convgen.SpecError, match=f'my_ops, op "convgen": .*{said}'):
+            ops.convgen(*arguments)
+    with pytest.raises(convgen.SpecError, match="bias is None"):
+        ops.block(tensor(1, 1, 3, 3), tensor(1, 1, 3, 3), None, tensor(1, 1, 3, 3))
+
+
+def test_a_kernel_from_other_templates_is_passed_over(build, load, tmp_path):
+    build()
+    for path in (tmp_path / "my_ops").glob("[!_]*.py"):
+        path.write_text(path.read_text().replace("# key: ", "# key: 0") + "\nraise SystemExit\n")
+    x, weight = tensor(1, 4, 3), tensor(4, 2, 4)
+    with convgen.trace() as calls:
+        assert_close(load().convgen(x, weight), reference.evaluate("conv_transpose", x, weight, stride=2))
+    assert calls[0].origin != "package"
+
+
+def test_the_same_spec_builds_the_same_files_anywhere(build, tmp_path):
+    build()
+    assert (
+        python("-m", "convgen", "build", tmp_path / "ops.toml", "-o", tmp_path / "other", PYTHONHASHSEED=7).returncode
+        == 0
+    )
+    assert contents(tmp_path / "my_ops") == contents(tmp_path / "other")
+
+
+def test_check_fails_on_any_difference_and_a_build_mends_it(build, tmp_path):
+    assert build("--check") == 1 and not (tmp_path / "my_ops").exists()
+    assert (build(), build("--check")) == (0, 0)
+    (tmp_path / "my_ops" / "notes.py").write_text("mine")
+    before = set(contents(tmp_path / "my_ops"))
+    assert (build("--only", "block", "--check"), build("--only", "block"), build("--only", "block", "--check")) == (
+        1,
+        0,
+        0,
+    )
+    assert "notes.py" in set(contents(tmp_path / "my_ops")) < before
+
+
+def test_a_file_that_it_did_not_write_is_never_overwritten(build, tmp_path, capsys):
+    (tmp_path / "my_ops").mkdir()
+    (tmp_path / "my_ops" / "__init__.py").write_text("mine")
+    assert build() == 2 and "did not write it" in capsys.readouterr().err
+    assert contents(tmp_path / "my_ops") == {"__init__.py": b"mine"}
+
+
+def test_a_failure_leaves_nothing_behind(build, tmp_path, monkeypatch):
+    assert build(folder="my-ops") == build(folder="ops.toml/inner") == 2
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert build(folder="deep/my_ops") == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["ops.toml"]
+
+
+def test_bad_input_exits_2_with_a_message_and_no_traceback(tmp_path):
+    spec = write_spec(tmp_path, SPEC + "groups = 3\n")
+    done = python("-m", "convgen", "build", spec, "-o", tmp_path / "my_ops")
+    said = f'convgen: {spec}, op "convgen": in_channels = 4 cannot be split into groups = 3. Use 1 or 2.\n'
+    assert (done.returncode, done.stdout, done.stderr) == (2, "", said)
+    assert not (tmp_path / "my_ops").exists()
+
+
+def test_a_package_of_format_1_still_opens():
+    namespace = {"__file__": str(ROOT / "tests" / "absent" / "__init__.py")}
+    table = '{"op": "conv", "dims": 1, "kernel_size": 2, "padding": [[1, 0]], "bias": True}'
+    exec(
+        f"import convgen.runtime.package\nops = convgen.runtime.package.bind(__file__, format=1, ops={{'f': {table}}})",
+        namespace,
+    )
+    x, weight, bias = tensor(1, 2, 4), tensor(2, 2, 2), tensor(2)
+    assert_close(
+        namespace["ops"]["f"](x, weight, bias=bias), reference.evaluate("conv", x, weight, bias, padding="causal")
+    )
+    with pytest.raises(convgen.SpecError, match="Upgrade convgen"):
+        convgen.runtime.package.bind(namespace["__file__"], format=2, ops={})

@@ -1,0 +1,133 @@
+"""explain, compile, verify, tune and doctor, as a user runs them."""
+
+import json
+
+import pytest
+import torch
+
+import convgen
+from convgen.cli import main
+from convgen.codegen import planner, specfile
+from convgen.codegen.step import steps
+from convgen.codegen.target import TARGETS
+from convgen.runtime import cache as entries
+from convgen.runtime import launcher
+from tests.support import DEVICE, WORKLOADS, python, tensor, write_spec
+
+SPEC = """
+[ops.down]
+op = "conv"
+dims = 1
+kernel_size = 3
+stride = 2
+padding = "same"
+out_channels = 20
+bias = true
+activation = "relu"
+dtype = "float16"
+layout = "channels_last"
+shapes = [[2, 8, 80]]
+"""
+BARE = (
+    '[ops.bare]\nop = "conv_transpose"\ndims = 2\nkernel_size = 2\nstride = 2\ngroups = "depthwise"\noutput_size = 61\n'
+)
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    def command(name, *options, text=SPEC, status=0):
+        assert main([name, str(write_spec(tmp_path, text)), *map(str, options)]) == status
+        printed = capsys.readouterr()
+        return printed.err if status == 2 else json.loads(printed.out) if "--json" in options else printed.out
+
+    return command
+
+
+def test_explain_gives_shapes_padding_work_and_schedules(run):
+    (entry,) = run("explain", "--json")["ops"][0]["shapes"]
+    assert (entry["weight_shape"], entry["output_shape"], entry["padding"]) == ([20, 8, 3], [2, 20, 40], [[0, 1]])
+    assert (entry["flops"], entry["bytes"]) == (
+        2 * 2 * 40 * 20 * 8 * 3,
+        2 * (2 * 8 * 80 + 20 * 8 * 3 + 2 * 20 * 40 + 20),
+    )
+    assert all(plan["modelled_seconds"] > plan["roofline_seconds"] > 0 for plan in entry["passes"].values())
+    text = run("explain", text=SPEC + BARE)
+    assert "(2, 20, 40)" in text and "gemm" in text and "Add shapes" in text and "none was measured" in text
+
+
+def test_compile_writes_binaries_and_their_report_and_replaces_only_its_own(run, tmp_path):
+    out = tmp_path / "out"
+    printed = run("compile", "--target", "sm_80", "-o", out, "--json")
+    assert printed == json.loads((out / "report.json").read_text()) and printed["target"] == "sm_80"
+    mains = [launch for launch in printed["launches"] if launch["role"] == "main"]
+    assert [launch["pass"] for launch in mains] == ["forward", "grad_input", "grad_weight"]
+    assert all(launch["issued_flops"] >= launch["flops"] == 76_800 and launch["registers"] for launch in mains)
+    assert all((out / launch["binary"]).read_bytes().startswith(b"\x7fELF") for launch in printed["launches"])
+
+    (out / "mine.cubin").write_text("mine")
+    assert "registers" in run("compile", "--target", "sm_80", "-o", out, "--passes", "forward")
+    assert sorted(path.name for path in out.iterdir()) == ["down.0.forward.0.cubin", "mine.cubin", "report.json"]
+
+
+def test_compile_takes_the_cached_choice(run, tmp_path, cache):
+    problem = steps(specfile.load(write_spec(tmp_path, SPEC))[0])[0].problem("forward", training=False)
+    plans = planner.candidates(problem, TARGETS["sm_90"])
+    entry = entries.Entry("", "an H100", plans[-1].schedule, dict(plans[-1].config), 1.0, None, [])
+    entries.write(entries.key(problem, plans, "sm_90"), entry)
+    launch = run("compile", "--passes", "forward", "--json")["launches"][-1]
+    assert (launch["choice"], launch["config"]) == ("cache", plans[-1].config) and cache.exists()
+
+
+def test_compile_refuses_before_it_starts(run, tmp_path):
+    (tmp_path / "report.json").write_text('{"mine": 1}')
+    assert "is not convgen's" in run("compile", "-o", tmp_path, status=2)
+    assert "is not a folder" in run("compile", "-o", tmp_path / "report.json", status=2)
+    assert "Add shapes" in run("compile", text=BARE, status=2)
+    assert "'backward' is not known" in run("compile", "--passes", "backward", status=2)
+    assert (tmp_path / "report.json").read_text() == '{"mine": 1}'
+
+
+def test_verify_checks_every_pass_and_makes_up_a_shape_where_there_is_none(run):
+    checks = run("verify", "--json", text=SPEC + BARE)["checks"]
+    assert [(row["op"], row["pass"]) for row in checks if row["ok"]] == [
+        *(("down", name) for name in ("forward", "grad_input", "grad_weight", "grad_bias")),
+        *(("bare", name) for name in ("forward", "grad_input", "grad_weight")),
+    ]
+
+
+def test_verify_fails_on_a_wrong_kernel(run, monkeypatch):
+    real = launcher.Launcher.__call__
+
+    def spoiled(self, tensors):
+        real(self, tensors)
+        if "weight" in self.plan.main.kernel.template:
+            tensors["weight"][0, 0, 0] += 1
+
+    monkeypatch.setattr(launcher.Launcher, "__call__", spoiled)
+    assert [line.split()[2] for line in run("verify", status=1).splitlines() if "WRONG" in line] == ["grad_weight"]
+
+
+def test_verify_finds_its_own_way_to_run_a_large_layer():
+    done = python("-m", "convgen", "verify", WORKLOADS, "--only", "dense_hifigan_up", without=["TRITON_INTERPRET"])
+    assert done.returncode == 0 and "4 of 4 results match" in done.stdout, done.stderr
+
+
+@pytest.mark.usefixtures("cache")
+def test_tune_leaves_nothing_for_real_calls_to_tune(run):
+    assert {row["choice"] for row in run("tune", "--json")["results"]} == {"tuned"}
+    assert {row["choice"] for row in run("tune", "--json")["results"]} == {"cache"}
+    shapes = ((2, 8, 80), (20, 8, 3), (20,))
+    tensors = [tensor(*shape, dtype=torch.float16, channels_last=len(shape) > 1).requires_grad_() for shape in shapes]
+    with convgen.trace() as calls:
+        result = convgen.conv(*tensors, stride=2, padding="same", activation="relu")
+        result.backward(torch.ones_like(result))
+    assert [call.choice for call in calls] == ["cache"] * 3
+
+
+def test_doctor_reports_what_works_and_fails_on_a_fault(capsys, monkeypatch):
+    monkeypatch.setenv("CONVGEN_TUNE", "sometimes")
+    assert main(["doctor", "--json"]) == 1
+    printed = json.loads(capsys.readouterr().out)
+    broken = {name for name, check in printed["checks"].items() if not check["works"]}
+    assert broken == {"settings"} | ({"kernels on a GPU"} if DEVICE.type == "cpu" else set())
+    assert printed["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]

@@ -1,0 +1,48 @@
+"""Each unpromised part of Triton that convgen uses is still where it was."""
+
+import json
+
+import torch
+
+from convgen.runtime import triton_internals
+from tests.support import DEVICE, python
+
+STAND_IN = """
+import json, torch
+from convgen import Spec
+from convgen.codegen import planner
+from convgen.codegen.step import Step
+from convgen.codegen.target import TARGETS
+from convgen.runtime import triton_internals as internals
+from convgen.runtime.launcher import Launcher
+from convgen.runtime.tensors import allocate
+
+problem = Step(Spec(dims=1, kernel_size=1, out_channels=16, dtype="float16", layout="channels_last"), (1, 16, 700)).problem("forward")
+plan = planner.candidates(problem, TARGETS["sm_80"])[0]
+launcher, grids, seen = Launcher(plan), [], {}
+for name in ("sm_80", "sm_90"):
+    internals.use_stand_in_driver(TARGETS[name], grids.append)
+    (compiled,) = launcher({view.buffer: allocate(view, torch.device("meta")) for view in problem.views})
+    binary = internals.binary(compiled)
+    seen[name] = [name in internals.cuobjdump("-sass", binary.code), binary.registers > 0, binary.shared > 0, internals.shared_memory_limit(0)]
+print(json.dumps([internals.interpreting(), grids == [(plan.main.programs, 1, 1)] * 2, seen]))
+"""
+
+
+def test_the_stand_in_driver_sees_the_plans_grid_and_compiles_each_target_apart():
+    done = python("-c", STAND_IN, without=["TRITON_INTERPRET"])
+    assert done.returncode == 0, done.stderr
+    seen = {"sm_80": [True, True, True, 166_912], "sm_90": [True, True, True, 232_448]}
+    assert json.loads(done.stdout) == [False, True, seen]
+
+
+def test_interpreting_tells_which_mode_this_process_is_in():
+    assert triton_internals.interpreting() == (DEVICE == torch.device("cpu"))
+
+
+def test_the_interpreters_options_are_changed_for_one_turn_only():
+    from triton.runtime.interpreter import interpreter_builder
+
+    with triton_internals.interpreter_turn():
+        assert not interpreter_builder.options.sanitize_overflow
+    assert interpreter_builder.options.sanitize_overflow

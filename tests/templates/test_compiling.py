@@ -1,0 +1,118 @@
+"""The interpreter accepts code that the compiler rejects, so every template is also compiled for every target."""
+
+import pytest
+
+from convgen import Spec
+from convgen.codegen import kernel, planner, specfile
+from convgen.codegen.epilogue import ACTIVATIONS
+from convgen.codegen.geometry import PASSES
+from convgen.codegen.step import Step, steps
+from convgen.codegen.target import TARGETS
+from tests import random_specs
+from tests.support import WORKLOADS
+
+
+def layer(shape, out, kernel, layout="channels_last", **keys):
+    keys = {"dtype": "bfloat16", "padding": 1, **keys}
+    return Step(Spec(dims=len(shape) - 2, out_channels=out, kernel_size=kernel, layout=layout, **keys), shape)
+
+
+# Between them, the plans of these schedules launch every template.
+COVER = [
+    (
+        "gemm_folded",
+        layer((2, 24, 9, 9), 24, 3, stride=2, padding_mode=("reflect", "zeros"), bias=True, activation="gelu"),
+    ),
+    ("tma", layer((2, 64, 8, 8), 64, 3, residual=True)),
+    ("grouped", layer((2, 32, 20), 32, 3, "channels_first", groups=4, dtype="float16")),
+    ("depthwise", layer((2, 16, 9, 9), 16, 3, groups=16, stride=2)),
+    ("banded", layer((8, 2, 8, 16), 2, (3, 7), groups=2)),
+]
+
+
+def assert_compile(compiler, plans, target):
+    results = list(compiler.compile(plans, target))
+    for plan, result in zip(plans, results, strict=True):
+        assert isinstance(result, list), f"{plan.schedule} {plan.config}: {result}"
+    return results
+
+
+def covering_plans(target):
+    for schedule, step in COVER:
+        for name in PASSES:
+            plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]
+            yield from filter(None, [*plans[-1:], step.epilogue_grad(name, target)])
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_every_template_compiles(compiler, target):
+    plans = list(covering_plans(target))
+    templates = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*.jinja")} - {"package"}
+    claimed = templates if target.tma else templates - {"tma", "tma_weight"}
+    assert {launch.kernel.template for plan in plans for launch in plan.launches} == claimed
+    for plan, binaries in zip(plans, assert_compile(compiler, plans, target), strict=True):
+        main = binaries[plan.launches.index(plan.main)]
+        assert main.suffix == ("hsaco" if target.amd else "cubin") and main.code.startswith(b"\x7fELF")
+        assert main.tensor_cores == (plan.main.work.unit == "tensor")
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize(("dtype", "tf32"), [("float32", True), ("float32", False), ("float64", False)])
+def test_wide_types_compile(compiler, target, dtype, tf32):
+    step = Step(Spec(dims=1, kernel_size=3, out_channels=32, dtype=dtype), (2, 32, 70), tf32)
+    plans = [planner.candidates(step.problem(name), target)[0] for name in ("forward", "grad_weight")]
+    for plan, binaries in zip(plans, assert_compile(compiler, plans, target), strict=True):
+        if dtype == "float32" and not target.amd:
+            assert binaries[plan.launches.index(plan.main)].tensor_cores == tf32
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_activation_compiles(compiler, activation):
+    target = TARGETS["sm_90"]
+    step = layer((1, 8, 9), 8, 1, groups=8, activation=activation, dtype="float64")
+    assert_compile(
+        compiler,
+        [planner.candidates(step.problem("forward"), target)[0], step.epilogue_grad("grad_input", target)],
+        target,
+    )
+
+
+def compile_random_spec(compiler, seed):
+    step, target = random_specs.draw(seed, dims=1 + seed % 6), list(TARGETS.values())[seed // 6 % 4]
+    for name in PASSES:
+        plans = list({plan.schedule: plan for plan in planner.candidates(step.problem(name), target)[::-1]}.values())
+        assert_compile(compiler, plans, target)
+
+
+@pytest.mark.parametrize("seed", range(6, 12))
+def test_a_random_spec_of_each_rank_compiles(compiler, seed):
+    compile_random_spec(compiler, seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(12, 156))
+def test_many_more_random_specs_compile(compiler, seed):
+    compile_random_spec(compiler, seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize(
+    "spec", specfile.load(WORKLOADS, ["dense_*", "thin_*", "depthwise_*"]), ids=lambda spec: spec.name
+)
+def test_every_candidate_of_every_workload_compiles(compiler, spec, target):
+    assert_compile(
+        compiler, [plan for name in PASSES for plan in planner.candidates(steps(spec)[0].problem(name), target)], target
+    )
+
+
+def test_a_new_image_size_reuses_the_binary(compiler):
+    target = TARGETS["sm_90"]
+    for keys in ({"stride": 2, "padding": "same"}, {"groups": 64}):
+        first, second = (
+            layer(shape, 64, 3, **keys).problem("forward") for shape in ((32, 64, 64, 64), (33, 64, 61, 75))
+        )
+        plan = planner.candidates(first, target)[0]
+        same = next(p for p in planner.plans(second, target) if (p.schedule, p.config) == (plan.schedule, plan.config))
+        one, other = assert_compile(compiler, [plan, same], target)
+        assert one[-1].code == other[-1].code

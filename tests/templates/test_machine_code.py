@@ -1,0 +1,34 @@
+"""Guards on the machine code for an H100, for a layer of each kind. They count instructions and time nothing."""
+
+import pytest
+
+from convgen.codegen import specfile
+from convgen.tools.gauge import gauge
+from tests.support import WORKLOADS
+
+
+def figures(name):
+    rows = {row.pass_name: row for row in gauge(specfile.load(WORKLOADS, [name]))}
+    assert all(row.spills == 0 and row.shared <= 232_448 for row in rows.values())
+    assert sum(row.modelled_seconds for row in rows.values()) <= 3 * sum(row.roofline_seconds for row in rows.values())
+    return rows
+
+
+@pytest.mark.parametrize("name", ["dense_resnet50_3x3_c128", "dense_resnet50_3x3_stride2", "dense_video_vae_causal"])
+def test_dense_layers_keep_the_tensor_cores_fed(name):
+    for pass_name, row in figures(name).items():
+        assert row.loop.issue <= (0.6 if pass_name == "grad_weight" else 0.45), pass_name
+        assert row.loop.narrow_loads <= 2 and row.loop.copy in ("tma", "async") and row.stages >= 3, pass_name
+        assert row.ceiling >= 0.75, pass_name
+
+
+@pytest.mark.parametrize("name", ["dense_resnet50_3x3_default_layout", "depthwise_replknet_dw31", "thin_resnet50_stem"])
+def test_awkward_layers_still_reach_the_warpgroup_tensor_cores(name):
+    assert all(row.loop.issue is not None and row.loop.copy != "plain" for row in figures(name).values())
+
+
+def test_a_depthwise_loop_is_mostly_multiply_adds():
+    rows = figures("depthwise_convnext_dw7")
+    assert all(
+        rows[name].loop.multiply_adds >= 0.5 and rows[name].loop.narrow_loads == 0 for name in ("forward", "grad_input")
+    )

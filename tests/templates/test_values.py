@@ -1,0 +1,135 @@
+"""Every schedule and config gives the reference's values, whichever the heuristic would pick, on poisoned memory."""
+
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+
+from convgen import Spec
+from convgen.codegen import planner
+from convgen.codegen.geometry import PASSES, RESULT_OF
+from convgen.codegen.step import Step
+from convgen.runtime import device, trial
+from convgen.runtime.launcher import Launcher
+from convgen.runtime.tensors import allocate
+from convgen.tools import reference, samples
+from tests import random_specs
+from tests.support import DEVICE, assert_close
+
+
+def expected(step, pass_name, operands):
+    """From the reference's result, or its gradient with the plan's other operands."""
+    options, (source, result) = samples.options(step.spec), ("y", "x") if step.spec.transposed else ("x", "y")
+    given = {name: value.double() for name, value in operands.items()}
+    if pass_name == "forward":
+        return reference.evaluate(step.spec.op, given.pop(source), **given, **options)
+    options.pop("activation", None)
+    name = source if pass_name == "grad_input" else "weight"
+    given[name] = torch.zeros(step.geometry.shape_of(name), dtype=torch.float64, device=DEVICE, requires_grad=True)
+    value = reference.evaluate(step.spec.op, given[source], given["weight"], **options)
+    return torch.autograd.grad(value, given[name], given[result])[0]
+
+
+def run(problem, plan, operands):
+    written = {view.buffer: view for view in (problem.result, problem.preactivation, *plan.scratch.values()) if view}
+    poisoned = {name: allocate(view, DEVICE).fill_(torch.nan) for name, view in written.items()}
+    Launcher(plan)(operands | poisoned)
+    return poisoned[RESULT_OF[problem.pass_name]]
+
+
+def plans_by_schedule(problem):
+    found = defaultdict(list)
+    for plan in planner.plans(problem, device.device_for(DEVICE).target):
+        found[plan.schedule, "single_window" in plan.config].append(plan)
+    return found
+
+
+def check_plans(step, choose):
+    for pass_name in PASSES:
+        problem = step.problem(pass_name)
+        operands = trial.random_operands(problem, DEVICE)
+        wanted = expected(step, pass_name, operands)
+        for plan in choose(problem):
+            got = run(problem, plan, operands)
+            if problem.tf32 and DEVICE.type == "cuda":
+                got = got.half()  # TF32 has float16's digits, and so its tolerance
+            assert_close(got, wanted, f"{pass_name} by {plan.schedule} {plan.config} of {step.spec.table()}")
+
+
+def one_of_each_schedule(kind, seed):
+    def choose(problem):
+        for plans in plans_by_schedule(problem).values():
+            quick = sorted(plans, key=lambda plan: plan.main.programs * plan.main.work.trips)
+            yield rng.choice(quick[: len(quick) // 2 + 1])
+
+    rng = random.Random(seed)
+    check_plans(random_specs.draw(seed, kind), choose)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", random_specs.KINDS)
+def test_each_schedule_that_applies_to_a_random_spec(kind, seed):
+    one_of_each_schedule(kind, seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4, 100))
+@pytest.mark.parametrize("kind", random_specs.KINDS)
+def test_each_schedule_on_many_more_specs(kind, seed):
+    one_of_each_schedule(kind, seed)
+
+
+def layer(shape, out, kernel, layout="channels_last", **keys):
+    keys = {"dtype": "float16", "padding": "same", **keys}
+    return Step(Spec(dims=len(shape) - 2, out_channels=out, kernel_size=kernel, layout=layout, **keys), shape)
+
+
+# Ragged in positions, in both channel counts and in depth, and large enough for the largest tile of their schedule.
+RAGGED = {
+    "gemm": layer((1, 136, 137), 136, 2, bias=True, activation="silu"),
+    "gemm, channels first": layer((1, 40, 11, 12), 136, (1, 2), "channels_first", dtype="float32"),
+    "gemm, skipping taps": layer((2, 32, 3, 12, 12), 16, (3, 1, 1)),
+    "tma, boxes along the batch": layer((64, 16, 3, 2), 24, 2),
+    "matmul": layer((3, 24, 6, 10), 40, 1, "channels_first", residual=True),
+    "patches": layer((2, 3, 9, 18), 24, (3, 7), stride=2, padding=(1, 3)),
+    "grouped": layer((2, 32, 7, 5), 16, (2, 3), groups=8),
+    "depthwise": layer((2, 24, 17, 3), 24, (3, 2), groups=24, bias=True),
+    "depthwise, strided": layer((1, 8, 19, 4), 8, (3, 2), groups=8, stride=2),
+    "banded": layer((9, 1, 5, 76), 1, (2, 13), "channels_first"),
+}
+
+
+@pytest.mark.parametrize("name", RAGGED)
+def test_every_candidate_on_a_ragged_shape(name):
+    check_plans(RAGGED[name], lambda problem: planner.candidates(problem, device.device_for(DEVICE).target))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", RAGGED)
+def test_every_config_on_a_ragged_shape(name):
+    check_plans(RAGGED[name], lambda problem: planner.plans(problem, device.device_for(DEVICE).target))
+
+
+@pytest.mark.parametrize(
+    "name", ["gemm, channels first", "tma, boxes along the batch", "patches", "grouped", "depthwise", "banded"]
+)
+@pytest.mark.parametrize("pass_name", ["forward", "grad_weight"])
+def test_nan_stays_in_its_window_unless_the_plan_says_otherwise_and_always_in_its_sample(name, pass_name):
+    step = RAGGED[name]
+    problem = step.problem(pass_name)
+    operands = trial.random_operands(problem, DEVICE)
+    operands["x"][(0, -1, *[-1] * step.spec.dims)] = torch.nan
+    wanted = expected(step, pass_name, operands).isnan()
+    for plan, *_ in plans_by_schedule(problem).values():
+        got = run(problem, plan, operands).isnan()
+        assert (got >= wanted).all() and (plan.multiplies_zeros or torch.equal(got, wanted)), plan.schedule
+        assert pass_name == "grad_weight" or not got[1:].any()
+
+
+def test_a_split_weight_gradient_repeats_bit_for_bit():
+    problem = layer((8, 16, 200), 16, 3, dtype="float32").problem("grad_weight")
+    plan = max(planner.plans(problem, device.device_for(DEVICE).target), key=lambda plan: plan.main.writes[0].span)
+    operands = trial.random_operands(problem, DEVICE)
+    assert plan.main.writes[0].shape[0] > 1 and "atomic_" not in plan.main.kernel.render()
+    assert torch.equal(run(problem, plan, operands), run(problem, plan, operands))
