@@ -55,7 +55,7 @@ def main() -> None:
         (
             name,
             len(ops),
-            f"{statistics.geometric_mean(ops.values()):.2f}",
+            f"{statistics.geometric_mean(ops.values()):.3f}",
             f"{max(ops.values()):.2f}",
             max(ops, key=ops.__getitem__),
         )

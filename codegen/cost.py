@@ -14,6 +14,8 @@ FEED_OVER_BANDWIDTH = 5
 EXPOSED = 0.2
 # Past this issue load, the tensor cores begin to wait for the instructions around them.
 ROOMY_ISSUE, CROWDING = 0.4, 0.8
+# With fewer warps than this on a multiprocessor, nothing runs while they wait at a barrier or finish a tile.
+RESIDENT_WARPS, LONELY = 8, 1.1
 
 
 def launch_seconds(launch: Launch, target: Target, issue: float) -> float:
@@ -30,6 +32,8 @@ def plan_seconds(plan: Plan, target: Target) -> float:
         crowding = 1 + CROWDING * min(max(work.issue - ROOMY_ISSUE, 0), 1 - ROOMY_ISSUE) * (
             work.unit in ("tensor", "tf32")
         )
+        if launch.programs * launch.warps <= target.multiprocessors * RESIDENT_WARPS / 2:
+            crowding *= LONELY
         limits = (arithmetic * crowding, arithmetic * work.issue, work.nbytes / target.bandwidth, feed)
         total += max(limits) + EXPOSED * (sum(limits) - max(limits)) + LAUNCH_SECONDS
         total += DESCRIPTOR_SECONDS * sum(isinstance(value, Boxes) for value in launch.arguments.values())

@@ -1,5 +1,6 @@
 """Wide depthwise windows on tensor cores: the taps along the last axis as a banded matrix."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +20,7 @@ from convgen.codegen.view import View
 
 _LEAST_TAPS = 5  # along the last axis; a narrower band is nearly all zeros
 _MOST_ROWS = 256
+_BAND = Kernel.of("band")
 
 
 def _applies(task: Task) -> bool:
@@ -34,7 +36,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
         if task.pass_name == "grad_weight":
             yield from (weight_kernel("banded_weight", task.window), helpers.REDUCE)
         else:
-            yield window_kernel("banded", task.pass_name, task.window, task.epilogue)
+            yield from (window_kernel("banded", task.pass_name, task.window, task.epilogue), _BAND)
 
 
 def plans(problem: Problem, target: Target) -> Iterator[Plan]:
@@ -89,54 +91,86 @@ def _tile(problem: Problem, target: Target, m: int, n: int, k: int, steps: int) 
 
 def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
     source, result, window = problem.source, problem.result, problem.window
+    if problem.weight.merged(2) is None:
+        return
     kernel = window_kernel("banded", problem.pass_name, window, problem.epilogue)
-    tensors = {**base.result_arguments(problem), **base.weight_arguments(problem)}
-    tensors |= base.strided("x", source, in_units=False)
-    vector, outer_steps = source.vector(-1), window.taps // window.sizes[-1] * (source.shape[1] // problem.groups)
-    for chunk in _chunks(result.shape[-1]):
+    tensors = base.result_arguments(problem) | base.strided("x", source, in_units=False)
+    vector, lines = source.vector(-1), window.taps // window.sizes[-1] * (source.shape[1] // problem.groups)
+    for chunk, m, k in itertools.product(_chunks(result.shape[-1]), (256, 128, 64), (64, 32, 16)):
         lead, cells = _reach(problem, chunk)
-        chunks = cdiv(result.shape[-1], chunk)
-        rows = result.shape[0] * math.prod(result.shape[2:-1]) * chunks
-        for m in (256, 128, 64):
-            for k in (64, 32, 16):
-                steps = outer_steps * cdiv(cells, k)
-                tile = _tile(problem, target, m, chunk, k, steps)
-                if tile is None or m > max(power_of_two(rows), 64) or m * chunk > 8192:
-                    continue
-                if tile.loads(m, vector) + tile.loads(chunk, 1) > 40:
-                    continue
-                programs = cdiv(rows, m) * result.shape[1]
-                instructions = (
-                    60 + tile.loads(m, vector) * (6 + 3 * (vector * source.itemsize < 4)) + tile.loads(chunk, 1) * 4
-                )
-                once = (200 + 25 * tile.loads(m, vector) + m * chunk / 128 * 3) / steps
-                work = Work(
-                    nbytes=base.traffic(problem),
-                    flops=problem.flops,
-                    issued_flops=programs * steps * tile.flops,
-                    unit=problem.matrix_unit,
-                    trips=steps,
-                    issue=tile.issue(problem.matrix_unit, instructions + once),
-                    fed_bytes=programs * steps * m * k * source.itemsize * (1 if source.strides[-1] == 1 else 8),
-                )
-                arguments = {
-                    **base.window_arguments(problem, rows, overhang=4 * _MOST_ROWS),
-                    **tensors,
-                    **tile.arguments,
-                    "row_count": rows,
-                    "chunks": chunks,
-                    "ONE_CHUNK": chunks == 1,
-                    "LEAD": lead,
-                    "K_BLOCKS": cdiv(cells, k),
-                }
-                main = Launch(kernel, programs, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
-                yield Plan("banded", (main,), tile.config)
+        chunks, cells = cdiv(result.shape[-1], chunk), cdiv(cells, vector) * vector
+        rows, steps = result.shape[0] * math.prod(result.shape[2:-1]) * chunks, cdiv(lines * cells, k)
+        tile = _tile(problem, target, m, chunk, k, steps)
+        if tile is None or m > max(power_of_two(rows), 64) or m * chunk > 8192 or tile.loads(m, vector) * 3 + m * chunk / 128 > 140:
+            continue
+        band = _band(problem, chunk, lead, cells, steps * k)
+        programs = cdiv(rows, m) * result.shape[1]
+        instructions = 95 + tile.loads(m, vector) * (6 + 3 * (vector * source.itemsize < 4))
+        once = 200 + 25 * tile.loads(m, vector) + m * chunk / 128 * 3
+        work = Work(
+            nbytes=base.traffic(problem) + band.work.nbytes,
+            flops=problem.flops,
+            issued_flops=programs * steps * tile.flops,
+            unit=problem.matrix_unit,
+            trips=steps,
+            issue=tile.issue(problem.matrix_unit, instructions + once / steps),
+            fed_bytes=programs * steps * k * source.itemsize * (chunk + m * (1 if source.strides[-1] == 1 else 8)),
+        )
+        arguments = {
+            **base.window_arguments(problem, rows, *band.writes, overhang=4 * _MOST_ROWS),
+            **tensors,
+            **tile.arguments,
+            "band_ptr": band.writes[0],
+            "row_count": rows,
+            "chunks": chunks,
+            "steps": steps,
+            "ONE_CHUNK": chunks == 1,
+            "LEAD": lead,
+            "CELLS": cells,
+            "DEPTH": steps * k,
+        }
+        main = Launch(kernel, programs, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
+        yield Plan("banded", (band, main), tile.config)
+
+
+def _band(problem: Problem, chunk: int, lead: int, cells: int, depth: int) -> Launch:
+    """Writes each channel's banded matrix, so that both operands of the product arrive by asynchronous copies."""
+    weight, before = problem.weight.merged(2), problem.pads[-1][0]
+    assert weight is not None
+    channels, summed = problem.result.shape[1], operands.summed_axis(problem)
+    band = View.dense(SCRATCH + "band", (channels, chunk, depth), problem.dtype)
+    arguments: base.Arguments = {
+        "weight_ptr": weight,
+        "band_ptr": band,
+        "GROUPS": problem.groups,
+        "IN": problem.source.shape[1] // problem.groups,
+        "OUT": channels // problem.groups,
+        "TAPS": problem.window.taps,
+        "ROW": problem.window.sizes[-1],
+        "STRIDE_IN": weight.strides[summed],
+        "STRIDE_OUT": weight.strides[1 - summed],
+        "STRIDE_TAP": weight.strides[2],
+        "BACKWARDS": problem.transposed,
+        "FLIP": problem.window.flip,
+        "SHIFT": before + lead if problem.transposed else before - lead,
+        "CELLS": cells,
+        "DEPTH": depth,
+        "CHUNK": chunk,
+        "BLOCK": 1024,
+        "INDEX": base.index_type(weight, band),
+    }
+    return Launch(_BAND, cdiv(band.span, 1024), arguments, (band,), Work(band.nbytes))
 
 
 def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
     x, y, window = problem.x, problem.y, problem.window
     kernel, pairs = weight_kernel("banded_weight", window), math.prod(problem.weight.shape[:2])
-    tensors = {**base.strided("x", x, in_units=False), **base.strided("y", y, in_units=False), "IN": problem.in_per_group, "OUT": problem.out_per_group}
+    tensors = {
+        **base.strided("x", x, in_units=False),
+        **base.strided("y", y, in_units=False),
+        "IN": problem.in_per_group,
+        "OUT": problem.out_per_group,
+    }
     outer_taps, tap_block = window.taps // window.sizes[-1], power_of_two(window.sizes[-1])
     # Both tiles are transposed, which costs wider types a load per element.
     vectors = [view.vector(-1) if view.itemsize == 2 else 1 for view in (x, y)]

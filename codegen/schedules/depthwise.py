@@ -125,7 +125,7 @@ def _vector(problem: Problem, *views: View) -> int:
 
 def _load_instructions(view: View, lanes: int, vector: int) -> float:
     """To load and widen one cell for each of a thread's lanes, under a mask."""
-    return lanes / min(vector, lanes) * 5 + lanes * (view.itemsize == 2) * 1.25
+    return lanes / min(vector, lanes) * 5 + lanes * (view.itemsize == 2)
 
 
 def _window_plans(staged: operands.Staged, run: Run) -> Iterator[Plan]:
@@ -147,7 +147,7 @@ def _window_plans(staged: operands.Staged, run: Run) -> Iterator[Plan]:
         runs, cells = _run_count(problem, run, length), run.cells(length)
         lane_count = positions * runs * channels
         for lanes in (8, 4, 2, 1):
-            if lanes > max(vector, 2) or lanes * _width(problem) * (length + run.taps + cells / 3) > _REGISTERS:
+            if lanes > max(vector, 2) or _registers(problem, lanes, length + run.taps, cells) > _REGISTERS:
                 continue
             block = lanes * _THREADS
             multiply_adds = lanes * length * run.taps / run.phases
@@ -196,9 +196,10 @@ def _slab(channels: int, other_axes: int) -> int:
     return max(fitting, default=channels)
 
 
-def _width(problem: Problem) -> int:
-    """Registers per value."""
-    return 2 if problem.dtype == "float64" else 1
+def _registers(problem: Problem, lanes: int, held: int, cells: int) -> float:
+    """Per thread. The assembler starts loads early, so cells wait in registers, two to each if they have 16 bits."""
+    itemsize = problem.x.itemsize
+    return lanes * (held * max(itemsize // 4, 1) + cells * (1 / 3 if itemsize == 2 else itemsize / 4))
 
 
 def _weight_plans(problem: Problem, target: Target, run: Run) -> Iterator[Plan]:
@@ -217,7 +218,7 @@ def _weight_plans(problem: Problem, target: Target, run: Run) -> Iterator[Plan]:
         for lanes in (8, 4, 2, 1):
             if (
                 lanes > vector
-                or lanes * _width(problem) * (held + length + cells / 3) > _REGISTERS - 20
+                or _registers(problem, lanes, held + length, cells * min(columns, 2)) > _REGISTERS
                 or length * held > 700
             ):
                 continue

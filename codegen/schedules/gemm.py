@@ -91,7 +91,7 @@ def halvings(problem: Problem, tile: Tile) -> int:
     columns = result.shape[1] // problem.groups
     vectorised = min(result.vector(1, columns), residual.vector(1, columns)) * result.itemsize == VECTOR_BYTES
     plain = problem.epilogue.activation is None and problem.residual is None
-    at_once = 128 if vectorised and plain else 32 if vectorised else 16
+    at_once = 128 if vectorised and plain and result.itemsize == 2 else 32 if vectorised else 16
     per_thread = tile.m * tile.n // (32 * tile.warps)
     return min(max(per_thread // at_once, 1), tile.n // 8).bit_length() - 1
 

@@ -161,9 +161,11 @@ def epilogue_grad(grad: View, saved: View | None, activation: Activation | None,
     block_c = min(power_of_two(channels), 64 if flat[-1].channels_last else 4)
     block_rows = min(TILE // 2 // block_c, 512)
     blocks, channel_blocks = cdiv(batch * positions, block_rows), cdiv(channels, block_c)
-    steps = cdiv(blocks, cdiv(8 * target.multiprocessors, channel_blocks))
+    # A few steps take less time than a second launch to add up their sums.
+    steps = blocks if bias and blocks <= 8 else cdiv(blocks, cdiv(8 * target.multiprocessors, channel_blocks))
     splits = cdiv(blocks, steps)
-    sums = partial_sums(splits, (channels,), grad.dtype) if bias else None
+    total = View.dense("grad_bias", (channels, 1, 1), grad.dtype)
+    sums = None if not bias else total if splits == 1 else partial_sums(splits, (channels,), grad.dtype)
     arguments: Arguments = {
         **strided("grad", flat[0]),
         **(strided("saved", flat[1]) if saved else {}),
@@ -181,8 +183,8 @@ def epilogue_grad(grad: View, saved: View | None, activation: Activation | None,
     work = Work(sum(view.nbytes for view in (grad, saved, result, sums) if view))
     writes = tuple(view for view in (result, sums) if view)
     launches.append(Launch(epilogue_grad_kernel(activation), splits * channel_blocks, arguments, writes, work))
-    if sums:
-        launches.append(reduce(sums, View.dense("grad_bias", (channels, 1, 1), grad.dtype)))
+    if sums and sums != total:
+        launches.append(reduce(sums, total))
     return Plan("epilogue_grad", tuple(launches))
 
 

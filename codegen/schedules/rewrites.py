@@ -81,10 +81,15 @@ def patches(inner: Schedule) -> Schedule:
         if found is None or problem.x.shape[-1] % stride or problem.weight.merged(2) is None:
             return
         task, embedding = found
-        x, before = problem.x, list[Launch]()
-        if not problem.transposed and _last_axis_as_channels(x, stride) is None:
+        x, before, after = problem.x, list[Launch](), list[Launch]()
+        if _last_axis_as_channels(x, stride) is None:
             x, launch = helpers.repack(x, SCRATCH + "cells")
-            before.append(launch)
+            if not problem.transposed:
+                before.append(launch)
+            elif not problem.keep_preactivation and (flat := x.merged(2)):
+                after.append(helpers.repack(flat.swapped(1, 2), problem.x.buffer)[1])
+            else:
+                return
         weight = _embedded_weight(problem, embedding, before)
         wide_x, wide_weight = (_last_axis_as_channels(view, stride) for view in (x, weight))
         residual = problem.residual
@@ -93,13 +98,13 @@ def patches(inner: Schedule) -> Schedule:
         if wide_x is None or wide_weight is None or (problem.residual and not residual):
             return
         axis = task.window.axes[-1]
-        after = problem.y.shape[-1] + axis.size - 1 - wide_x.shape[-1] - (axis.before or 0)
-        if axis.after is not None and after != axis.after:
+        spare = problem.y.shape[-1] + axis.size - 1 - wide_x.shape[-1] - (axis.before or 0)
+        if axis.after is not None and spare != axis.after:
             return
-        pads = (*problem.pads[:-1], (axis.before or 0, after))
+        pads = (*problem.pads[:-1], (axis.before or 0, spare))
         wider = replace(problem, window=task.window, pads=pads, x=wide_x, weight=wide_weight, residual=residual)
         for plan in inner.plans(wider, target):
-            yield _named("patches", _embedded(plan, problem, embedding), before)
+            yield _named("patches", _embedded(plan, problem, embedding), before, after)
 
     return Schedule(plans, kernels)
 
@@ -158,8 +163,8 @@ def single_window(inner: Schedule) -> Schedule:
     return Schedule(plans, kernels)
 
 
-def _named(name: str, plan: Plan, before: Sequence[Launch] = ()) -> Plan:
-    return replace(plan, schedule=name + "_tma" * (plan.schedule == "tma"), launches=(*before, *plan.launches))
+def _named(name: str, plan: Plan, before: Sequence[Launch] = (), after: Sequence[Launch] = ()) -> Plan:
+    return replace(plan, schedule=name + "_tma" * (plan.schedule == "tma"), launches=(*before, *plan.launches, *after))
 
 
 def _all_or_none(views: Iterable[View | None]) -> list[View]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from convgen.codegen.cost import RESIDENT_WARPS
 from convgen.codegen.plan import Config
 from convgen.codegen.problem import Problem
 from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
@@ -25,8 +26,7 @@ _ON_TENSOR_CORES = (
     *((64, 128, 4), (64, 64, 4), (256, 32, 4), (128, 32, 4), (64, 32, 4), (256, 16, 4), (128, 16, 4), (64, 16, 4)),
 )
 _OFF_TENSOR_CORES = ((128, 64, 8), (64, 64, 4), (128, 32, 4), (64, 32, 4), (128, 16, 4), (64, 16, 4), (32, 32, 4))
-_RESIDENT_WARPS = 8  # fewer cannot hide the epilogue and the barriers
-_REGISTERS = 190  # of a thread's 255, for sums and addresses
+_REGISTERS = 180  # of a thread's 255, for sums and addresses
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def tiles(problem: Problem, target: Target, m: int, n: int, k: int, vectors: tup
         # A step is a cache line deep. Small tiles go twice as deep, to spread the loop's fixed instructions.
         line = (256 if rows + columns <= 160 and vectors else 128) // itemsize
         depth = max(min(line if tensor_cores else 16, power_of_two(k)), 16)
-        room = (target.shared_bytes - 4096) // (1 if target.amd else _RESIDENT_WARPS // warps)
+        room = (target.shared_bytes - 4096) // (1 if target.amd else RESIDENT_WARPS // warps)
         least, most = (2, 2) if target.amd else (3, 4 if tensor_cores else 3)
         while depth >= 16:
             tile = Tile(rows, columns, depth, warps, min(room // ((rows + columns) * depth * itemsize), most))

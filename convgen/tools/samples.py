@@ -68,7 +68,7 @@ def within(step: Step, elements: int) -> Step:
 def arguments(step: Step, place: torch.device, seed: int = 0) -> Tensors:
     """x, weight and any declared bias and residual, by the names of the op's arguments."""
     operands = random_operands(step.problem("forward"), place, seed)
-    return {"x" if name == "y" else name: tensor for name, tensor in operands.items()}
+    return {"x": operands.pop("y" if step.spec.transposed else "x"), **operands}
 
 
 def result_grad(step: Step, total: torch.Tensor) -> torch.Tensor:

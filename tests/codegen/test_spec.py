@@ -99,7 +99,7 @@ def test_depthwise_takes_its_channels_from_the_input():
     ],
 )
 def test_what_can_be_known_is_refused_at_once(keys, said):
-    with pytest.raises(SpecError, match='^op "stem": ') as caught:
+    with pytest.raises(SpecError, match=r'^op "stem": ') as caught:
         Spec(**{"dims": 2, "kernel_size": 3, "name": "stem", **keys})
     assert said in str(caught.value)
 

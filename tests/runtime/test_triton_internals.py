@@ -17,14 +17,16 @@ from convgen.runtime import triton_internals as internals
 from convgen.runtime.launcher import Launcher
 from convgen.runtime.tensors import allocate
 
-problem = Step(Spec(dims=1, kernel_size=1, out_channels=16, dtype="float16", layout="channels_last"), (1, 16, 700)).problem("forward")
+spec = Spec(dims=1, kernel_size=1, out_channels=16, dtype="float16", layout="channels_last")
+problem = Step(spec, (1, 16, 700)).problem("forward")
 plan = planner.candidates(problem, TARGETS["sm_80"])[0]
 launcher, grids, seen = Launcher(plan), [], {}
 for name in ("sm_80", "sm_90"):
     internals.use_stand_in_driver(TARGETS[name], grids.append)
     (compiled,) = launcher({view.buffer: allocate(view, torch.device("meta")) for view in problem.views})
     binary = internals.binary(compiled)
-    seen[name] = [name in internals.cuobjdump("-sass", binary.code), binary.registers > 0, binary.shared > 0, internals.shared_memory_limit(0)]
+    listing = internals.cuobjdump("-sass", binary.code)
+    seen[name] = [name in listing, binary.registers > 0, binary.shared > 0, internals.shared_memory_limit(0)]
 print(json.dumps([internals.interpreting(), grids == [(plan.main.programs, 1, 1)] * 2, seen]))
 """
 
@@ -37,7 +39,7 @@ def test_the_stand_in_driver_sees_the_plans_grid_and_compiles_each_target_apart(
 
 
 def test_interpreting_tells_which_mode_this_process_is_in():
-    assert triton_internals.interpreting() == (DEVICE == torch.device("cpu"))
+    assert triton_internals.interpreting() == (torch.device("cpu") == DEVICE)
 
 
 def test_the_interpreters_options_are_changed_for_one_turn_only():

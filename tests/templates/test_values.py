@@ -10,7 +10,7 @@ from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.geometry import PASSES, RESULT_OF
 from convgen.codegen.step import Step
-from convgen.runtime import device, trial
+from convgen.runtime import device, launcher, trial
 from convgen.runtime.launcher import Launcher
 from convgen.runtime.tensors import allocate
 from convgen.tools import reference, samples
@@ -133,3 +133,14 @@ def test_a_split_weight_gradient_repeats_bit_for_bit():
     operands = trial.random_operands(problem, DEVICE)
     assert plan.main.writes[0].shape[0] > 1 and "atomic_" not in plan.main.kernel.render()
     assert torch.equal(run(problem, plan, operands), run(problem, plan, operands))
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+def test_the_depthwise_kernels_widen_bfloat16_by_its_bits(monkeypatch, pass_name):
+    # Elsewhere the interpreter gets float32 copies, which would leave that branch unrun.
+    monkeypatch.setattr(launcher, "_Interpreted", launcher._Bound)
+    step = layer((2, 8, 9, 3), 8, 3, groups=8, dtype="bfloat16")
+    problem = step.problem(pass_name)
+    operands = trial.random_operands(problem, DEVICE)
+    plan = plans_by_schedule(problem)["depthwise", False][0]
+    assert_close(run(problem, plan, operands), expected(step, pass_name, operands))
