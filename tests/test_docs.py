@@ -1,0 +1,32 @@
+import re
+
+import pytest
+
+from convgen.codegen import specfile
+from tests.support import ROOT, write_spec
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_examples_run_as_a_new_user_would_run_them(page, monkeypatch):
+    monkeypatch.delenv("CONVGEN_BACKEND")
+    code = "\n".join(blocks(page, "python"))
+    assert "assert " in code
+    exec(code, {})
+
+
+def test_the_spec_in_the_manual_is_valid(tmp_path):
+    (spec,) = specfile.load(write_spec(tmp_path, blocks(ROOT / "docs" / "specs.md", "toml")[0]))
+    assert spec.output_shape(spec.shapes[0]) == (2, 8, 62, 991)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.M)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
