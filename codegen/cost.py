@@ -47,7 +47,7 @@ def roofline_seconds(problem: Problem, plan: Plan, target: Target) -> float:
 
 def own_bytes(problem: Problem) -> int:
     """What any implementation of the pass has to read and write."""
-    return sum(view.nbytes for view in problem.views if view != problem.preactivation)
+    return sum(view.nbytes for view in problem.views if view != problem.extra)
 
 
 def balance(programs: int, target: Target) -> float:

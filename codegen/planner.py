@@ -8,7 +8,7 @@ from functools import lru_cache
 from convgen.codegen import cost
 from convgen.codegen.errors import SpecError
 from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Plan
+from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Launch, Plan
 from convgen.codegen.problem import Problem, Task
 from convgen.codegen.schedules import ALL, helpers
 from convgen.codegen.target import Target
@@ -56,7 +56,12 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
     if problem.transposed and problem.window.has_modes:
         yield from _folded_plans(problem, target)
         return
+    bias_sum: tuple[Launch, ...] = ()
+    if problem.pass_name == "grad_weight" and problem.extra:
+        bias_sum = helpers.epilogue_grad(problem.y, None, None, problem.extra, target).launches
     for plan in ALL.plans(problem, target):
+        if bias_sum and not any(view.buffer == "extra" for launch in plan.launches for view in launch.writes):
+            plan = replace(plan, launches=(*bias_sum, *plan.launches))
         if all(launch.programs <= MAX_PROGRAMS for launch in plan.launches):
             yield plan
 

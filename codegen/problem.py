@@ -38,7 +38,9 @@ class Problem:
     epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
     bias: View | None = None
     residual: View | None = None
-    keep_preactivation: bool = False  # for a backward pass that cannot do with the result
+    # A second result: the value before an activation whose derivative needs it, or with the weight's gradient the
+    # bias's, which comes from the same reading of y.
+    with_extra: bool = False
 
     @classmethod
     def dense(cls, geometry: Geometry, pass_name: str, dtype: str, channels_last: bool, tf32: bool) -> "Problem":
@@ -69,12 +71,14 @@ class Problem:
         return view
 
     @property
-    def preactivation(self) -> View | None:
-        return self.result.renamed("preactivation") if self.keep_preactivation else None
+    def extra(self) -> View | None:
+        if self.with_extra and self.pass_name == "grad_weight":
+            return View.dense("extra", self.y.shape[1:2], self.dtype)
+        return self.result.renamed("extra") if self.with_extra else None
 
     @property
     def views(self) -> tuple[View, ...]:
-        optional = (self.bias, self.residual, self.preactivation)
+        optional = (self.bias, self.residual, self.extra)
         return (self.x, self.weight, self.y, *(view for view in optional if view))
 
     @property
@@ -113,7 +117,7 @@ class Problem:
             epilogue=epilogue,
             bias=View.dense("bias", self.result.shape[1:2], self.dtype) if epilogue.bias else None,
             residual=self.result.renamed("residual") if epilogue.residual else None,
-            keep_preactivation=training and epilogue.activation is not None and epilogue.activation.needs_input,
+            with_extra=training and epilogue.activation is not None and epilogue.activation.needs_input,
         )
 
 

@@ -43,16 +43,20 @@ class Step:
         last = is_channels_last(self.shape, dense_strides(self.shape, self.channels_last))
         x, y = (View.dense(name, sizes.shape_of(name), self.dtype, last) for name in ("x", "y"))
         problem = replace(problem, x=x, y=y)
+        if pass_name == "grad_weight":
+            return replace(problem, with_extra=self.spec.epilogue.sums_bias_with_weight(self.spec.transposed))
         return problem.with_epilogue(self.spec.epilogue, training) if pass_name == "forward" else problem
 
     def epilogue_grad(self, pass_name: str, target: Target) -> Plan | None:
         """The helper that starts the backward pass, if it counts towards `pass_name`: the first pass that needs it."""
         spec = self.spec
-        if not (spec.activation or spec.bias) or pass_name != ("grad_input" if spec.activation else "grad_weight"):
+        needed = spec.activation or (spec.bias and not spec.epilogue.sums_bias_with_weight(spec.transposed))
+        if not needed or pass_name != ("grad_input" if spec.activation else "grad_weight"):
             return None
         result = self.problem("forward").result
         saved = result.renamed("saved") if spec.activation else None
-        return helpers.epilogue_grad(result.renamed("grad"), saved, spec.activation, spec.bias, target)
+        bias = View.dense("grad_bias", result.shape[1:2], self.dtype) if spec.bias else None
+        return helpers.epilogue_grad(result.renamed("grad"), saved, spec.activation, bias, target)
 
 
 def steps(spec: Spec, tf32: bool = True) -> list[Step]:

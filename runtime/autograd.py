@@ -36,7 +36,8 @@ class _Pass(torch.autograd.Function):
         job, pass_name, epilogue, keep = ctx.how = how
         names = (*_OPERANDS[pass_name], "bias", "residual")
         tensors = {name: tensor for name, tensor in zip(names, inputs, strict=True) if tensor is not None}
-        result, total = dispatch.run_pass(job, pass_name, tensors, epilogue, keep)
+        result, *extra = dispatch.run_pass(job, pass_name, tensors, epilogue, keep)
+        total = extra[0] if keep else None
         # Each operand is needed only for the other's gradient.
         _, first_needs, second_needs, _, _ = ctx.needs_input_grad
         saved = total if keep else result if epilogue.activation else None
@@ -49,24 +50,28 @@ class _Pass(torch.autograd.Function):
         job, pass_name, epilogue, _ = ctx.how
         first, second, saved = ctx.saved_tensors
         _, first_needs, second_needs, bias_needs, residual_needs = ctx.needs_input_grad
-        bias_grad = None
-        # The helper kernel has no derivative, so a backward pass that is itself recorded uses PyTorch's arithmetic.
+        # The fused kernels have no derivative, so a backward pass that is itself recorded uses PyTorch's arithmetic.
         fused = job.backend != "torch" and not torch.is_grad_enabled() and total_grad is None
-        if grad is not None and fused and grad.numel() and (saved is not None or bias_needs):
+        together = fused and bias_needs and second_needs and epilogue.sums_bias_with_weight(job.call.spec.transposed)
+        bias_needs &= not together
+        if fused and grad is not None and grad.numel() and (saved is not None or bias_needs):
             grad, bias_grad = dispatch.run_epilogue_grad(job, grad, saved, bias_needs)
         else:
             if grad is not None and saved is not None:
                 grad = _through_activation(epilogue.activation, saved, grad)
             if total_grad is not None:
                 grad = total_grad if grad is None else grad + total_grad
-            if grad is not None and bias_needs:
-                bias_grad = grad.sum([0, *range(2, grad.ndim)])
+            bias_grad = grad.sum([0, *range(2, grad.ndim)]) if grad is not None and bias_needs else None
         if grad is None:
             return (None,) * 5
 
         (first_name, second_name), known = _OPERANDS[pass_name], {RESULT_OF[pass_name]: grad}
         first_grad = apply(job, PASS_FOR[first_name], {**known, second_name: second}) if first_needs else None
-        second_grad = apply(job, PASS_FOR[second_name], {**known, first_name: first}) if second_needs else None
+        second_grad = None
+        if together:
+            second_grad, bias_grad = dispatch.run_pass(job, "grad_weight", {"x": first, **known}, _PLAIN, True)
+        elif second_needs:
+            second_grad = apply(job, PASS_FOR[second_name], {**known, first_name: first})
         return None, first_grad, second_grad, bias_grad, grad if residual_needs else None
 
 

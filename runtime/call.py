@@ -62,12 +62,15 @@ class Call:
     def is_channels_last(self, tensor: str) -> bool:
         return self.weight_channels_last if tensor == "weight" else self.channels_last
 
-    def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
-        """One pass on PyTorch's operators: its result, and that before the activation."""
+    def on_torch(
+        self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool = False
+    ) -> tuple[Tensor, ...]:
+        """One pass on PyTorch's operators: its result and, if asked, `Problem.extra`."""
         passes = self.torch_passes
         if pass_name == "grad_weight":
             weight = in_layout(passes.grad_weight(tensors["x"], tensors["y"]), self.weight_channels_last)
-            return weight, weight
+            y = tensors["y"]
+            return (weight, y.sum([0, *range(2, y.ndim)])) if with_extra else (weight,)
         if pass_name == "forward":
             total = passes.forward(tensors["x"], tensors["weight"], tensors.get("bias"))
         else:
@@ -75,7 +78,8 @@ class Call:
         if epilogue.residual:
             total = total + tensors["residual"]
         total = in_layout(total, self.channels_last)
-        return torch_backend.activate(epilogue.activation, total) if epilogue.activation else total, total
+        result = torch_backend.activate(epilogue.activation, total) if epilogue.activation else total
+        return (result, total) if with_extra else (result,)
 
     def _channels_second(self, numbers: tuple[int, ...]) -> tuple[int, ...]:
         if self.channel_axis == 1 or len(numbers) < 2:

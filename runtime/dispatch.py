@@ -11,6 +11,7 @@ from convgen.codegen.errors import blame
 from convgen.codegen.geometry import RESULT_OF
 from convgen.codegen.problem import Problem
 from convgen.codegen.schedules import helpers
+from convgen.codegen.view import View
 from convgen.runtime import device, settings, tracing, tuner
 from convgen.runtime.call import Call
 from convgen.runtime.tensors import DTYPE_NAMES, Tensors, empty, is_aligned, view_of
@@ -32,32 +33,26 @@ def tf32_allowed() -> bool:
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
-def run_pass(
-    job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The pass's result and, with `keep`, that before the activation."""
-    call, name = job.call, RESULT_OF[pass_name]
-    like, shape = next(iter(tensors.values())), call.geometry.shape_of(name)
-    choice, total = tuner.Choice(None, "heuristic"), None
+def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> list[Tensor]:
+    """The pass's result and, if asked, `Problem.extra`."""
+    call, choice = job.call, tuner.Choice(None, "heuristic")
     if call.geometry.x[0] == 0:
-        result = empty(shape, call.is_channels_last(name), like).zero_()
-        total = result.clone() if keep else None
+        results = [tensor.zero_() for tensor in _results(call, pass_name, tensors, with_extra).values()]
     else:
         if job.backend != "torch":
             tensors = {name: tensor.resolve_neg() for name, tensor in tensors.items()}
-            choice = _choice(job, pass_name, tensors, epilogue, keep)
+            choice = _choice(job, pass_name, tensors, epilogue, with_extra)
         if choice.launcher is None:
-            result, total = call.on_torch(pass_name, tensors, epilogue)
-            result = result.detach()  # a view could not be changed in place later
+            # Detached, because a view that a Function returns could not be changed in place later.
+            results = [tensor.detach() for tensor in call.on_torch(pass_name, tensors, epilogue, with_extra)]
         else:
-            result = tensors[name] = empty(shape, call.is_channels_last(name), like)
-            if keep:
-                total = tensors["preactivation"] = empty(shape, call.channels_last, like)
+            written = _results(call, pass_name, tensors, with_extra)
             with device.device_for(call.place).guard():
-                choice.launcher(tensors)
+                choice.launcher(tensors | written)
+            results = list(written.values())
     if tracing.active:
         tracing.record(_record(job, pass_name, choice))
-    return result, total if keep else None
+    return results
 
 
 def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) -> tuple[Tensor, Tensor | None]:
@@ -69,7 +64,8 @@ def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) 
         from convgen.runtime.launcher import Launcher
 
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
-        plan = helpers.epilogue_grad(views["grad"], views.get("saved"), call.spec.activation, bias, place.target)
+        total = View.dense("grad_bias", grad.shape[1:2], views["grad"].dtype) if bias else None
+        plan = helpers.epilogue_grad(views["grad"], views.get("saved"), call.spec.activation, total, place.target)
         call.choices[key] = Launcher(plan, call.package)
     if saved is not None:
         tensors["grad_sum"] = saved.new_empty_strided(saved.shape, saved.stride())
@@ -80,24 +76,33 @@ def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) 
     return tensors.get("grad_sum", grad), tensors.get("grad_bias")
 
 
-def _choice(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool) -> tuner.Choice:
+def _results(call: Call, pass_name: str, operands: Tensors, with_extra: bool) -> Tensors:
+    name, like = RESULT_OF[pass_name], next(iter(operands.values()))
+    results = {name: empty(call.geometry.shape_of(name), call.is_channels_last(name), like)}
+    if with_extra:
+        shape = call.geometry.y[1:2] if pass_name == "grad_weight" else call.geometry.shape_of(name)
+        results["extra"] = empty(shape, call.channels_last and len(shape) > 1, like)
+    return results
+
+
+def _choice(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuner.Choice:
     call = job.call
     layouts = [(name, tensor.stride(), is_aligned(tensor)) for name, tensor in tensors.items()]
-    key = (job.backend, job.tf32, pass_name, epilogue, keep, settings.tuning_state(), *layouts)
+    key = (job.backend, job.tf32, pass_name, epilogue, with_extra, settings.tuning_state(), *layouts)
     choice: tuner.Choice | None = call.choices.get(key)
     if choice is None:
         with blame(call.spec.subject):
-            choice = tuner.choose(call, _problem(job, pass_name, tensors, epilogue, keep), job.backend == "auto")
+            choice = tuner.choose(call, _problem(job, pass_name, tensors, epilogue, with_extra), job.backend == "auto")
         if not choice.provisional:
             call.choices[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
     return choice
 
 
-def _problem(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, keep: bool) -> Problem:
+def _problem(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> Problem:
     call, name = job.call, RESULT_OF[pass_name]
     views: dict[str, Any] = {name: view_of(name, tensor) for name, tensor in tensors.items()}
     dense = Problem.dense(call.geometry, pass_name, DTYPE_NAMES[call.dtype], call.is_channels_last(name), job.tf32)
-    return replace(dense, **views, epilogue=epilogue, keep_preactivation=keep)
+    return replace(dense, **views, epilogue=epilogue, with_extra=with_extra)
 
 
 def _record(job: Job, pass_name: str, choice: tuner.Choice) -> tracing.Record:

@@ -51,7 +51,8 @@ class _Bound:
             values[index] = TensorDescriptor(
                 tensors[view.buffer], list(view.shape), list(view.strides), list(boxes.box)
             )
-        return self._run(*values, num_warps=self.launch.warps, num_stages=self.launch.stages)
+        # Triton has announced that it will stop fusing multiplies with adds unless asked.
+        return self._run(*values, num_warps=self.launch.warps, num_stages=self.launch.stages, enable_fp_fusion=True)
 
 
 class _Interpreted(_Bound):

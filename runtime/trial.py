@@ -41,7 +41,7 @@ def random_operands(problem: Problem, place: torch.device, seed: int = 0) -> Ten
         memory_of(tensor, view).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
         return tensor
 
-    results = (RESULT_OF[problem.pass_name], "preactivation")
+    results = (RESULT_OF[problem.pass_name], "extra")
     return {view.buffer: draw(view) for view in problem.views if view.buffer not in results}
 
 
@@ -49,13 +49,13 @@ class Trial:
     def __init__(self, call: Call, problem: Problem, float64: bool = False) -> None:
         self.call, self.problem = call, problem
         self.operands = random_operands(problem, call.place)
-        written = [view for view in (problem.result, problem.preactivation) if view]
+        written = [view for view in (problem.result, problem.extra) if view]
         self.results = {view.buffer: allocate(view, call.place) for view in written}
         self.tensors = self.operands | self.results
         # One step wider, so that the reference's own rounding does not count against a kernel.
         wide = torch.float32 if problem.x.itemsize == 2 and not float64 else torch.float64
         operands = {name: tensor.to(wide) for name, tensor in self.operands.items()}
-        self._expected = call.on_torch(problem.pass_name, operands, problem.epilogue)
+        self._expected = call.on_torch(problem.pass_name, operands, problem.epilogue, problem.with_extra)
 
     def error(self, run: Callable[[Tensors], object]) -> float:
         """As a multiple of the tolerance, on poisoned results."""

@@ -75,7 +75,7 @@ def tune(call: Call, problem: Problem, torch_races: bool) -> cache.Entry:
         results = [_result(bench, plan, place) for plan in plans]
         torch_seconds = None
         if torch_races:
-            on_torch = partial(call.on_torch, problem.pass_name, bench.operands, problem.epilogue)
+            on_torch = partial(call.on_torch, problem.pass_name, bench.operands, problem.epilogue, problem.with_extra)
             on_torch()
             torch_seconds = float(place.seconds(on_torch))
     best = _fastest(results)

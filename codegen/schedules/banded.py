@@ -56,7 +56,7 @@ def _channels_first(problem: Problem) -> tuple[Problem, list[Launch], list[Launc
         if not view.channels_last:
             continue
         flat, planar = view.merged(2), View.dense(f"{SCRATCH}planar_{name}", view.shape, view.dtype)
-        if flat is None or problem.keep_preactivation:
+        if flat is None or (problem.with_extra and view == problem.result):
             return None
         if view == problem.result:
             after.append(helpers.repack(planar, view.buffer)[1])
@@ -101,7 +101,12 @@ def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
         chunks, cells = cdiv(result.shape[-1], chunk), cdiv(cells, vector) * vector
         rows, steps = result.shape[0] * math.prod(result.shape[2:-1]) * chunks, cdiv(lines * cells, k)
         tile = _tile(problem, target, m, chunk, k, steps)
-        if tile is None or m > max(power_of_two(rows), 64) or m * chunk > 8192 or tile.loads(m, vector) * 3 + m * chunk / 128 > 140:
+        if (
+            tile is None
+            or m > max(power_of_two(rows), 64)
+            or m * chunk > 8192
+            or tile.loads(m, vector) * 3 + m * chunk / 128 > 140
+        ):
             continue
         band = _band(problem, chunk, lead, cells, steps * k)
         programs = cdiv(rows, m) * result.shape[1]
@@ -190,6 +195,8 @@ def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
                 if tile is None or (loads := tile.loads(m, vectors[0]) + tile.loads(chunk, vectors[1])) > 40:
                     continue
                 for split in splits(problem, target, blocks, steps, waves=(2, 4)):
+                    bias_sums, bias_finish = helpers.bias_sums(split.count, problem.extra)
+                    writes = (split.sums, bias_sums) if bias_sums else (split.sums,)
                     arguments = {
                         **base.window_arguments(problem, split.sums, 2 * steps, overhang=k * chunk + _MOST_ROWS),
                         **tensors,
@@ -197,6 +204,7 @@ def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
                         **box_arguments(sizes, shape),
                         "BOX_W": shape[-1] * chunk,
                         "sums_ptr": split.sums,
+                        "bias_sums_ptr": bias_sums,
                         "boxes_per_split": split.steps,
                         "LEAD": lead,
                         "DEPTH": depth,
@@ -212,9 +220,9 @@ def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
                         fed_bytes=blocks * steps * k * (m + chunk) * x.itemsize,
                     )
                     main = Launch(
-                        kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main"
+                        kernel, blocks * split.count, arguments, writes, work, tile.warps, tile.stages, "main"
                     )
-                    yield Plan("banded", (main, *split.finish), {**tile.config, "waves": split.waves})
+                    yield Plan("banded", (main, *split.finish, *bias_finish), {**tile.config, "waves": split.waves})
 
 
 SCHEDULE = Schedule(plans, kernels)

@@ -104,7 +104,7 @@ def result_arguments(problem: Problem) -> Arguments:
         **per_axis("phases_{}", phases(problem)),
         "bias_ptr": problem.bias,
         "BIAS_STRIDE": problem.bias.strides[0] if problem.bias else None,
-        "preactivation_ptr": problem.preactivation,
+        "preactivation_ptr": problem.extra,
         "Y_CHANNELS_FIRST": not result.channels_last,
         "IN": problem.source.shape[1] // problem.groups,
         "OUT": result.shape[1] // problem.groups,
@@ -123,7 +123,7 @@ def weight_arguments(problem: Problem) -> Arguments:
 
 
 def written(problem: Problem) -> tuple[View, ...]:
-    return (problem.result, problem.preactivation) if problem.preactivation else (problem.result,)
+    return (problem.result, problem.extra) if problem.extra else (problem.result,)
 
 
 def traffic(problem: Problem) -> int:

@@ -219,7 +219,7 @@ def _weight_plans(problem: Problem, target: Target, run: Run) -> Iterator[Plan]:
             if (
                 lanes > vector
                 or _registers(problem, lanes, held + length, cells * min(columns, 2)) > _REGISTERS
-                or length * held > 700
+                or length * held > 512
             ):
                 continue
             block_c = 1 if channels_first else _pair_block(pairs, lanes)
@@ -229,12 +229,15 @@ def _weight_plans(problem: Problem, target: Target, run: Run) -> Iterator[Plan]:
             loads = (cells * columns + length) * _load_instructions(x, lanes, vector) + 25 * len(window.axes)
             loads -= 2 * cells * (columns - 1)  # neighbouring taps share an address
             for split in splits(problem, target, blocks, steps, waves=(3, 6, 12)):
+                bias_sums, bias_finish = helpers.bias_sums(split.count, problem.extra)
+                writes = (split.sums, bias_sums) if bias_sums else (split.sums,)
                 arguments = {
                     **base.window_arguments(
                         problem, split.sums, split.count * split.steps * block_p, overhang=2 * length
                     ),
                     **tensors,
                     "sums_ptr": split.sums,
+                    "bias_sums_ptr": bias_sums,
                     "runs": runs,
                     "steps": split.steps,
                     "CHANNELS_FIRST": channels_first,
@@ -253,9 +256,9 @@ def _weight_plans(problem: Problem, target: Target, run: Run) -> Iterator[Plan]:
                     issue=1 + ragged + (loads + held * (lanes * 10 + 30) / split.steps) / multiply_adds,
                     fed_bytes=trips * block_p * block_c * (cells + length) * x.itemsize * scatter * _L2_SHARE,
                 )
-                main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, role="main")
+                main = Launch(kernel, blocks * split.count, arguments, writes, work, role="main")
                 config = {"RUN": length, "BLOCK_P": block_p, "BLOCK_C": block_c, "waves": split.waves}
-                yield Plan("depthwise", (main, *split.finish), config)
+                yield Plan("depthwise", (main, *split.finish, *bias_finish), config)
 
 
 def _pair_block(pairs: int, lanes: int) -> int:

@@ -103,6 +103,14 @@ def reduce(sums: View, result: View, embedding: Embedding = _AS_IT_IS) -> Launch
     )
 
 
+def bias_sums(splits: int, bias: View | None) -> tuple[View | None, tuple[Launch, ...]]:
+    """Where `splits` programs put their shares of a bias's gradient, and what then adds them up."""
+    if bias is None or splits == 1:
+        return bias, ()
+    sums = partial_sums(splits, bias.shape, bias.dtype).renamed(SCRATCH + "bias_sums")
+    return sums, (reduce(sums, bias.reshaped((*bias.shape, 1, 1), (1, 0, 0))),)
+
+
 def spread(weight: View, result: View, embedding: Embedding) -> Launch:
     arguments: Arguments = {
         "weight_ptr": weight,
@@ -145,8 +153,10 @@ def epilogue_grad_kernel(activation: Activation | None) -> Kernel:
     return Kernel.of("epilogue_grad", activation.name if activation else "bias", activation=activation)
 
 
-def epilogue_grad(grad: View, saved: View | None, activation: Activation | None, bias: bool, target: Target) -> Plan:
-    """Writes `grad_sum`, the gradient before the activation, if there is one, and `grad_bias` if asked.
+def epilogue_grad(
+    grad: View, saved: View | None, activation: Activation | None, bias: View | None, target: Target
+) -> Plan:
+    """Writes `grad_sum`, the gradient before the activation, if there is one, and the bias's into `bias`.
 
     `saved` is dense, and `grad_sum` lies like it.
     """
@@ -164,8 +174,7 @@ def epilogue_grad(grad: View, saved: View | None, activation: Activation | None,
     # A few steps take less time than a second launch to add up their sums.
     steps = blocks if bias and blocks <= 8 else cdiv(blocks, cdiv(8 * target.multiprocessors, channel_blocks))
     splits = cdiv(blocks, steps)
-    total = View.dense("grad_bias", (channels, 1, 1), grad.dtype)
-    sums = None if not bias else total if splits == 1 else partial_sums(splits, (channels,), grad.dtype)
+    sums, finish = bias_sums(splits, bias)
     arguments: Arguments = {
         **strided("grad", flat[0]),
         **(strided("saved", flat[1]) if saved else {}),
@@ -183,9 +192,7 @@ def epilogue_grad(grad: View, saved: View | None, activation: Activation | None,
     work = Work(sum(view.nbytes for view in (grad, saved, result, sums) if view))
     writes = tuple(view for view in (result, sums) if view)
     launches.append(Launch(epilogue_grad_kernel(activation), splits * channel_blocks, arguments, writes, work))
-    if sums and sums != total:
-        launches.append(reduce(sums, total))
-    return Plan("epilogue_grad", tuple(launches))
+    return Plan("epilogue_grad", (*launches, *finish))
 
 
 def _as_rows(*views: View) -> list[View]:

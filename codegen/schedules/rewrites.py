@@ -86,7 +86,7 @@ def patches(inner: Schedule) -> Schedule:
             x, launch = helpers.repack(x, SCRATCH + "cells")
             if not problem.transposed:
                 before.append(launch)
-            elif not problem.keep_preactivation and (flat := x.merged(2)):
+            elif not problem.with_extra and (flat := x.merged(2)):
                 after.append(helpers.repack(flat.swapped(1, 2), problem.x.buffer)[1])
             else:
                 return

@@ -70,7 +70,7 @@ def step_jobs(step: Step, target: Target, passes: Sequence[str] = PASSES) -> Ite
             yield Job(step, pass_name, helper)
         problem = step.problem(pass_name, training)
         yield Job(step, pass_name, *_chosen(problem, target))
-        if problem.keep_preactivation:
+        if problem.with_extra and pass_name == "forward":
             yield Job(step, pass_name, *_chosen(step.problem(pass_name, training=False), target), listed=False)
 
 

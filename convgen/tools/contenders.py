@@ -44,7 +44,7 @@ def on_torch(step: Step, place: torch.device, activate: bool = True) -> Contende
 
     def run(tensors: Tensors) -> Tensor:
         named = {source if name == "x" else name: tensor for name, tensor in tensors.items()}
-        return call.on_torch(call.pass_name, named, epilogue)[0 if activate else 1]
+        return call.on_torch(call.pass_name, named, epilogue, with_extra=not activate)[-1]
 
     return run
 

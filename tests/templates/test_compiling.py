@@ -25,8 +25,8 @@ COVER = [
     ),
     ("tma", layer((2, 64, 8, 8), 64, 3, residual=True)),
     ("grouped", layer((2, 32, 20), 32, 3, "channels_first", groups=4, dtype="float16")),
-    ("depthwise", layer((2, 16, 9, 9), 16, 3, groups=16, stride=2)),
-    ("banded", layer((8, 2, 8, 16), 2, (3, 7), groups=2)),
+    ("depthwise", layer((2, 16, 9, 9), 16, 3, groups=16, stride=2, bias=True)),
+    ("banded", layer((8, 2, 8, 16), 2, (3, 7), groups=2, bias=True)),
 ]
 
 

@@ -32,9 +32,11 @@ def expected(step, pass_name, operands):
 
 
 def run(problem, plan, operands):
-    written = {view.buffer: view for view in (problem.result, problem.preactivation, *plan.scratch.values()) if view}
+    written = {view.buffer: view for view in (problem.result, problem.extra, *plan.scratch.values()) if view}
     poisoned = {name: allocate(view, DEVICE).fill_(torch.nan) for name, view in written.items()}
     Launcher(plan)(operands | poisoned)
+    if problem.pass_name == "grad_weight" and problem.extra:
+        assert_close(poisoned["extra"], operands["y"].double().transpose(0, 1).flatten(1).sum(1), "the bias's gradient")
     return poisoned[RESULT_OF[problem.pass_name]]
 
 
@@ -96,7 +98,7 @@ RAGGED = {
     "grouped": layer((2, 32, 7, 5), 16, (2, 3), groups=8),
     "depthwise": layer((2, 24, 17, 3), 24, (3, 2), groups=24, bias=True),
     "depthwise, strided": layer((1, 8, 19, 4), 8, (3, 2), groups=8, stride=2),
-    "banded": layer((9, 1, 5, 76), 1, (2, 13), "channels_first"),
+    "banded": layer((9, 1, 5, 76), 1, (2, 13), "channels_first", bias=True),
 }
 
 
