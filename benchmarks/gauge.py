@@ -1,4 +1,4 @@
-"""`make gauge`: the static figures of every convolution in a spec file, for an H100. Nothing here is timed."""
+"""`make gauge`: the static figures of every op in a spec file, for an H100. Nothing here is timed."""
 
 import argparse
 import statistics
@@ -9,7 +9,7 @@ from convgen.codegen import specfile
 from convgen.tools import report
 from convgen.tools.gauge import Figures, gauge
 
-CLASSES = ("dense", "thin", "depthwise")
+CLASSES = ("dense", "thin", "depthwise", "pool")
 
 
 def pass_row(row: Figures) -> list[object]:
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("spec", nargs="?", type=Path, default=Path(__file__).with_name("workloads.toml"))
     parser.add_argument("--only", action="append", metavar="NAME")
     arguments = parser.parse_args()
-    rows = gauge(specfile.load(arguments.spec, arguments.only or [f"{name}_*" for name in CLASSES]))
+    rows = gauge(specfile.load(arguments.spec, arguments.only or ()))
 
     header = ("op", "pass", "schedule", ">spills", ">shared", ">loop", ">narrow", "copy", ">issue", ">ceiling")
     print(
@@ -47,9 +47,9 @@ def main() -> None:
     for step, passes in groupby(rows, key=lambda row: row.step):
         times = [(row.modelled_seconds, row.roofline_seconds) for row in passes]
         ratios[str(step.spec.name)] = sum(model for model, _ in times) / sum(roofline for _, roofline in times)
-    print("\nModelled time over the roofline, three passes and their helpers together. A model, not a measurement.")
+    print("\nModelled time over the roofline, all passes and their helpers together. A model, not a measurement.")
     groups = {name: {op: ratio for op, ratio in ratios.items() if op.startswith(name)} for name in CLASSES} | {
-        "all": ratios
+        "convolutions": {op: ratio for op, ratio in ratios.items() if not op.startswith("pool")}
     }
     summary = [
         (

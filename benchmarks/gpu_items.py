@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from convgen.codegen import planner, specfile
-from convgen.codegen.geometry import PASSES
 from convgen.codegen.step import Step, steps
 from convgen.runtime import device, trial
 from convgen.tools import bench, machine, report, samples
@@ -25,7 +24,7 @@ SEEDS_PER_KIND = 3
 
 @cache
 def workloads() -> dict[str, Step]:
-    specs = specfile.load(ROOT / "benchmarks" / "workloads.toml", ["dense_*", "thin_*", "depthwise_*"])
+    specs = specfile.load(ROOT / "benchmarks" / "workloads.toml")
     return {str(spec.name): steps(spec)[0] for spec in specs}
 
 
@@ -36,7 +35,8 @@ def stages(on_gpu: bool) -> dict[str, list[str]]:
         for index, name in enumerate(workloads())
     }
     layers = sorted(ranks, key=ranks.__getitem__) if on_gpu else []
-    ragged = [f"ragged/{kind}/{seed}" for seed in range(SEEDS_PER_KIND) for kind in random_specs.KINDS]
+    kinds = (*random_specs.KINDS, *random_specs.POOLS)
+    ragged = [f"ragged/{kind}/{seed}" for seed in range(SEEDS_PER_KIND) for kind in kinds]
     return {
         "values": ragged + [f"layer/{name}" for name in layers],
         "tests": [f"test/{path.relative_to(ROOT)}" for path in sorted(ROOT.glob("tests/**/test_*.py"))],
@@ -65,7 +65,7 @@ def _values(step: Step) -> dict[str, Any]:
     from convgen.runtime.launcher import Launcher  # it imports Triton, so only once the interpreter is decided
 
     target, call, checks = device.device_for(place).target, samples.call(step, place), []
-    for pass_name in PASSES:
+    for pass_name in step.spec.passes:
         problem = step.problem(pass_name)
         plans, bench_ = list(planner.candidates(problem, target)), trial.Trial(call, problem, float64=True)
         for plan in planner.plans(problem, target):

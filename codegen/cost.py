@@ -47,7 +47,7 @@ def roofline_seconds(problem: Problem, plan: Plan, target: Target) -> float:
 
 def own_bytes(problem: Problem) -> int:
     """What any implementation of the pass has to read and write."""
-    return sum(view.nbytes for view in problem.views if view != problem.extra)
+    return sum(view.nbytes for view in problem.views if view != problem.extra and view.dtype != "uint8")
 
 
 def balance(programs: int, target: Target) -> float:

@@ -23,7 +23,7 @@ PASS_FOR = {tensor: name for name, tensor in RESULT_OF.items()}
 
 @dataclass(frozen=True)
 class Geometry:
-    """The convolution y = conv(x, weight). A transposed op is that of its transpose: it takes y and gives x."""
+    """The sizes of y = conv(x, weight). A transposed op takes y and gives x. A pool has no weight."""
 
     window: Window
     pads: tuple[padding.Pair, ...]
@@ -40,11 +40,6 @@ class Geometry:
     @property
     def result_shape(self) -> Shape:
         return self.x if self.transposed else self.y
-
-    @property
-    def flops(self) -> int:
-        """Of any one pass, with taps on padding counted, as is usual."""
-        return 2 * self.y[0] * math.prod(self.y[2:]) * math.prod(self.weight)
 
     def shape_of(self, tensor: str) -> Shape:
         return {"x": self.x, "weight": self.weight, "y": self.y}[tensor]
@@ -74,7 +69,10 @@ def resolve(spec: Spec, shape: Shape, weight: Shape | None = None, channel_axis:
     pads, result = [], []
     for index, size in enumerate(sizes):
         place = _Place(spec, index, shown, index + (2 if channel_axis == 1 else 1))
-        pair, cells = _transposed_axis(place, size) if spec.transposed else _direct_axis(place, size)
+        if spec.kernel_size is None:
+            pair, cells = (0, 0), spec.output_size[index]
+        else:
+            pair, cells = _transposed_axis(place, size) if spec.transposed else _direct_axis(place, size)
         if cells > values.MAX_EXTENT:
             raise SpecError(
                 f"input {shown} gives {cells} cells on axis {place.number}, past {values.MAX_EXTENT}. "
@@ -84,7 +82,8 @@ def resolve(spec: Spec, shape: Shape, weight: Shape | None = None, channel_axis:
         result.append(cells)
     result_shape = (batch, out_channels, *result)
     x, y = (result_shape, shape) if spec.transposed else (shape, result_shape)
-    return Geometry(spec.window, tuple(pads), groups, x, weight_shape(spec, channels, out_channels), y, spec.transposed)
+    weight = () if spec.pool else weight_shape(spec, channels, out_channels)
+    return Geometry(spec.window, tuple(pads), groups, x, weight, y, spec.transposed)
 
 
 def weight_shape(spec: Spec, in_channels: int, out_channels: int) -> Shape:
@@ -116,6 +115,8 @@ def _channels(spec: Spec, channels: int, weight: Shape | None, shown: Shape) -> 
         raise SpecError(
             f"input {shown} has {channels} channels, but in_channels = {spec.in_channels}. Make them agree."
         )
+    if spec.pool:
+        return 1, values.integer("in_channels", channels, most=values.MAX_CHANNELS)
     groups = channels if spec.groups == "depthwise" else spec.groups
     layout = "(in, out / groups, *kernel)" if spec.transposed else "(out, in / groups, *kernel)"
     if weight is not None and (len(weight) != spec.dims + 2 or 0 in weight):
@@ -173,6 +174,10 @@ def _direct_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
             f"axis {place.number} has {size} cells. Pad by at most {widest}, or use another mode."
         )
     cells = output_size(size, axis, *pair)
+    # Ceil mode adds a window if cells remain, and if it starts on a real cell or before one.
+    remain = (size + sum(pair) - axis.extent) % axis.stride
+    if place.spec.ceil_mode and remain and cells * axis.stride < size + pair[0] + min(pair[1], 0):
+        cells += 1
     if cells < 1:
         raise SpecError(
             f"kernel {place.spec.kernel_size} does not fit input {place.shown}: axis {place.number} has "

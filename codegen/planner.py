@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 
 from convgen.codegen import cost
 from convgen.codegen.errors import SpecError
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Launch, Plan
-from convgen.codegen.problem import Problem, Task
-from convgen.codegen.schedules import ALL, helpers
+from convgen.codegen.pooling import Pool
+from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task
+from convgen.codegen.schedules import ALL, helpers, pool, pool_wide
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
 from convgen.codegen.window import Window
@@ -51,6 +53,15 @@ def _rank(plan: Plan, target: Target) -> float:
 
 def plans(problem: Problem, target: Target) -> Iterator[Plan]:
     """Every plan of every schedule that applies."""
+    if isinstance(problem, PoolProblem):
+        found = chain(pool_wide.plans(problem, target), pool.plans(problem))
+    else:
+        assert isinstance(problem, ConvProblem)
+        found = chain(_conv_plans(problem, target))
+    return (plan for plan in found if all(launch.programs <= MAX_PROGRAMS for launch in plan.launches))
+
+
+def _conv_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     if problem.tf32 and not target.tf32:
         problem = replace(problem, tf32=False)
     if problem.transposed and problem.window.has_modes:
@@ -62,8 +73,7 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
     for plan in ALL.plans(problem, target):
         if bias_sum and not any(view.buffer == "extra" for launch in plan.launches for view in launch.writes):
             plan = replace(plan, launches=(*bias_sum, *plan.launches))
-        if all(launch.programs <= MAX_PROGRAMS for launch in plan.launches):
-            yield plan
+        yield plan
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
@@ -74,7 +84,13 @@ def kernels(task: Task) -> Iterator[Kernel]:
     yield from ALL.kernels(task)
 
 
-def _folded_plans(problem: Problem, target: Target) -> Iterator[Plan]:
+def pool_kernels(pass_name: str, window: Window, kind: Pool) -> Iterator[Kernel]:
+    yield from pool_wide.kernels(pass_name, window, kind)
+    if kind.is_small(window):
+        yield from pool.kernels(pass_name, window, kind)
+
+
+def _folded_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     """Under a padding mode: the gradient of the padded input, then its padding added to the cells that it copies."""
     x, modes = problem.x, _modes(problem.window)
     folded = [pad if mode != "zeros" else (0, 0) for pad, mode in zip(problem.pads, modes, strict=True)]

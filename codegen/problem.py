@@ -1,20 +1,22 @@
 """What a plan has to compute: one pass, on tensors whose shapes and strides are known."""
 
 import math
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.geometry import RESULT_OF, Geometry
 from convgen.codegen.padding import Pair
+from convgen.codegen.pooling import Pool
 from convgen.codegen.view import View
 from convgen.codegen.window import Window
 
 
 @dataclass(frozen=True)
 class Task:
-    """The part of a problem that kernels' source depends on, and so all that a package is built from."""
+    """The part of a convolution's problem that kernels' source depends on, and so all that a package is built from."""
 
     pass_name: str
     window: Window
@@ -23,38 +25,32 @@ class Task:
     channels: tuple[int | None, int | None, int | None] = (None, None, None)
 
 
-@dataclass(frozen=True)
-class Problem:
-    """A pass of y = conv(x, weight). It computes one of the three tensors from the other two."""
+@dataclass(frozen=True, kw_only=True)
+class Problem(ABC):
+    """A pass of an op whose window slides over x to give y."""
 
     pass_name: str
     window: Window
     pads: tuple[Pair, ...]
-    groups: int
     x: View
-    weight: View
     y: View
     tf32: bool = False
-    epilogue: Epilogue = Epilogue()  # noqa: RUF009 - frozen
-    bias: View | None = None
-    residual: View | None = None
-    # A second result: the value before an activation whose derivative needs it, or with the weight's gradient the
-    # bias's, which comes from the same reading of y.
+    epilogue: Epilogue = field(default_factory=Epilogue)
     with_extra: bool = False
 
-    @classmethod
-    def dense(cls, geometry: Geometry, pass_name: str, dtype: str, channels_last: bool, tf32: bool) -> "Problem":
-        """With no epilogue, and all three tensors dense in one layout."""
-        x, weight, y = (
-            View.dense(name, geometry.shape_of(name), dtype, channels_last) for name in ("x", "weight", "y")
-        )
-        return cls(
-            pass_name, geometry.window, geometry.pads, geometry.groups, x, weight, y, tf32 and dtype == "float32"
-        )
+    @property
+    @abstractmethod
+    def extra(self) -> View | None:
+        """A second result, with `with_extra`."""
 
-    @cached_property
-    def task(self) -> Task:
-        return Task(self.pass_name, self.window, self.epilogue, (self.groups, self.in_per_group, self.out_per_group))
+    @property
+    @abstractmethod
+    def views(self) -> tuple[View, ...]:
+        """All operands and results."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> int: ...
 
     @property
     def transposed(self) -> bool:
@@ -71,7 +67,42 @@ class Problem:
         return view
 
     @property
+    def dtype(self) -> str:
+        return self.x.dtype
+
+    @property
+    def sum_dtype(self) -> str:
+        return sum_dtype(self.dtype)
+
+    def replacing(self, **views: Any) -> Self:
+        return replace(self, **views)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvProblem(Problem):
+    """A pass of y = conv(x, weight). It computes one of the three tensors from the other two."""
+
+    groups: int
+    weight: View
+    bias: View | None = None
+    residual: View | None = None
+
+    @classmethod
+    def dense(cls, geometry: Geometry, pass_name: str, dtype: str, channels_last: bool, tf32: bool) -> Self:
+        """With no epilogue, and all three tensors dense in one layout."""
+        x, weight, y = (
+            View.dense(name, geometry.shape_of(name), dtype, channels_last) for name in ("x", "weight", "y")
+        )
+        sizes: dict[str, Any] = {"window": geometry.window, "pads": geometry.pads, "groups": geometry.groups}
+        return cls(pass_name=pass_name, x=x, weight=weight, y=y, tf32=tf32 and dtype == "float32", **sizes)
+
+    @cached_property
+    def task(self) -> Task:
+        return Task(self.pass_name, self.window, self.epilogue, (self.groups, self.in_per_group, self.out_per_group))
+
+    @property
     def extra(self) -> View | None:
+        """The value before an activation whose derivative needs it. Or, with the weight's gradient, the bias's."""
         if self.with_extra and self.pass_name == "grad_weight":
             return View.dense("extra", self.y.shape[1:2], self.dtype)
         return self.result.renamed("extra") if self.with_extra else None
@@ -80,10 +111,6 @@ class Problem:
     def views(self) -> tuple[View, ...]:
         optional = (self.bias, self.residual, self.extra)
         return (self.x, self.weight, self.y, *(view for view in optional if view))
-
-    @property
-    def dtype(self) -> str:
-        return self.x.dtype
 
     @property
     def in_per_group(self) -> int:
@@ -102,15 +129,7 @@ class Problem:
         """Which arithmetic `tl.dot` gets, by `Target.peak`'s names."""
         return "tensor" if self.x.itemsize == 2 else "tf32" if self.tf32 else self.dtype
 
-    @property
-    def sum_dtype(self) -> str:
-        return sum_dtype(self.dtype)
-
-    def replacing(self, tensor: str, view: View) -> "Problem":
-        changes: dict[str, Any] = {tensor: view}
-        return replace(self, **changes)
-
-    def with_epilogue(self, epilogue: Epilogue, training: bool) -> "Problem":
+    def with_epilogue(self, epilogue: Epilogue, training: bool) -> Self:
         """With a dense bias, and a residual that lies like the result."""
         return replace(
             self,
@@ -119,6 +138,37 @@ class Problem:
             residual=self.result.renamed("residual") if epilogue.residual else None,
             with_extra=training and epilogue.activation is not None and epilogue.activation.needs_input,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolProblem(Problem):
+    pool: Pool
+    choices: View | None = None  # read by a max's or min's gradient, and by both passes of max_unpool
+
+    @classmethod
+    def dense(cls, geometry: Geometry, pool: Pool, pass_name: str, dtype: str, channels_last: bool) -> Self:
+        x, y = (View.dense(name, geometry.shape_of(name), dtype, channels_last) for name in ("x", "y"))
+        choices = None
+        if pool.kind == "unpool" or (pool.selects and pass_name == "grad_input"):
+            like = x if pool.kind == "unpool" else y
+            choices = replace(like, buffer="choices", dtype=pool.choice_dtype(geometry.window))
+        return cls(
+            pass_name=pass_name, window=geometry.window, pads=geometry.pads, x=x, y=y, pool=pool, choices=choices
+        )
+
+    @property
+    def extra(self) -> View | None:
+        """The cells that a max or min chose."""
+        return replace(self.y, buffer="extra", dtype=self.pool.choice_dtype(self.window)) if self.with_extra else None
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (self.x, self.y, *(view for view in (self.choices, self.extra) if view))
+
+    @property
+    def flops(self) -> int:
+        """One operation per cell of each window."""
+        return max(math.prod(self.y.shape) * self.window.taps, math.prod(self.x.shape) * self.pool.adaptive)
 
 
 def sum_dtype(dtype: str) -> str:

@@ -2,6 +2,7 @@
 
 import keyword
 import math
+import numbers
 import unicodedata
 from collections.abc import Callable
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
@@ -11,10 +12,30 @@ from typing import Any
 from convgen.codegen import geometry, padding, values
 from convgen.codegen.epilogue import Activation, Epilogue, read_activation
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.pooling import Pool
 from convgen.codegen.view import DTYPES
 from convgen.codegen.window import Axis, Window, extent
 
-OPS = ("conv", "conv_transpose")
+_COMMON = ("op", "dims", "in_channels", "dtype", "layout", "shapes")
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
+_CONV = (*_WINDOW, "groups", "flip", "bias", "residual", "activation", "out_channels")
+_POOL = (*_WINDOW, "ceil_mode")
+KEYS = {
+    op: (*_COMMON, *keys)
+    for op, keys in {
+        "conv": (*_CONV, "padding_mode"),
+        "conv_transpose": (*_CONV, "output_padding", "output_size"),
+        "max_pool": (*_POOL, "return_indices"),
+        "min_pool": (*_POOL, "return_indices"),
+        "avg_pool": (*_POOL, "count_include_pad", "divisor_override"),
+        "sum_pool": _POOL,
+        "lp_pool": (*_POOL, "p"),
+        "adaptive_avg_pool": ("output_size",),
+        "adaptive_max_pool": ("output_size", "return_indices"),
+        "max_unpool": ("output_size",),
+    }.items()
+}
+OPS = tuple(KEYS)
 LAYOUTS = ("channels_first", "channels_last")
 MAX_SHAPES = 256
 
@@ -31,7 +52,7 @@ class Spec:
     _: KW_ONLY
     dims: Any = None
     kernel_size: Any = None
-    stride: Any = 1
+    stride: Any = None  # 1, or for a pool its kernel_size
     padding: Any = 0
     dilation: Any = 1
     groups: Any = 1
@@ -42,6 +63,11 @@ class Spec:
     bias: bool = False
     residual: bool = False
     activation: Any = None
+    ceil_mode: bool = False
+    return_indices: bool = False
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+    p: float = 2.0
     in_channels: int | None = None
     out_channels: int | None = None
     dtype: Any = None
@@ -55,6 +81,7 @@ class Spec:
         with blame(self.subject):
             self._read_window(_channel_axis)
             self._read_options()
+            self._check_keys()
             self._check_padding()
             self._read_channels()
             self._read_shapes()
@@ -76,13 +103,31 @@ class Spec:
         return Epilogue(self.bias, self.residual, self.activation)
 
     @cached_property
+    def pool(self) -> Pool | None:
+        """None for a convolution."""
+        if self.op.startswith("conv"):
+            return None
+        adaptive, kind = self.op.startswith("adaptive"), self.op.removeprefix("adaptive_").partition("_")[0]
+        if self.op == "max_unpool" or kind in ("max", "min"):
+            return Pool("unpool" if self.op == "max_unpool" else kind, adaptive, returns_indices=self.return_indices)
+        if kind == "sum" or self.divisor_override:
+            return Pool("sum", divisor=self.divisor_override or 1)
+        if adaptive or (not self.count_include_pad and any(axis.padded for axis in self.window.axes)):
+            return Pool("sum", adaptive, "real")
+        return Pool("sum", divisor="padded" if self.ceil_mode else self.window.taps)
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return geometry.PASSES[:2] if self.pool else geometry.PASSES
+
+    @cached_property
     def window(self) -> Window:
         """The window of the convolution that this op is, or is the transpose of."""
-        return Window(tuple(map(self._axis, range(self.dims))), self.flip and math.prod(self.kernel_size) > 1)
+        return Window(tuple(map(self._axis, range(self.dims))), self.flip and math.prod(self.kernel_size or ()) > 1)
 
     @property
     def weight_shape(self) -> tuple[int, ...] | None:
-        if self.in_channels is None or self.out_channels is None:
+        if self.pool or self.in_channels is None or self.out_channels is None:
             return None
         return geometry.weight_shape(self, self.in_channels, self.out_channels)
 
@@ -93,18 +138,28 @@ class Spec:
 
     def table(self) -> dict[str, Any]:
         """The shortest table of a spec file that gives this spec."""
-        table: dict[str, Any] = {"op": self.op}
+        return {"op": self.op} | {key: _as_lists(value) for key, value in self._given().items() if key in KEYS[self.op]}
+
+    def _given(self) -> dict[str, Any]:
+        """The values that differ from their defaults, each in its shortest form."""
+        given = {}
         for key in fields(self):
             value = getattr(self, key.name)
             if key.name == "padding":
                 value = tuple(pad[0] if isinstance(pad, tuple) and pad[0] == pad[1] else pad for pad in value)
+            if key.name == "stride" and value == self._default_stride():
+                value = None
             if isinstance(value, Activation):
                 value = value.plain
             elif isinstance(value, tuple) and key.name != "shapes" and len(set(value)) == 1:
                 value = value if isinstance(value[0], tuple) else value[0]
-            if value != key.default and key.name in KEYS:
-                table[key.name] = _as_lists(value)
-        return table
+            if value != key.default and key.name in ALL_KEYS:
+                given[key.name] = value
+        return given
+
+    def _default_stride(self) -> tuple[int, ...]:
+        stride: tuple[int, ...] = self.kernel_size if "ceil_mode" in KEYS[self.op] else (1,) * self.dims
+        return stride
 
     def _convert(self, key: str, read: Callable[[str, Any], Any], optional: bool = False) -> None:
         value = getattr(self, key)
@@ -113,8 +168,9 @@ class Spec:
 
     def _read_window(self, channel_axis: int) -> None:
         self._convert("op", partial(values.word, known=OPS))
-        if self.kernel_size is None:
-            raise SpecError("kernel_size is missing. Add it, as in kernel_size = 3.")
+        needed = "kernel_size" if "kernel_size" in KEYS[self.op] else "output_size"
+        if getattr(self, needed) is None:
+            raise SpecError(f"{needed} is missing. Add it, as in {needed} = 3.")
         if self.dims is None:
             raise SpecError("dims is missing. Add the number of spatial axes, as in dims = 2.")
         self._convert("dims", partial(values.integer, most=values.MAX_DIMS))
@@ -122,29 +178,37 @@ class Spec:
         def each(read: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
             return partial(values.per_axis, dims=self.dims, read=read, channel_axis=channel_axis)
 
-        for key in ("kernel_size", "stride", "dilation"):
-            self._convert(key, each(values.integer))
+        self._convert("kernel_size", each(values.integer), optional=True)
+        self._convert(
+            "stride", lambda key, value: self._default_stride() if value is None else each(values.integer)(key, value)
+        )
+        self._convert("dilation", each(values.integer))
         self._convert("padding", lambda _, value: padding.read(value, self.dims, channel_axis))
         self._convert("padding_mode", each(partial(values.word, known=padding.MODES)))
         self._convert("output_padding", each(partial(values.integer, least=0)))
         self._convert("output_size", each(values.integer), optional=True)
-        if math.prod(self.kernel_size) > values.MAX_TAPS:
+        if math.prod(self.kernel_size or ()) > values.MAX_TAPS:
             raise SpecError(f"kernel_size = {self.kernel_size} has too many taps. Use at most {values.MAX_TAPS}.")
 
     def _read_options(self) -> None:
-        for key in ("flip", "bias", "residual"):
+        for key in ("flip", "bias", "residual", "ceil_mode", "return_indices", "count_include_pad"):
             self._convert(key, values.flag)
         self._convert("activation", lambda _, value: read_activation(value))
+        self._convert("divisor_override", _read_divisor, optional=True)
+        self._convert("p", _read_power)
         self._convert("dtype", _read_dtype, optional=True)
         self._convert("layout", partial(values.word, known=LAYOUTS), optional=True)
         self._convert("name", _read_name, optional=True)
 
+    def _check_keys(self) -> None:
+        for key, value in self._given().items():
+            if key not in KEYS[self.op]:
+                homes = values.either(f'"{op}"' for op, keys in KEYS.items() if key in keys)
+                raise SpecError(
+                    f"{key} = {values.show(value)} does not apply to {self.op}. Remove it, or use op = {homes}."
+                )
+
     def _check_padding(self) -> None:
-        if self.transposed and set(self.padding_mode) != {"zeros"}:
-            raise SpecError(f"padding_mode = {self.padding_mode} does not apply: here padding crops. Remove it.")
-        if not self.transposed and (any(self.output_padding) or self.output_size):
-            key = "output_size" if self.output_size else "output_padding"
-            raise SpecError(f'{key} = {getattr(self, key)} does not apply. Remove it, or use op = "conv_transpose".')
         for index, (pad, mode) in enumerate(zip(self.padding, self.padding_mode, strict=True)):
             if mode != "zeros" and isinstance(pad, tuple) and min(pad) < 0:
                 raise SpecError(f'padding {pad} crops, which padding_mode = "{mode}" cannot. Use "zeros" on that axis.')
@@ -189,6 +253,8 @@ class Spec:
             geometry.resolve(self, shape)
 
     def _axis(self, index: int) -> Axis:
+        if self.kernel_size is None:
+            return Axis()  # such an op's windows follow from its sizes
         size, stride, pad = self.kernel_size[index], self.stride[index], self.padding[index]
         dilation = self.dilation[index] if size > 1 else 1
         before: int | None
@@ -200,16 +266,30 @@ class Spec:
         else:
             before, after = padding.crop(pad, extent(size, dilation), stride)
             after = None if self.output_size else after - self.output_padding[index]
+        if self.ceil_mode and stride > 1:
+            after = None  # the last window may hang over by more
         mode = "zeros" if (before, after) == (0, 0) else self.padding_mode[index]
         return Axis(size, stride, dilation, before, after, mode)
 
 
-KEYS = tuple(key.name for key in fields(Spec) if key.name not in ("name", "source"))
+ALL_KEYS = tuple(key.name for key in fields(Spec) if key.name not in ("name", "source"))
 
 
 def _read_dtype(key: str, value: object) -> str:
     named = str(value).removeprefix("torch.") if type(value).__name__ == "dtype" else value
     return values.word(key, named, DTYPES)
+
+
+def _read_divisor(key: str, value: object) -> int:
+    if (divisor := values.integer(key, value, least=-values.MAX_EXTENT)) == 0:
+        raise SpecError(f"{key} = 0 is not allowed. Use any other whole number, or leave it out.")
+    return divisor
+
+
+def _read_power(key: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-30 < abs(value) < 1e30:
+        raise SpecError(f"{key} = {values.show(value)} is not allowed. Use a finite number other than 0.")
+    return float(value)
 
 
 def _read_name(_: str, name: object) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.spec import KEYS, OPS, Spec
+from convgen.codegen.spec import ALL_KEYS, KEYS, OPS, Spec
 
 FORMAT = 1
 MAX_BYTES = 4 * 2**20
@@ -30,13 +30,13 @@ def from_table(name: str, table: Any, source: str) -> Spec:
             raise SpecError(f"{values.show(table)} is not a table. Put each op's keys under its own [ops.NAME].")
         if "op" not in table:
             raise SpecError('op is missing. Add it, as in op = "conv".')
-        values.word("op", table["op"], OPS)
+        keys = KEYS[values.word("op", table["op"], OPS)]
         for key in table:
             if key == "channel_axis":
                 raise SpecError("a spec has no channel_axis: shapes are (batch, channels, *spatial). Use layout.")
-            if key not in KEYS:
+            if key not in ALL_KEYS:
                 raise SpecError(
-                    f"{values.show(key)} is not a key.{values.suggestion(key, KEYS)} Use {values.either(KEYS)}."
+                    f"{values.show(key)} is not a key.{values.suggestion(key, keys)} Use {values.either(keys)}."
                 )
     return Spec(**table, name=name, source=source)
 

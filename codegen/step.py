@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from convgen.codegen import geometry, planner
 from convgen.codegen.epilogue import Epilogue
-from convgen.codegen.geometry import PASSES, Geometry
+from convgen.codegen.geometry import Geometry
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Plan
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task, sum_dtype
 from convgen.codegen.schedules import helpers
 from convgen.codegen.spec import Spec
 from convgen.codegen.target import Target
@@ -37,10 +37,14 @@ class Step:
 
     def problem(self, pass_name: str, training: bool = True) -> Problem:
         """For the op's own pass: a transposed convolution's forward pass is an input gradient."""
-        sizes = self.geometry
-        problem = Problem.dense(sizes, sizes.swap(pass_name), self.dtype, self.channels_last, self.tf32)
+        sizes, pool = self.geometry, self.spec.pool
         # As in a call, the result lies as the input seems to, which axes of one cell can leave open.
         last = is_channels_last(self.shape, dense_strides(self.shape, self.channels_last))
+        if pool:
+            dtype = sum_dtype(self.dtype) if self.spec.op == "lp_pool" else self.dtype  # it pools widened powers
+            remembers = pass_name == "forward" and pool.selects and (training or pool.returns_indices)
+            return replace(PoolProblem.dense(sizes, pool, pass_name, dtype, last), with_extra=remembers)
+        problem = ConvProblem.dense(sizes, sizes.swap(pass_name), self.dtype, self.channels_last, self.tf32)
         x, y = (View.dense(name, sizes.shape_of(name), self.dtype, last) for name in ("x", "y"))
         problem = replace(problem, x=x, y=y)
         if pass_name == "grad_weight":
@@ -66,7 +70,10 @@ def steps(spec: Spec, tf32: bool = True) -> list[Step]:
 
 def kernels(spec: Spec) -> Iterator[Kernel]:
     """Every kernel that a call of this op, or its backward pass, can launch."""
-    for pass_name in PASSES:
+    for pass_name in spec.passes:
+        if spec.pool:
+            yield from planner.pool_kernels(pass_name, spec.window, spec.pool)
+            continue
         own = pass_name == ("grad_input" if spec.transposed else "forward")
         # Second derivatives run the op's own pass without its epilogue.
         for epilogue in {spec.epilogue, Epilogue()} if own else {Epilogue()}:

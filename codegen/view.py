@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 DTYPES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
+ITEMSIZES = {**DTYPES, "uint8": 1, "int64": 8}  # with those of a max pool's choices
 VECTOR_BYTES = 16  # the widest load of one thread
 
 
@@ -30,7 +31,7 @@ class View:
 
     @property
     def itemsize(self) -> int:
-        return DTYPES[self.dtype]
+        return ITEMSIZES[self.dtype]
 
     @property
     def span(self) -> int:

@@ -1,33 +1,64 @@
-"""Convolutions of any rank for PyTorch, compiled from specs into Triton kernels."""
+"""Convolution and pooling of any rank for PyTorch, compiled from specs into Triton kernels."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from convgen import compat, functional, nn
     from convgen.codegen.errors import SpecError
     from convgen.codegen.spec import Spec
-    from convgen.functions import conv, conv_transpose
+    from convgen.convolutions import conv, conv_transpose
+    from convgen.pools import (
+        adaptive_avg_pool,
+        adaptive_max_pool,
+        avg_pool,
+        lp_pool,
+        max_pool,
+        max_unpool,
+        min_pool,
+        sum_pool,
+    )
     from convgen.runtime.settings import backend
     from convgen.runtime.tracing import trace
 
 __version__ = "0.1.0"
-__all__ = ["Spec", "SpecError", "backend", "conv", "conv_transpose", "trace"]
+__all__ = [
+    "Spec",
+    "SpecError",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "backend",
+    "compat",
+    "conv",
+    "conv_transpose",
+    "functional",
+    "lp_pool",
+    "max_pool",
+    "max_unpool",
+    "min_pool",
+    "nn",
+    "sum_pool",
+    "trace",
+]
 
 # Names load on first use, so that specs can be checked and built where torch is not installed.
 _HOMES = {
-    "Spec": "convgen.codegen.spec",
-    "SpecError": "convgen.codegen.errors",
-    "backend": "convgen.runtime.settings",
-    "conv": "convgen.functions",
-    "conv_transpose": "convgen.functions",
-    "trace": "convgen.runtime.tracing",
-}
+    "Spec": "codegen.spec",
+    "SpecError": "codegen.errors",
+    "backend": "runtime.settings",
+    "conv": "convolutions",
+    "conv_transpose": "convolutions",
+    "trace": "runtime.tracing",
+} | {name: "pools" for name in __all__ if name.endswith("pool")}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'convgen' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    if name not in _HOMES:
+        return import_module(f"convgen.{name}")
+    globals()[name] = value = getattr(import_module(f"convgen.{_HOMES[name]}"), name)
     return value
 
 

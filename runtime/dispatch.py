@@ -1,32 +1,19 @@
 """Runs one pass: finds what was chosen for these tensors, choosing first if nothing was, and launches it."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import blame
-from convgen.codegen.geometry import RESULT_OF
 from convgen.codegen.problem import Problem
 from convgen.codegen.schedules import helpers
 from convgen.codegen.view import View
 from convgen.runtime import device, settings, tracing, tuner
-from convgen.runtime.call import Call
-from convgen.runtime.tensors import DTYPE_NAMES, Tensors, empty, is_aligned, view_of
-
-
-class Job(NamedTuple):
-    """A call with the settings of its forward pass, which the backward pass's thread would not see."""
-
-    call: Call
-    backend: str
-    tf32: bool
-
-    @classmethod
-    def of(cls, call: Call, backend: str) -> "Job":
-        return cls(call, backend, call.dtype == torch.float32 and tf32_allowed())
+from convgen.runtime.call import Job
+from convgen.runtime.tensors import Tensors, is_aligned, view_of
 
 
 def tf32_allowed() -> bool:
@@ -35,9 +22,9 @@ def tf32_allowed() -> bool:
 
 def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> list[Tensor]:
     """The pass's result and, if asked, `Problem.extra`."""
-    call, choice = job.call, tuner.Choice(None, "heuristic")
+    call, choice, like = job.call, tuner.Choice(None, "heuristic"), next(iter(tensors.values()))
     if call.geometry.x[0] == 0:
-        results = [tensor.zero_() for tensor in _results(call, pass_name, tensors, with_extra).values()]
+        results = [tensor.zero_() for tensor in call.results(pass_name, like, with_extra).values()]
     else:
         if job.backend != "torch":
             tensors = {name: tensor.resolve_neg() for name, tensor in tensors.items()}
@@ -46,7 +33,7 @@ def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, wit
             # Detached, because a view that a Function returns could not be changed in place later.
             results = [tensor.detach() for tensor in call.on_torch(pass_name, tensors, epilogue, with_extra)]
         else:
-            written = _results(call, pass_name, tensors, with_extra)
+            written = call.results(pass_name, like, with_extra)
             with device.device_for(call.place).guard():
                 choice.launcher(tensors | written)
             results = list(written.values())
@@ -76,18 +63,9 @@ def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) 
     return tensors.get("grad_sum", grad), tensors.get("grad_bias")
 
 
-def _results(call: Call, pass_name: str, operands: Tensors, with_extra: bool) -> Tensors:
-    name, like = RESULT_OF[pass_name], next(iter(operands.values()))
-    results = {name: empty(call.geometry.shape_of(name), call.is_channels_last(name), like)}
-    if with_extra:
-        shape = call.geometry.y[1:2] if pass_name == "grad_weight" else call.geometry.shape_of(name)
-        results["extra"] = empty(shape, call.channels_last and len(shape) > 1, like)
-    return results
-
-
 def _choice(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuner.Choice:
     call = job.call
-    layouts = [(name, tensor.stride(), is_aligned(tensor)) for name, tensor in tensors.items()]
+    layouts = [(name, tensor.stride(), tensor.dtype, is_aligned(tensor)) for name, tensor in tensors.items()]
     key = (job.backend, job.tf32, pass_name, epilogue, with_extra, settings.tuning_state(), *layouts)
     choice: tuner.Choice | None = call.choices.get(key)
     if choice is None:
@@ -99,9 +77,8 @@ def _choice(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with
 
 
 def _problem(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> Problem:
-    call, name = job.call, RESULT_OF[pass_name]
     views: dict[str, Any] = {name: view_of(name, tensor) for name, tensor in tensors.items()}
-    dense = Problem.dense(call.geometry, pass_name, DTYPE_NAMES[call.dtype], call.is_channels_last(name), job.tf32)
+    dense = job.call.dense_problem(pass_name, next(iter(views.values())).dtype, job.tf32)
     return replace(dense, **views, epilogue=epilogue, with_extra=with_extra)
 
 

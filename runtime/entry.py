@@ -2,32 +2,44 @@
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError
-from convgen.runtime import autograd, device, dispatch, settings, tracing
-from convgen.runtime.call import Call, Facts, facts
+from convgen.codegen.spec import Spec
+from convgen.runtime import device, dispatch, settings, tracing
+from convgen.runtime.call import Call, Facts, Job, facts
+from convgen.runtime.conv_call import ConvCall
+from convgen.runtime.pool_call import PoolCall
 
 Resolver = Callable[[Any, dict[str, Facts]], Call]
 
 
-def run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Tensor]) -> Tensor:
-    """`resolve(options, facts)` checks the call. It runs once for each set of options, shapes, strides and dtypes."""
+def make_call(
+    spec: Spec, package: Path | None, channel_axis: int, given: dict[str, Facts], channels_last: bool | None = None
+) -> Call:
+    return (PoolCall if spec.pool else ConvCall)(spec, package, channel_axis, given, channels_last)
+
+
+def run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Tensor]) -> Any:
+    """The op's result, or with `return_indices` a pair.
+
+    `resolve(options, facts)` checks the call. It runs once for each set of options, shapes, strides and dtypes.
+    """
     if torch.compiler.is_compiling():
         # Dynamo cannot trace a launch, so the call runs between its graphs.
-        outside: Callable[..., Tensor] = torch.compiler.disable(_run)
-        return outside(subject, resolve, options, given)
+        return torch.compiler.disable(_run)(subject, resolve, options, given)
     return _run(subject, resolve, options, given)
 
 
-def _run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Tensor]) -> Tensor:
+def _run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Tensor]) -> Any:
     try:
         described = [(name, facts(name, tensor)) for name, tensor in given.items()]
         backend, kind = settings.current_backend(), given["x"].device.type
-        if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+        if "weight" in given and kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
             given = {name: _cast(tensor, torch.get_autocast_dtype(kind)) for name, tensor in given.items()}
             described = [(name, facts(name, tensor)) for name, tensor in given.items()]
         if backend == "triton" and kind != "meta":
@@ -38,17 +50,17 @@ def _run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Te
     if kind == "meta" or (backend == "auto" and not device.kernels_can_race(call.place)):
         backend = "torch"
 
-    tensors = dict(given)
-    if call.channel_axis == -1:
-        tensors.update({name: given[name].movedim(-1, 1) for name in ("x", "residual") if name in given})
-    if call.spec.transposed:
-        tensors["y"] = tensors.pop("x")
-    if backend == "torch" and not tracing.active:
-        # With nothing to choose or record, PyTorch differentiates its own operators.
-        result = call.on_torch(call.pass_name, tensors, call.spec.epilogue)[0]
+    # With nothing to choose or record, PyTorch differentiates its own operators.
+    direct = backend == "torch" and not tracing.active
+    job = None if direct else Job(call, backend, call.dtype == torch.float32 and dispatch.tf32_allowed())
+    if call.channel_axis == 1:
+        results = call.run(given, job)
     else:
-        result = autograd.apply(dispatch.Job.of(call, backend), call.pass_name, tensors, call.spec.epilogue)
-    return result.movedim(1, -1) if call.channel_axis == -1 else result
+        moved = {
+            name: tensor if name in ("weight", "bias") else tensor.movedim(-1, 1) for name, tensor in given.items()
+        }
+        results = tuple(result.movedim(1, -1) for result in call.run(moved, job))
+    return results if len(results) > 1 else results[0]
 
 
 @lru_cache(maxsize=4096)

@@ -15,7 +15,7 @@ from convgen.runtime.call import Call, Facts
 FORMATS = (1,)
 
 
-def bind(file: str, *, format: int, ops: Mapping[str, Any]) -> dict[str, Callable[..., Tensor]]:
+def bind(file: str, *, format: int, ops: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
     """`ops` holds each op's table, as in a spec file. Kernels are looked for beside `file`."""
     folder = Path(file).resolve().parent
     if format not in FORMATS:
@@ -28,10 +28,15 @@ class BoundOp:
 
     def __init__(self, spec: Spec, package: Path | None = None) -> None:
         self.spec, self.package, self._subject = spec, package, spec.subject
+        self._second = "indices" if spec.op == "max_unpool" else None if spec.pool else "weight"
 
-    def __call__(self, x: Tensor, weight: Tensor, **declared: Tensor | None) -> Tensor:
-        given = {"x": x, "weight": weight, **{name: tensor for name, tensor in declared.items() if tensor is not None}}
+    def __call__(self, x: Tensor, second: Tensor | None = None, **declared: Tensor | None) -> Any:
+        """`second` is a convolution's weight, or max_unpool's indices."""
+        given: dict[str, Any] = {"x": x, self._second: second} if self._second else {"x": x}
+        return self.on(given | {name: tensor for name, tensor in declared.items() if tensor is not None})
+
+    def on(self, given: dict[str, Tensor]) -> Any:
         return entry.run(self._subject, BoundOp.resolve, self, given)
 
     def resolve(self, given: dict[str, Facts]) -> Call:
-        return Call(self.spec, self.package, 1, given)
+        return entry.make_call(self.spec, self.package, 1, given)

@@ -1,15 +1,14 @@
 """Between PyTorch's tensors and the planner's views."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 
-from convgen.codegen.view import DTYPES, VECTOR_BYTES, View, dense_strides, is_channels_last
+from convgen.codegen.view import ITEMSIZES, VECTOR_BYTES, View, dense_strides, is_channels_last
 
 Tensors = dict[str, torch.Tensor]
 
-TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 _dense_strides = lru_cache(maxsize=4096)(dense_strides)
@@ -23,8 +22,14 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def empty(shape: Sequence[int], channels_last: bool, like: torch.Tensor) -> torch.Tensor:
-    return like.new_empty_strided(shape, _dense_strides(tuple(shape), channels_last))
+def empty(view: View, channels_last: bool, like: torch.Tensor) -> torch.Tensor:
+    """Dense, with PyTorch's usual strides on axes of one cell."""
+    return like.new_empty_strided(view.shape, _dense_strides(view.shape, channels_last), dtype=TORCH_DTYPES[view.dtype])
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In the type of its sums."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def in_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convgen.codegen.geometry import RESULT_OF
+from convgen.codegen.pooling import NO_TAP
 from convgen.codegen.problem import Problem
 from convgen.codegen.view import View
 from convgen.runtime.call import Call
@@ -26,18 +28,22 @@ def relative_error(got: Tensor, expected: Tensor) -> float:
         return math.inf
     if not got.numel():
         return 0.0
-    error = float((got.to(expected.dtype) - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    # A max pool's empty window is rightly infinite.
+    difference = (got.to(expected.dtype) - expected).masked_fill(got == expected, 0)
+    error = float(difference.abs().max() / expected.nan_to_num(posinf=0, neginf=0).abs().max().clamp(min=1e-30))
     return math.inf if math.isnan(error) else error
 
 
-def random_operands(problem: Problem, place: torch.device, seed: int = 0) -> Tensors:
+def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
     """With the problem's strides, and scaled so that sums stay near 1. The global random state is left alone."""
-    generator = torch.Generator(place).manual_seed(seed)
+    generator = torch.Generator(call.place).manual_seed(seed)
     terms = problem.flops / 2 / math.prod(problem.result.shape)
     scaled = "y" if problem.pass_name == "grad_weight" else "weight"
 
     def draw(view: View) -> Tensor:
-        tensor = allocate(view, place)
+        tensor = allocate(view, call.place)
+        if view.buffer == "choices":
+            return _fill_choices(call, tensor, generator)
         memory_of(tensor, view).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
         return tensor
 
@@ -45,22 +51,46 @@ def random_operands(problem: Problem, place: torch.device, seed: int = 0) -> Ten
     return {view.buffer: draw(view) for view in problem.views if view.buffer not in results}
 
 
+def _fill_choices(call: Any, choices: Tensor, generator: torch.Generator) -> Tensor:
+    """Those of a pool on random values; for max_unpool, distinct cells while they last."""
+    if call.pool.kind == "unpool":
+        count, cells = math.prod(choices.shape[2:]), math.prod(call.geometry.y[2:])
+        order = torch.randperm(max(count, cells), generator=generator, device=call.place)[:count]
+        wanted = order.masked_fill(order >= cells, -1).reshape(choices.shape[2:]).expand(choices.shape)
+    else:
+        x = torch.randn(call.geometry.x, generator=generator, device=call.place)
+        wanted = call.passes.forward(x, None, with_indices=True)[1]
+        wanted = call.passes.as_taps(wanted) if choices.dtype == torch.uint8 else wanted
+    for dim, stride in enumerate(choices.stride()):  # a broadcast axis holds one value
+        wanted = wanted if stride else wanted.narrow(dim, 0, 1)
+    choices.as_strided(wanted.shape, choices.stride()).copy_(wanted)
+    return choices
+
+
 class Trial:
     def __init__(self, call: Call, problem: Problem, float64: bool = False) -> None:
         self.call, self.problem = call, problem
-        self.operands = random_operands(problem, call.place)
+        self.operands = random_operands(call, problem)
         written = [view for view in (problem.result, problem.extra) if view]
         self.results = {view.buffer: allocate(view, call.place) for view in written}
         self.tensors = self.operands | self.results
         # One step wider, so that the reference's own rounding does not count against a kernel.
         wide = torch.float32 if problem.x.itemsize == 2 and not float64 else torch.float64
-        operands = {name: tensor.to(wide) for name, tensor in self.operands.items()}
+        operands = {
+            name: value.to(wide) if value.is_floating_point() else value for name, value in self.operands.items()
+        }
         self._expected = call.on_torch(problem.pass_name, operands, problem.epilogue, problem.with_extra)
 
     def error(self, run: Callable[[Tensors], object]) -> float:
         """As a multiple of the tolerance, on poisoned results."""
         for result in self.results.values():
-            result.fill_(math.nan)
+            result.fill_(math.nan if result.is_floating_point() else NO_TAP - 1)
         run(self.tensors)
-        worst = max(map(relative_error, self.results.values(), self._expected))
+        worst = max(map(self._difference, self.results.values(), self._expected))
         return worst / tolerance(self.problem.dtype, self.problem.tf32)
+
+    def _difference(self, got: Tensor, expected: Tensor) -> float:
+        if got.is_floating_point():
+            return relative_error(got, expected)
+        pool_call: Any = self.call
+        return 0.0 if torch.equal(pool_call.passes.as_indices(got), expected) else math.inf

@@ -47,7 +47,7 @@ def choose(call: Call, problem: Problem, torch_races: bool) -> Choice:
                 return Choice(None, "tuned")
         if entry is None:
             # Untimed, `auto` has no reason to leave PyTorch where that has an operator for the job.
-            native = torch_races and call.spec.dims <= 3
+            native = torch_races and call.torch_has_it
             return Choice(None if native else Launcher(plans[0], call.package), "heuristic", provisional=tuning)
     if torch_races and torch_wins(entry):
         return Choice(None, source)

@@ -7,11 +7,23 @@ import convgen
 from convgen.codegen.step import Step
 
 KINDS = ("dense", "depthwise", "grouped", "pointwise", "patches", "band", "stem", "single")
+POOLS = (
+    "max_pool",
+    "min_pool",
+    "avg_pool",
+    "sum_pool",
+    "lp_pool",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "max_unpool",
+)
 _WORDS = ("valid", "same", "same_lower", "causal", "full", "half")
 
 
 def draw(seed, kind=None, dims=None, dtypes=("float32", "float16", "bfloat16", "float64")):
     rng = random.Random(seed)
+    if kind in POOLS:
+        return _pool(rng, kind, dims or rng.choice((1, 2, 2, 3)), dtypes)
     while True:
         try:
             step = _attempt(rng, kind or rng.choice(KINDS), dims or rng.choice((1, 2, 2, 3)), dtypes)
@@ -97,3 +109,46 @@ def _attempt(rng, kind, dims, dtypes):
         **options,
     )
     return Step(spec, shape)
+
+
+def _pool(rng, op, dims, dtypes):
+    def each(*options):
+        return [rng.choice(options) for _ in range(dims)]
+
+    while True:
+        sizes = [rng.randint(1, (90, 14, 6, 4, 3, 3)[dims - 1]) for _ in range(dims)]
+        sizes[-1] += -sizes[-1] % rng.choice((1, 4, 8 if dims < 4 else 1))
+        if op.startswith("adaptive") or op == "max_unpool":
+            keys = {"output_size": [1] * dims if rng.random() < 0.3 else [rng.randint(1, size + 2) for size in sizes]}
+        else:
+            keys = {
+                "kernel_size": each(1, 2, 2, 3, 3, 4) if dims < 4 else each(1, 2),
+                "stride": rng.choice((None, each(1, 2, 2, 3), each(1, 2))),
+                "dilation": each(1, 1, 1, 2),
+                "padding": [rng.choice((0, 0, 0, 1, *_WORDS, (rng.randint(-2, 4), rng.randint(-2, 4)))) for _ in sizes],
+                "ceil_mode": rng.random() < 0.4,
+            }
+            shape = rng.random()
+            if shape < 0.2 and dims < 4:  # too wide for registers
+                keys["stride"] = [*each(1, 2)[1:], 9]
+                keys["kernel_size"][-1], sizes[-1] = rng.choice((4, 9, 12)), sizes[-1] + 12
+            elif shape < 0.3:
+                keys |= {"kernel_size": list(sizes), "dilation": 1, "padding": 0}
+            elif shape < 0.5:
+                keys |= {"dilation": 1, "padding": [rng.randint(0, size // 2) for size in keys["kernel_size"]]}
+        if op in ("max_pool", "min_pool", "adaptive_max_pool"):
+            keys["return_indices"] = rng.random() < 0.5
+        if op == "avg_pool":
+            keys |= {"count_include_pad": rng.random() < 0.5, "divisor_override": rng.choice((None, None, None, 5))}
+        if op == "lp_pool":
+            keys["p"] = rng.choice((1, 2, 3, 1.5, 0.5))
+        shape = (rng.randint(1, 3), rng.choice((1, 3, 8, 24) if dims < 5 else (1, 2)), *sizes)
+        layout = rng.choice(("channels_first", "channels_last"))
+        try:
+            step = Step(
+                convgen.Spec(op, dims=dims, dtype=rng.choice(dtypes), layout=layout, shapes=[shape], **keys), shape
+            )
+        except convgen.SpecError:
+            continue
+        if math.prod(step.geometry.y) <= 20_000 and math.prod(step.geometry.y) * step.spec.window.taps <= 100_000:
+            return step

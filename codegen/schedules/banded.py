@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import SCRATCH, Launch, Plan, Work
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, Task
 from convgen.codegen.schedules import base, helpers, operands
 from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
 from convgen.codegen.schedules.depthwise import is_depthwise
@@ -39,7 +39,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
             yield from (window_kernel("banded", task.pass_name, task.window, task.epilogue), _BAND)
 
 
-def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     if not _applies(problem.task) or problem.matrix_unit not in ("tensor", "tf32"):
         return
     if staged := _channels_first(problem):
@@ -48,7 +48,7 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
             yield replace(plan, launches=(*before, *plan.launches, *after), multiplies_zeros=True)
 
 
-def _channels_first(problem: Problem) -> tuple[Problem, list[Launch], list[Launch]] | None:
+def _channels_first(problem: ConvProblem) -> tuple[ConvProblem, list[Launch], list[Launch]] | None:
     """The problem on channels-first tensors, with the helpers that take channels-last ones there and back."""
     before, after = [], []
     for name in ("x", "y"):
@@ -62,11 +62,11 @@ def _channels_first(problem: Problem) -> tuple[Problem, list[Launch], list[Launc
             after.append(helpers.repack(planar, view.buffer)[1])
         else:
             before.append(helpers.repack(flat.swapped(1, 2), planar.buffer)[1])
-        problem = problem.replacing(name, planar)
+        problem = problem.replacing(**{name: planar})
     return problem, before, after
 
 
-def _reach(problem: Problem, chunk: int) -> tuple[int, int]:
+def _reach(problem: ConvProblem, chunk: int) -> tuple[int, int]:
     """How far before its start a chunk of positions reads, rounded out to keep loads aligned, and how many cells."""
     source, result = (problem.y, problem.x) if problem.transposed else (problem.x, problem.y)
     taps, before, run = problem.window.sizes[-1], problem.pads[-1][0], source.vector(-1)
@@ -82,14 +82,14 @@ def _chunks(size: int) -> list[int]:
     return [chunk for chunk in (16, 32, 64) if chunk <= max(power_of_two(size), 16)]
 
 
-def _tile(problem: Problem, target: Target, m: int, n: int, k: int, steps: int) -> Tile | None:
+def _tile(problem: ConvProblem, target: Target, m: int, n: int, k: int, steps: int) -> Tile | None:
     stages = min(
         (target.shared_bytes - 8192) // 2 // ((m + n) * k * problem.x.itemsize), 2 if target.amd else 3, steps + 1
     )
     return Tile(m, n, k, 4, stages) if stages >= 2 else None
 
 
-def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
+def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     source, result, window = problem.source, problem.result, problem.window
     if problem.weight.merged(2) is None:
         return
@@ -138,7 +138,7 @@ def _window_plans(problem: Problem, target: Target) -> Iterator[Plan]:
         yield Plan("banded", (band, main), tile.config)
 
 
-def _band(problem: Problem, chunk: int, lead: int, cells: int, depth: int) -> Launch:
+def _band(problem: ConvProblem, chunk: int, lead: int, cells: int, depth: int) -> Launch:
     """Writes each channel's banded matrix, so that both operands of the product arrive by asynchronous copies."""
     weight, before = problem.weight.merged(2), problem.pads[-1][0]
     assert weight is not None
@@ -167,7 +167,7 @@ def _band(problem: Problem, chunk: int, lead: int, cells: int, depth: int) -> La
     return Launch(_BAND, cdiv(band.span, 1024), arguments, (band,), Work(band.nbytes))
 
 
-def _weight_plans(problem: Problem, target: Target) -> Iterator[Plan]:
+def _weight_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     x, y, window = problem.x, problem.y, problem.window
     kernel, pairs = weight_kernel("banded_weight", window), math.prod(problem.weight.shape[:2])
     tensors = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Argument, Plan, Type
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, Problem, Task
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
 from convgen.codegen.walk import axis_names
@@ -20,7 +20,7 @@ INDEX_LIMIT = 2**31 - 2**21
 class Schedule:
     """One way to run passes. Both functions yield nothing where it does not apply."""
 
-    plans: Callable[[Problem, Target], Iterable[Plan]]  # every config worth ranking
+    plans: Callable[[ConvProblem, Target], Iterable[Plan]]  # every config worth ranking
     kernels: Callable[[Task], Iterable[Kernel]]  # every kernel that those plans can launch, for a package
 
 
@@ -84,7 +84,7 @@ def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -
     padded = source.span + sum(margin * stride for margin, stride in zip(margins, source.strides[2:], strict=True))
     index = index_type(*problem.views, *counts, padded, *reaches(problem, overhang))
     return {
-        "GROUPS": problem.groups,
+        "GROUPS": problem.groups if isinstance(problem, ConvProblem) else None,
         "INDEX": index,
         "UNSIGNED": Type("u" + index.name),
         "SUM": Type(problem.sum_dtype),
@@ -94,7 +94,7 @@ def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -
     }
 
 
-def result_arguments(problem: Problem) -> Arguments:
+def result_arguments(problem: ConvProblem) -> Arguments:
     """The two ends of a forward or input-gradient kernel, which call them x and y, and its epilogue."""
     result = problem.result
     return {
@@ -111,7 +111,7 @@ def result_arguments(problem: Problem) -> Arguments:
     }
 
 
-def weight_arguments(problem: Problem) -> Arguments:
+def weight_arguments(problem: ConvProblem) -> Arguments:
     """The weight, with IN and OUT as the channels that the kernel reads and writes."""
     weight = problem.weight
     return {

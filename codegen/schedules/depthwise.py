@@ -8,7 +8,7 @@ from functools import lru_cache
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Launch, Plan, Work
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, Task
 from convgen.codegen.schedules import base, helpers, operands
 from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
 from convgen.codegen.schedules.splits import splits
@@ -91,7 +91,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
         yield from operands.staging_kernels(task)
 
 
-def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     run = choose_run(problem.window, problem.transposed)
     if run is None or not is_depthwise(problem.task):
         return
@@ -105,7 +105,7 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
         yield from _window_plans(operands.Staged(replace(problem, weight=weight), (launch,), {"repack": 1}), run)
 
 
-def _lengths(problem: Problem, run: Run, channels_last: bool) -> list[int]:
+def _lengths(problem: ConvProblem, run: Run, channels_last: bool) -> list[int]:
     """Runs worth trying. Along the contiguous axis, any but the shortest would scatter a warp's accesses."""
     if run.taps == 1 or (not channels_last and run.index == len(problem.window.axes) - 1):
         return [run.phases]
@@ -113,12 +113,12 @@ def _lengths(problem: Problem, run: Run, channels_last: bool) -> list[int]:
     return sorted(length for length in lengths if length * run.taps <= 512 * run.phases)
 
 
-def _run_count(problem: Problem, run: Run, length: int) -> int:
+def _run_count(problem: ConvProblem, run: Run, length: int) -> int:
     size = (problem.x if problem.transposed else problem.y).shape[run.index + 2]
     return cdiv(size + problem.pads[run.index][0] % run.phases, length * run.spacing) * run.spacing
 
 
-def _vector(problem: Problem, *views: View) -> int:
+def _vector(problem: ConvProblem, *views: View) -> int:
     """Channels per load. A group with several channels on one side breaks the other side's contiguity."""
     return min(view.vector(1) for view in views) if problem.weight.shape[:2] == (problem.groups, 1) else 1
 
@@ -138,7 +138,7 @@ def _window_plans(staged: operands.Staged, run: Run) -> Iterator[Plan]:
     phases = math.prod(base.phases(problem)[index] for index in others)
     positions = problem.x.shape[0] * math.prod(base.positions_per_phase(problem)[index] for index in others)
     steps = summed * math.prod(problem.window.axes[index].size for index in others)  # of all phases together
-    slab = _slab(channels, len(others)) if result.channels_last else 1
+    slab = slab_size(channels, len(others)) if result.channels_last else 1
     kernel = _kernel(problem.pass_name, problem.window, problem.epilogue, run)
     tensors = {**base.result_arguments(problem), **base.weight_arguments(problem)}
     scatter = 1 if source.channels_last == result.channels_last or source.shape[1] == 1 else 8
@@ -187,7 +187,7 @@ def _window_plans(staged: operands.Staged, run: Run) -> Iterator[Plan]:
             yield Plan("depthwise", (*staged.launches, main), {"RUN": length, "BLOCK": block, **staged.config})
 
 
-def _slab(channels: int, other_axes: int) -> int:
+def slab_size(channels: int, other_axes: int) -> int:
     """Channels that lanes take before the next position: few, so that neighbouring positions share a program's L1."""
     if not other_axes:
         return channels
@@ -196,13 +196,13 @@ def _slab(channels: int, other_axes: int) -> int:
     return max(fitting, default=channels)
 
 
-def _registers(problem: Problem, lanes: int, held: int, cells: int) -> float:
+def _registers(problem: ConvProblem, lanes: int, held: int, cells: int) -> float:
     """Per thread. The assembler starts loads early, so cells wait in registers, two to each if they have 16 bits."""
     itemsize = problem.x.itemsize
     return lanes * (held * max(itemsize // 4, 1) + cells * (1 / 3 if itemsize == 2 else itemsize / 4))
 
 
-def _weight_plans(problem: Problem, target: Target, run: Run) -> Iterator[Plan]:
+def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Plan]:
     x, y, window = problem.x, problem.y, problem.window
     pairs, vector = math.prod(problem.weight.shape[:2]), _vector(problem, x, y)
     columns = window.axes[-1].size if _across(window, run) else 1

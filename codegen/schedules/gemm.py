@@ -8,7 +8,7 @@ from functools import lru_cache
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Launch, Plan, Work
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, Task
 from convgen.codegen.schedules import base, operands
 from convgen.codegen.schedules.base import Schedule, cdiv
 from convgen.codegen.schedules.tiles import Tile, tiles
@@ -26,7 +26,7 @@ def window_kernel(template: str, pass_name: str, window: Window, epilogue: Epilo
     return Kernel.of(template, pass_name, label(window, epilogue), **context)
 
 
-def taps_by_phase(problem: Problem) -> Counter[int]:
+def taps_by_phase(problem: ConvProblem) -> Counter[int]:
     """How many phases have each number of taps."""
     if not problem.transposed:
         return Counter({problem.window.taps: 1})
@@ -45,7 +45,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
         yield from operands.staging_kernels(task)
 
 
-def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     if problem.pass_name == "grad_weight":
         return
     for staged in operands.stagings(problem):
@@ -85,7 +85,7 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
         yield Plan(name, (*staged.launches, main), {**tile.config, **staged.config})
 
 
-def halvings(problem: Problem, tile: Tile) -> int:
+def halvings(problem: ConvProblem, tile: Tile) -> int:
     """How often the epilogue halves the tile, so that a thread finishes few enough sums at a time."""
     result, residual = problem.result, problem.residual or problem.result
     columns = result.shape[1] // problem.groups
@@ -96,7 +96,7 @@ def halvings(problem: Problem, tile: Tile) -> int:
     return min(max(per_thread // at_once, 1), tile.n // 8).bit_length() - 1
 
 
-def _kept(problem: Problem, tile: Tile) -> float:
+def _kept(problem: ConvProblem, tile: Tile) -> float:
     """The share of steps left, at most, after tiles skip the first axis's taps that fall on padding."""
     walk = walks(problem.window, problem.transposed)[0]
     size, count = problem.source.shape[2], problem.result.shape[2]
@@ -113,7 +113,7 @@ def _kept(problem: Problem, tile: Tile) -> float:
     return 1 - skipped * whole * aligned
 
 
-def _instructions(problem: Problem, tile: Tile, source_vector: int, weight_vector: int) -> float:
+def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_vector: int) -> float:
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
     axes, itemsize = walks(problem.window, problem.transposed), problem.x.itemsize
     mapped = sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)

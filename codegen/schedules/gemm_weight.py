@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Launch, Plan, Work
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, Task
 from convgen.codegen.schedules import base, helpers, operands
 from convgen.codegen.schedules.base import Arguments, Schedule, cdiv
 from convgen.codegen.schedules.splits import splits
@@ -38,7 +38,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
         yield from (weight_kernel("gemm_weight", task.window), helpers.REDUCE, *operands.staging_kernels(task))
 
 
-def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     if problem.pass_name == "grad_weight":
         for staged in operands.stagings(problem):
             yield from _staged_plans(staged, target)
@@ -85,7 +85,7 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
 
 
 def _instructions(
-    problem: Problem, tile: Tile, vectors: tuple[int, int], shape: tuple[int, ...], ragged: bool
+    problem: ConvProblem, tile: Tile, vectors: tuple[int, int], shape: tuple[int, ...], ragged: bool
 ) -> float:
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
     axes = walks(problem.window, False)

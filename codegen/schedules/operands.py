@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import SCRATCH, Config, Launch
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, Task
 from convgen.codegen.schedules.helpers import repack, repack_kernel
 from convgen.codegen.view import View
 
@@ -14,12 +14,12 @@ from convgen.codegen.view import View
 class Staged:
     """A problem on repacked operands, and the launches that make them."""
 
-    problem: Problem
+    problem: ConvProblem
     launches: tuple[Launch, ...]
     config: Config
 
 
-def stagings(problem: Problem) -> Iterator[Staged]:
+def stagings(problem: ConvProblem) -> Iterator[Staged]:
     """As given, with one operand repacked, and with both. The model of time or the tuner picks."""
     first, second = {"forward": ("weight", "x"), "grad_input": ("weight", "y"), "grad_weight": ("x", "y")}[
         problem.pass_name
@@ -28,7 +28,9 @@ def stagings(problem: Problem) -> Iterator[Staged]:
     yield staged
     for level, name in enumerate((first, second), start=1):
         if packed := _packed_weight(problem) if name == "weight" else _packed(getattr(problem, name), problem.groups):
-            staged = Staged(staged.problem.replacing(name, packed[0]), (*staged.launches, packed[1]), {"repack": level})
+            staged = Staged(
+                staged.problem.replacing(**{name: packed[0]}), (*staged.launches, packed[1]), {"repack": level}
+            )
             yield staged
 
 
@@ -45,7 +47,7 @@ class Access:
     cost: int = 1  # bytes moved for each byte wanted: a lone element costs a whole sector
 
 
-def source_access(problem: Problem) -> Access:
+def source_access(problem: ConvProblem) -> Access:
     """Of the activations that a forward or input-gradient pass gathers."""
     view, last = problem.source, problem.window.axes[-1]
     channels = view.shape[1] // problem.groups
@@ -57,7 +59,7 @@ def source_access(problem: Problem) -> Access:
     return _along_rows(problem, view, run, shifted=True)
 
 
-def weight_access(problem: Problem) -> Access:
+def weight_access(problem: ConvProblem) -> Access:
     weight, summed = problem.weight, summed_axis(problem)
     vectors = (weight.vector(0, problem.out_per_group), weight.vector(1))
     # Tensor cores transpose 16-bit tiles for free. Wider ones are transposed as they load, an element at a time.
@@ -65,7 +67,7 @@ def weight_access(problem: Problem) -> Access:
     return Access(vector, 1 if 1 in weight.strides[:2] else 4)
 
 
-def position_access(problem: Problem, view: View, channels_first: bool) -> Access:
+def position_access(problem: ConvProblem, view: View, channels_first: bool) -> Access:
     """Of x or y in a weight gradient, which sums over positions."""
     channels = view.shape[1] // problem.groups
     if channels_first:
@@ -78,7 +80,7 @@ def position_access(problem: Problem, view: View, channels_first: bool) -> Acces
     return Access(view.vector(1, channels) if view.itemsize == 2 else 1, cost)
 
 
-def _along_rows(problem: Problem, view: View, run: int, shifted: bool, summed: bool = False) -> Access:
+def _along_rows(problem: ConvProblem, view: View, run: int, shifted: bool, summed: bool = False) -> Access:
     """Along the last axis, where a tap or padding shifts a run off its alignment."""
     aligned = not shifted or (problem.window.axes[-1].size == 1 and problem.pads[-1] == (0, 0))
     return Access(run if aligned and (summed or view.itemsize == 2) else 1)
@@ -88,7 +90,7 @@ def _sector_cost(view: View, run: int) -> int:
     return max(32 // (run * view.itemsize), 1)
 
 
-def summed_axis(problem: Problem) -> int:
+def summed_axis(problem: ConvProblem) -> int:
     """The weight's channel axis that a forward or input-gradient pass sums over."""
     return 0 if problem.transposed else 1
 
@@ -97,7 +99,7 @@ def _packed(view: View, groups: int) -> tuple[View, Launch] | None:
     return repack(view, f"{SCRATCH}packed_{view.buffer}") if _gains(view, 1, view.shape[1] // groups) else None
 
 
-def _packed_weight(problem: Problem) -> tuple[View, Launch] | None:
+def _packed_weight(problem: ConvProblem) -> tuple[View, Launch] | None:
     weight, summed = problem.weight, summed_axis(problem)
     runs = (problem.out_per_group, problem.in_per_group)
     # Tensor cores transpose 16-bit tiles for free. Wider ones must have the summed axis innermost.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import SCRATCH, Launch, Plan
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, Task
 from convgen.codegen.schedules import helpers, operands
 from convgen.codegen.schedules.base import Schedule, cdiv
 from convgen.codegen.schedules.helpers import Embedding
@@ -30,7 +30,7 @@ def pointwise(inner: Schedule) -> Schedule:
         if is_pointwise(task.window):
             yield from inner.kernels(replace(task, window=_POINT))
 
-    def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         if not is_pointwise(problem.window):
             return
         weight = problem.weight.merged(2)
@@ -76,7 +76,7 @@ def patches(inner: Schedule) -> Schedule:
         if found := restated(task):
             yield from (*inner.kernels(found[0]), *operands.staging_kernels(task), helpers.SPREAD)
 
-    def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         found, stride = restated(problem.task), problem.window.axes[-1].stride
         if found is None or problem.x.shape[-1] % stride or problem.weight.merged(2) is None:
             return
@@ -120,7 +120,7 @@ def grouped(inner: Schedule) -> Schedule:
         if applies(task):
             yield from (helpers.SPREAD, *inner.kernels(replace(task, channels=(None, None, None))))
 
-    def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         if not applies(problem.task) or problem.weight.merged(2) is None:
             return
         width = max(problem.in_per_group, problem.out_per_group)
@@ -153,7 +153,7 @@ def single_window(inner: Schedule) -> Schedule:
         if window := restated(task):
             yield from inner.kernels(replace(task, window=window))
 
-    def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         if window := restated(problem.task):
             axes = zip(window.axes, problem.window.axes, problem.y.shape[2:], strict=True)
             if all(new == old or outputs == 1 for new, old, outputs in axes):
@@ -185,7 +185,7 @@ def _last_axis_as_channels(view: View, size: int) -> View | None:
     return view.reshaped((batch, channels * size, *outer, cells // size), (sample, 1, *steps, step * size))
 
 
-def _embedded_weight(problem: Problem, embedding: Embedding, before: list[Launch]) -> View:
+def _embedded_weight(problem: ConvProblem, embedding: Embedding, before: list[Launch]) -> View:
     """The restated problem's weight, dense and channels last. The launch that fills it is added to `before`."""
     weight = View.dense("weight", embedding.wide_shape(problem.weight), problem.dtype, channels_last=True)
     if weight == problem.weight:
@@ -196,7 +196,7 @@ def _embedded_weight(problem: Problem, embedding: Embedding, before: list[Launch
     return weight
 
 
-def _embedded(plan: Plan, problem: Problem, embedding: Embedding) -> Plan:
+def _embedded(plan: Plan, problem: ConvProblem, embedding: Embedding) -> Plan:
     """A restated problem's plan for the true one: with its needed arithmetic, and sums reduced into the true weight."""
     main = replace(plan.main, work=replace(plan.main.work, flops=problem.flops))
     launches = [main if launch is plan.main else launch for launch in plan.launches]

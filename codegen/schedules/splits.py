@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from convgen.codegen.plan import Launch
-from convgen.codegen.problem import Problem
+from convgen.codegen.problem import ConvProblem
 from convgen.codegen.schedules import helpers
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.target import Target
@@ -22,7 +22,7 @@ class Split:
     finish: tuple[Launch, ...]
 
 
-def splits(problem: Problem, target: Target, tiles: int, steps: int, waves: tuple[int, ...]) -> Iterator[Split]:
+def splits(problem: ConvProblem, target: Target, tiles: int, steps: int, waves: tuple[int, ...]) -> Iterator[Split]:
     """Ways to share `steps` so that `tiles` programs per split fill whole waves."""
     weight = problem.weight
     block_bytes = weight.span * DTYPES[problem.sum_dtype]

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from convgen.codegen.cost import RESIDENT_WARPS
 from convgen.codegen.plan import Config
-from convgen.codegen.problem import Problem
+from convgen.codegen.problem import ConvProblem
 from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
 from convgen.codegen.target import Target
 
@@ -64,7 +64,9 @@ class Tile:
         return 1 + (instructions + multiply_adds * 8 / min(self.m, self.n)) / multiply_adds
 
 
-def tiles(problem: Problem, target: Target, m: int, n: int, k: int, vectors: tuple[int, int] | None) -> Iterator[Tile]:
+def tiles(
+    problem: ConvProblem, target: Target, m: int, n: int, k: int, vectors: tuple[int, int] | None
+) -> Iterator[Tile]:
     """For an (m, k) by (k, n) product. `vectors` gives each operand's elements per load, unless TMA brings them."""
     itemsize, tensor_cores = problem.x.itemsize, problem.matrix_unit in ("tensor", "tf32")
     for rows, columns, warps in _ON_TENSOR_CORES if tensor_cores else _OFF_TENSOR_CORES:

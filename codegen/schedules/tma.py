@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Boxes, Launch, Plan, Work
-from convgen.codegen.problem import Problem, Task
+from convgen.codegen.problem import ConvProblem, Task
 from convgen.codegen.schedules import base, helpers, operands
 from convgen.codegen.schedules.base import Schedule, cdiv
 from convgen.codegen.schedules.gemm import halvings, taps_by_phase, window_kernel
@@ -38,7 +38,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
             yield window_kernel("tma", task.pass_name, task.window, task.epilogue)
 
 
-def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     if not (target.tma and _applies(problem.task) and problem.matrix_unit in ("tensor", "tf32")):
         return
     if max(problem.x.shape[0], *base.reaches(problem, overhang=256)) > _MAX_COORDINATE:
@@ -158,7 +158,7 @@ def _batch_inward(boxes: Boxes) -> Boxes:
     return Boxes(replace(view, shape=shape, strides=strides), sides)
 
 
-def _instructions(problem: Problem) -> float:
+def _instructions(problem: ConvProblem) -> float:
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
     return 70 + 8 * len(problem.window.axes)
 

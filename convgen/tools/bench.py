@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from convgen.codegen import cost, files, planner
 from convgen.codegen.errors import SpecError
-from convgen.codegen.geometry import PASSES
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
@@ -61,7 +61,7 @@ def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inducto
     grad, expected = _expected(step, inputs[0], watch.place)
     grads = [grad, *(grad.clone() for _ in inputs[1:])]
     limit = _SLACK * trial.tolerance(step.dtype, step.tf32)
-    rooflines = {name: _roofline(step, name, watch.place, ceilings) for name in PASSES}
+    rooflines = {name: _roofline(step, name, watch.place, ceilings) for name in step.spec.passes}
     rooflines["step"] = sum(rooflines.values())
     parts: dict[str, dict[str, Any]] = {
         part: {"roofline_seconds": rooflines[part], "contenders": {}} for part in _PARTS
@@ -163,9 +163,11 @@ def _runs(contender: Contender, part: str, inputs: Sequence[Tensors], grads: Seq
 
 def _expected(step: Step, tensors: Tensors, place: torch.device) -> tuple[Tensor, Tensors]:
     """A gradient for the result, and the result and all gradients in float64."""
-    wide = {name: tensor.double().requires_grad_() for name, tensor in tensors.items()}
-    grad = samples.result_grad(step, contenders.on_torch(step, place, activate=False)(wide).detach())
-    result = contenders.on_torch(step, place)(wide)
+    wide = {name: tensor.double().requires_grad_() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    exact = replace(step, spec=replace(step.spec, dtype="float64"))
+    linear = replace(exact, spec=replace(exact.spec, activation=None))
+    grad = samples.result_grad(step, contenders.on_torch(linear, place)(tensors | wide).detach())
+    result = contenders.on_torch(exact, place)(tensors | wide)
     grads = torch.autograd.grad(result, list(wide.values()), grad.double())
     return grad, {"result": result.detach(), **dict(zip(wide, grads, strict=True))}
 

@@ -65,7 +65,7 @@ def compile_specs(
 
 def step_jobs(step: Step, target: Target, passes: Sequence[str] = PASSES) -> Iterator[Job]:
     training = set(passes) != {"forward"}
-    for pass_name in passes:
+    for pass_name in (name for name in passes if name in step.spec.passes):
         if helper := step.epilogue_grad(pass_name, target):
             yield Job(step, pass_name, helper)
         problem = step.problem(pass_name, training)

@@ -20,7 +20,7 @@ def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Con
     def on_backend(name: str) -> Contender:
         def run(tensors: Tensors) -> Tensor:
             with settings.backend(name):
-                return op(**tensors)
+                return samples.result(op.on(tensors))
 
         return run
 
@@ -37,16 +37,10 @@ def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Con
     return found
 
 
-def on_torch(step: Step, place: torch.device, activate: bool = True) -> Contender:
+def on_torch(step: Step, place: torch.device) -> Contender:
     """PyTorch's operators, with the padding and the epilogue that the op needs around them."""
-    call, epilogue = samples.call(step, place), step.spec.epilogue
-    source = "y" if step.spec.transposed else "x"
-
-    def run(tensors: Tensors) -> Tensor:
-        named = {source if name == "x" else name: tensor for name, tensor in tensors.items()}
-        return call.on_torch(call.pass_name, named, epilogue, with_extra=not activate)[-1]
-
-    return run
+    call = samples.call(step, place)
+    return lambda tensors: call.run(tensors, None)[0]
 
 
 def calls_library(run: Callable[[], object]) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from convgen.codegen import cost, planner
-from convgen.codegen.geometry import PASSES
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step
 from convgen.codegen.target import Target
@@ -17,12 +16,13 @@ def explain(specs: Sequence[Spec], target: Target, tf32: bool = True) -> Report:
     for spec in specs:
         shapes = [_shape(Step(spec, shape, tf32), target) for shape in spec.shapes]
         ops.append({"name": spec.name, "spec": spec.table(), "weight_shape": spec.weight_shape, "shapes": shapes})
-        words = [spec.op, f"kernel {spec.kernel_size}", f"stride {spec.stride}", f"dilation {spec.dilation}"]
-        lines.append(f"{spec.name}: {', '.join(words)}, groups {spec.groups}")
+        shown = {key: value for key, value in spec.table().items() if key not in ("op", "shapes", "dtype", "layout")}
+        lines.append(f"{spec.name}: {spec.op}, {', '.join(f'{key} {value}' for key, value in shown.items())}")
         for entry in shapes:
             lines += _lines(entry)
         if not shapes:
-            lines.append(f"  weight {spec.weight_shape or 'by the call'}. Add shapes to the spec to see more.")
+            weight = f"weight {spec.weight_shape}. " if spec.weight_shape else ""
+            lines.append(f"  {weight}Add shapes to the spec to see more.")
         lines.append("")
     lines.append(f"Schedules are the untuned choice for {target.name}. Times come from a model: none was measured.")
     return Report({"target": target.name, "times": "modelled, not measured", "ops": ops}, lines)
@@ -34,12 +34,12 @@ def _shape(step: Step, target: Target) -> dict[str, Any]:
         "shape": step.shape,
         "dtype": step.dtype,
         "layout": step.spec.layout or "channels_first",
-        "weight_shape": geometry.weight,
+        "weight_shape": geometry.weight or None,
         "output_shape": geometry.result_shape,
         "padding": geometry.pads,
-        "flops": geometry.flops,
+        "flops": step.problem("forward").flops,
         "bytes": cost.own_bytes(step.problem("forward")) if step.shape[0] else 0,
-        "passes": {name: _pass(step, name, target) for name in PASSES if step.shape[0]},
+        "passes": {name: _pass(step, name, target) for name in step.spec.passes if step.shape[0]},
     }
 
 
@@ -71,9 +71,10 @@ def _lines(entry: dict[str, Any]) -> list[str]:
         for name, plan in entry["passes"].items()
     ]
     table = report.table(("pass", "schedule", ">model us", ">roofline us", "helpers", "config"), rows) if rows else []
+    weight = f"weight {entry['weight_shape']}, " if entry["weight_shape"] else ""
     return [
         f"  input {entry['shape']} -> output {entry['output_shape']}, {entry['dtype']}, {entry['layout']}",
-        f"  weight {entry['weight_shape']}, padding {entry['padding']}, "
+        f"  {weight}padding {entry['padding']}, "
         f"{report.amount(entry['flops'], 'FLOP')} and {report.amount(entry['bytes'], 'B')} per pass",
         *(f"    {line}" for line in table),
     ]

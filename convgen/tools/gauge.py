@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from convgen.codegen import cost
-from convgen.codegen.geometry import PASSES
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import TARGETS
@@ -34,7 +33,7 @@ class Figures:
 
 
 def gauge(specs: Sequence[Spec]) -> list[Figures]:
-    figures = {(step, name): Figures(step, name) for spec in specs for step in steps(spec) for name in PASSES}
+    figures = {(step, name): Figures(step, name) for spec in specs for step in steps(spec) for name in spec.passes}
     every_step = dict.fromkeys(step for step, _ in figures)
     for job, binaries in compiled([job for step in every_step for job in step_jobs(step, H100) if job.listed], H100):
         if isinstance(binaries, str):

@@ -1,10 +1,12 @@
-"""Convolution straight from its definition, in float64: what generated kernels are checked against.
+"""Convolution and pooling straight from their definitions, in float64, to check generated kernels against.
 
-It shares no code with them, not even the padding rules, and calls none of PyTorch's convolutions.
+It shares no code with them, not even the padding rules, and calls none of PyTorch's convolutions or pools.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -27,14 +29,16 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 def evaluate(
     op: str,
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     *,
     activation: Any = None,
     **options: Any,
-) -> Tensor:
+) -> Any:
     """`op` with the public function's arguments, channels first. PyTorch's autograd gives its gradients."""
+    if weight is None:
+        return _unpool(x.double(), **options) if op == "max_unpool" else _pool(op, x.double(), **options)
     convolve: Callable[..., Tensor] = _conv if op == "conv" else _conv_transpose
     total = convolve(x.double(), weight.double(), **options)
     if bias is not None:
@@ -110,6 +114,86 @@ def _conv_transpose(
         length = wanted or full[axis] - before - after + _each(output_padding, dims)[axis]
         total = _take(total, axis + 2, [_source(before + cell, full[axis], "zeros") for cell in range(length)])
     return total
+
+
+def _pool(
+    op: str,
+    x: Tensor,
+    *,
+    return_indices: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    p: float = 2,
+    **window: Any,
+) -> Any:
+    """Visits the taps in flat order, all windows at once."""
+    sizes, better = x.shape[2:], torch.gt if "max" in op else torch.lt
+    axes = [_pool_axis(axis, sizes, **window) for axis in range(len(sizes))]
+    flat = (x**p if op == "lp_pool" else x).flatten(2)
+    shape = [len(windows) for windows in axes]
+    total = x.new_zeros(*x.shape[:2], *shape)
+    best, index = total + (-torch.inf if "max" in op else torch.inf), torch.full_like(total, -1, dtype=torch.int64)
+    real_cells, padded_cells = x.new_zeros(shape), x.new_zeros(shape)
+    for tap in itertools.product(*(range(max(map(len, windows))) for windows in axes)):
+        cells = [
+            [cells[t] if t < len(cells) else "beyond" for cells in windows]
+            for t, windows in zip(tap, axes, strict=True)
+        ]
+        at, real, padded = torch.zeros(()).long(), torch.tensor(True), torch.tensor(True)
+        for column, size in zip(cells, sizes, strict=True):
+            at = at[..., None] * size + torch.tensor([cell if isinstance(cell, int) else 0 for cell in column])
+            real = real[..., None] & torch.tensor([isinstance(cell, int) for cell in column])
+            padded = padded[..., None] & torch.tensor([cell != "beyond" for cell in column])
+        at, real, padded = (value.to(x.device) for value in (at, real, padded))
+        value = flat[:, :, at]
+        wins = real & (better(value, best) | value.isnan() | (index < 0))
+        best, index = torch.where(wins, value, best), torch.where(wins, at, index)
+        total, real_cells, padded_cells = total + torch.where(real, value, 0), real_cells + real, padded_cells + padded
+
+    if "max" in op or "min" in op:
+        return (best, index) if return_indices else best
+    count = (padded_cells if count_include_pad else real_cells).clamp(min=1)
+    if op == "lp_pool":
+        total = total / count * math.prod(_each(window["kernel_size"], len(sizes)))
+        return torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** (1 / p))
+    return total if op == "sum_pool" else total / (divisor_override or count)
+
+
+def _pool_axis(
+    axis: int,
+    sizes: Sequence[int],
+    kernel_size: Any = None,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    output_size: Any = None,
+) -> list[list[int | str]]:
+    """Each window's cells on one axis: a number, "padding", or "beyond" both the input and its padding."""
+    n, dims = sizes[axis], len(sizes)
+    if output_size is not None:
+        m = _each(output_size, dims)[axis]
+        return [list(range(math.floor(Fraction(o * n, m)), math.ceil(Fraction((o + 1) * n, m)))) for o in range(m)]
+    k, s, d = (_each(value, dims)[axis] for value in (kernel_size, kernel_size if stride is None else stride, dilation))
+    e = (k - 1) * d + 1
+    before, after = _padding(_each(padding, dims)[axis], n, e, s)
+    starts = list(range(-before, n + after - e + 1, s))
+    further = starts[-1] + s if starts else -before
+    if ceil_mode and further - s + e < n + after and further < min(n, n + after):
+        starts.append(further)
+    return [
+        ["beyond" if cell >= n + after else cell if 0 <= cell < n else "padding" for cell in range(start, start + e, d)]
+        for start in starts
+    ]
+
+
+def _unpool(x: Tensor, indices: Tensor, output_size: Any) -> Tensor:
+    """For indices that do not repeat."""
+    sizes = _each(output_size, x.ndim - 2)
+    sample, channel, position = (indices.flatten(2) >= 0).nonzero(as_tuple=True)
+    places = (sample, channel, indices.flatten(2)[sample, channel, position])
+    zeros = x.new_zeros(*x.shape[:2], math.prod(sizes))
+    return zeros.index_put(places, x.flatten(2)[sample, channel, position]).reshape(*x.shape[:2], *sizes)
 
 
 def _taps(

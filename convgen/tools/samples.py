@@ -8,6 +8,7 @@ import torch
 
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step
+from convgen.runtime import entry
 from convgen.runtime.call import Call
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, allocate
 from convgen.runtime.trial import random_operands
@@ -18,6 +19,8 @@ _KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "elu": (0,), "hards
 
 def shrunken(spec: Spec, shape: tuple[int, ...] | None) -> Step:
     """The same window on an input that the interpreter runs in seconds. Without `shape`, one is made up."""
+    if spec.pool:
+        return _shrunken_pool(spec, shape)
     groups = (
         spec.groups
         if isinstance(spec.groups, int)
@@ -29,22 +32,48 @@ def shrunken(spec: Spec, shape: tuple[int, ...] | None) -> Step:
     few_in, few_out = (_fewer(count // groups, 64) * few_groups for count in (in_channels, out_channels))
 
     cells, output_size = [], []
-    wanted = max(2, round(_POSITIONS ** (1 / spec.dims)))
     for index, axis in enumerate(spec.window.axes):
-        before, after = (axis.extent if pad is None else pad for pad in (axis.before, axis.after))
         if spec.transposed:
-            size = wanted + max(before + after, 0) // axis.stride
+            size = _wanted(spec) + max(sum(_pads(spec, index)), 0) // axis.stride
             whole = shape[index + 2] if shape else _input_size(spec, index) if spec.output_size else size
             size = min(size, whole)
             output_size += [spec.output_size[index] - (whole - size) * axis.stride] if spec.output_size else []
         else:
-            size = max((wanted - 1) * axis.stride + axis.extent - min(before, 0) - min(after, 0), before + 1, after + 1)
-            # The remainder modulo the stride decides the padding of "same", and which cells no window reaches.
-            size = min(size + (shape[index + 2] - size) % axis.stride, shape[index + 2]) if shape else size
+            size = _cells_for(spec, index, shape)
         cells.append(size)
     small = (min(shape[0], 2) if shape else 2, few_in, *cells)
     changes: dict[str, Any] = {"in_channels": few_in, "out_channels": few_out, "output_size": output_size or None}
     return Step(replace(spec, groups=few_groups, shapes=[small], **changes), small)
+
+
+def _shrunken_pool(spec: Spec, shape: tuple[int, ...] | None) -> Step:
+    channels = _fewer(shape[1] if shape else spec.in_channels or 8, 16)
+    output_size = spec.output_size and [min(size, _wanted(spec)) for size in spec.output_size]
+    if output_size:
+        cells = [min(size, 2 * _wanted(spec) + 1) for size in (shape[2:] if shape else [_wanted(spec) + 1] * spec.dims)]
+    else:
+        cells = [_cells_for(spec, index, shape) for index in range(spec.dims)]
+    small = (min(shape[0], 2) if shape else 2, channels, *cells)
+    return Step(replace(spec, in_channels=channels, output_size=output_size, shapes=[small]), small)
+
+
+def _wanted(spec: Spec) -> int:
+    """Positions per axis."""
+    return max(2, round(math.pow(_POSITIONS, 1 / spec.dims)))
+
+
+def _pads(spec: Spec, index: int) -> list[int]:
+    axis, given = spec.window.axes[index], spec.padding[index]
+    pads = given if isinstance(given, tuple) else (axis.before, axis.after)
+    return [axis.extent if pad is None else pad for pad in pads]
+
+
+def _cells_for(spec: Spec, index: int, shape: tuple[int, ...] | None) -> int:
+    """An input size that gives the wanted positions, and is no larger than the shape's."""
+    axis, (before, after) = spec.window.axes[index], _pads(spec, index)
+    size = max((_wanted(spec) - 1) * axis.stride + axis.extent - min(before, 0) - min(after, 0), before + 1, after + 1)
+    # The remainder modulo the stride decides the padding of "same", and which cells no window reaches.
+    return min(size + (shape[index + 2] - size) % axis.stride, shape[index + 2]) if shape else size
 
 
 def _fewer(count: int, block: int) -> int:
@@ -66,14 +95,17 @@ def within(step: Step, elements: int) -> Step:
 
 
 def arguments(step: Step, place: torch.device, seed: int = 0) -> Tensors:
-    """x, weight and any declared bias and residual, by the names of the op's arguments."""
-    operands = random_operands(step.problem("forward"), place, seed)
-    return {"x": operands.pop("y" if step.spec.transposed else "x"), **operands}
+    """The op's tensors, by the names of its arguments."""
+    operands = random_operands(call(step, place), step.problem("forward"), seed)
+    x = operands.pop("y" if step.spec.transposed else "x")
+    if step.spec.op == "lp_pool":  # a power of a negative number need not exist
+        x = (x.abs() + 0.5).to(TORCH_DTYPES[step.dtype])
+    return {"x": x} | {"indices" if name == "choices" else name: tensor for name, tensor in operands.items()}
 
 
 def result_grad(step: Step, total: torch.Tensor) -> torch.Tensor:
     """A random gradient for the result, given its value before the activation."""
-    grad = allocate(step.problem("forward").result, total.device)
+    grad = allocate(replace(step.problem("forward").result, dtype=step.dtype), total.device)
     grad.normal_(generator=torch.Generator(total.device).manual_seed(1))
     # Within rounding of a kink, either one-sided derivative is right, so no gradient is sent there.
     for kink in _KINKS.get(step.spec.activation.name, ()) if step.spec.activation else ():
@@ -84,22 +116,21 @@ def result_grad(step: Step, total: torch.Tensor) -> torch.Tensor:
 def call(step: Step, place: torch.device) -> Call:
     """What the runtime makes of a call with such arguments."""
     problem = step.problem("forward")
-    views = {"x": problem.source, "weight": problem.weight, "bias": problem.bias, "residual": problem.residual}
-    given = {name: (torch.Size(v.shape), v.strides, TORCH_DTYPES[v.dtype], place) for name, v in views.items() if v}
-    return Call(step.spec, None, 1, given)
+    views = {{"choices": "indices"}.get(view.buffer, view.buffer): view for view in problem.views}
+    views = {name: view for name, view in views.items() if name not in ("y", "extra")}
+    views["x"] = replace(problem.source, dtype=step.dtype)
+    given = {name: (torch.Size(v.shape), v.strides, TORCH_DTYPES[v.dtype], place) for name, v in views.items()}
+    return entry.make_call(step.spec, None, 1, given)
 
 
 def options(spec: Spec) -> dict[str, Any]:
-    """The spec as keyword arguments of `convgen.conv`, `convgen.conv_transpose` or the reference."""
-    keys = (
-        "stride",
-        "padding",
-        "dilation",
-        "groups",
-        "padding_mode",
-        "output_padding",
-        "output_size",
-        "flip",
-        "activation",
-    )
-    return {key: value for key, value in spec.table().items() if key in keys}
+    """The spec as keyword arguments of its public function, or of the reference."""
+    implied = {"op", "dims", "in_channels", "out_channels", "dtype", "layout", "shapes", "bias", "residual"}
+    implied |= set() if spec.pool else {"kernel_size"}
+    return {key: value for key, value in spec.table().items() if key not in implied}
+
+
+def result(returned: Any) -> torch.Tensor:
+    """Without the indices that may come with it."""
+    tensor: torch.Tensor = returned[0] if isinstance(returned, tuple) else returned
+    return tensor

@@ -26,6 +26,7 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
         for spec in specs
         for step in steps(spec, tf32)
         for name in passes
+        if name in spec.passes
         for training in modes
     }
     results: list[dict[str, Any]] = []

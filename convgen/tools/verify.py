@@ -49,22 +49,27 @@ def verify(specs: Sequence[Spec]) -> Report:
 def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     """One row for the result and one per gradient. Errors are shares of the largest expected value."""
     spec, options = step.spec, samples.options(step.spec)
-    tensors = {name: tensor.requires_grad_() for name, tensor in samples.arguments(step, place).items()}
+    given = samples.arguments(step, place)
+    tensors = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor.is_floating_point()}
     wide = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
     activation = options.pop("activation", None)
-    total = reference.evaluate(spec.op, **wide, **options)
+    reference_returned = reference.evaluate(spec.op, **given | wide, **options)
+    total = samples.result(reference_returned)
     expected = total if activation is None else reference.activate(activation, total)
 
     with settings.backend("triton"), tracing.trace() as calls:
-        result = BoundOp(spec)(**tensors)
-        grad = samples.result_grad(step, total)
+        returned = BoundOp(spec).on(given)
+        result, grad = samples.result(returned), samples.result_grad(step, total)
         grads = torch.autograd.grad(result, list(tensors.values()), grad)
     expected_grads = torch.autograd.grad(expected, list(wide.values()), grad.double())
 
     schedules = {record.pass_name: record.schedule for record in calls}
     limit = trial.tolerance(step.dtype, place.type == "cuda" and dispatch.tf32_allowed())
     names = ["forward", *(_CHECKED[name] for name in tensors)]
-    errors = map(trial.relative_error, (result.detach(), *grads), (expected.detach(), *expected_grads))
+    errors = list(map(trial.relative_error, (result.detach(), *grads), (expected.detach(), *expected_grads)))
+    if spec.return_indices:
+        names.append("indices")
+        errors.append(float(not torch.equal(returned[1], reference_returned[1])))
     return [
         {"op": spec.name, "shape": step.shape, "pass": name, "schedule": schedules.get(name, "-")}
         | {"error": min(error, 1e30), "tolerance": limit, "ok": error <= limit}

@@ -50,7 +50,7 @@ def plans_by_schedule(problem):
 def check_plans(step, choose):
     for pass_name in PASSES:
         problem = step.problem(pass_name)
-        operands = trial.random_operands(problem, DEVICE)
+        operands = trial.random_operands(samples.call(step, DEVICE), problem)
         wanted = expected(step, pass_name, operands)
         for plan in choose(problem):
             got = run(problem, plan, operands)
@@ -120,7 +120,7 @@ def test_every_config_on_a_ragged_shape(name):
 def test_nan_stays_in_its_window_unless_the_plan_says_otherwise_and_always_in_its_sample(name, pass_name):
     step = RAGGED[name]
     problem = step.problem(pass_name)
-    operands = trial.random_operands(problem, DEVICE)
+    operands = trial.random_operands(samples.call(step, DEVICE), problem)
     operands["x"][(0, -1, *[-1] * step.spec.dims)] = torch.nan
     wanted = expected(step, pass_name, operands).isnan()
     for plan, *_ in plans_by_schedule(problem).values():
@@ -130,9 +130,10 @@ def test_nan_stays_in_its_window_unless_the_plan_says_otherwise_and_always_in_it
 
 
 def test_a_split_weight_gradient_repeats_bit_for_bit():
-    problem = layer((8, 16, 200), 16, 3, dtype="float32").problem("grad_weight")
+    step = layer((8, 16, 200), 16, 3, dtype="float32")
+    problem = step.problem("grad_weight")
     plan = max(planner.plans(problem, device.device_for(DEVICE).target), key=lambda plan: plan.main.writes[0].span)
-    operands = trial.random_operands(problem, DEVICE)
+    operands = trial.random_operands(samples.call(step, DEVICE), problem)
     assert plan.main.writes[0].shape[0] > 1 and "atomic_" not in plan.main.kernel.render()
     assert torch.equal(run(problem, plan, operands), run(problem, plan, operands))
 
@@ -143,6 +144,6 @@ def test_the_depthwise_kernels_widen_bfloat16_by_its_bits(monkeypatch, pass_name
     monkeypatch.setattr(launcher, "_Interpreted", launcher._Bound)
     step = layer((2, 8, 9, 3), 8, 3, groups=8, dtype="bfloat16")
     problem = step.problem(pass_name)
-    operands = trial.random_operands(problem, DEVICE)
+    operands = trial.random_operands(samples.call(step, DEVICE), problem)
     plan = plans_by_schedule(problem)["depthwise", False][0]
     assert_close(run(problem, plan, operands), expected(step, pass_name, operands))

@@ -1,4 +1,4 @@
-"""Derivatives of any order: the gradient of each pass is made of the other two."""
+"""A convolution's derivatives, of any order: the gradient of each pass is made of the other two."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from convgen.codegen.epilogue import Activation, Epilogue
 from convgen.codegen.geometry import PASS_FOR, RESULT_OF
-from convgen.runtime import dispatch, torch_backend
-from convgen.runtime.dispatch import Job
+from convgen.runtime import dispatch, torch_convs
+from convgen.runtime.call import Job
 from convgen.runtime.tensors import Tensors
 
 _OPERANDS = {"forward": ("x", "weight"), "grad_input": ("y", "weight"), "grad_weight": ("x", "y")}
@@ -81,7 +81,7 @@ def _through_activation(activation: Activation, saved: Tensor, grad: Tensor) -> 
         recorded = torch.is_grad_enabled()
         with torch.enable_grad():
             z = saved if recorded else saved.detach().requires_grad_()
-            return torch.autograd.grad(torch_backend.activate(activation, z), z, grad, create_graph=recorded)[0]
+            return torch.autograd.grad(torch_convs.activate(activation, z), z, grad, create_graph=recorded)[0]
     number = activation.parameter or 0.0
     match activation.name:
         case "relu":

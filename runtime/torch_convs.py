@@ -1,4 +1,4 @@
-"""The three passes on PyTorch's own operators, at any rank. Each is differentiable by PyTorch."""
+"""A convolution's three passes on PyTorch's own operators, at any rank. Each is differentiable by PyTorch."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,6 +13,7 @@ from convgen.codegen.epilogue import Activation
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.padding import Pair
 from convgen.codegen.window import Axis, covered_size
+from convgen.runtime.tensors import widened
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
@@ -21,7 +22,7 @@ _WEIGHT: dict[int, Any] = {
     2: conv2d_weight,
     3: conv3d_weight,
 }
-_NATIVE_DIMS = 3
+NATIVE_DIMS = 3
 
 
 def activate(activation: Activation, z: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ def activate(activation: Activation, z: Tensor) -> Tensor:
     return function(z) if activation.parameter is None else function(z, activation.parameter)
 
 
-class TorchPasses:
+class TorchConvs:
     """PyTorch pads with equal numbers of zeros on up to three axes. What is left over is done around its operator."""
 
     def __init__(self, geometry: Geometry) -> None:
@@ -40,20 +41,20 @@ class TorchPasses:
         self._flipped = tuple(range(2, dims + 2)) if geometry.window.flip else ()
         self._strides_matter = geometry.groups > 1 and 1 in geometry.weight
         self._native = tuple(
-            max(min(pad), 0) if axis.mode == "zeros" and index >= dims - _NATIVE_DIMS else 0
+            max(min(pad), 0) if axis.mode == "zeros" and index >= dims - NATIVE_DIMS else 0
             for index, (axis, pad) in enumerate(zip(self.axes, geometry.pads, strict=True))
         )
         self._rest = tuple((pad[0] - own, pad[1] - own) for pad, own in zip(geometry.pads, self._native, strict=True))
         self._pads = any(pad != (0, 0) for pad in self._rest)
-        inner = self.axes[-_NATIVE_DIMS:]
+        inner = self.axes[-NATIVE_DIMS:]
         self._stride, self._dilation = tuple(a.stride for a in inner), tuple(a.dilation for a in inner)
-        self._padding = self._native[-_NATIVE_DIMS:]
+        self._padding = self._native[-NATIVE_DIMS:]
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = self._prepared(weight)
         if self._pads:
             x = self._pad(x)
-        if len(self.axes) <= _NATIVE_DIMS:
+        if len(self.axes) <= NATIVE_DIMS:
             y = self._conv(x, weight, bias)
         else:
             y = _add_bias(self._by_taps(self._conv, x, weight), bias).to(x.dtype)
@@ -66,7 +67,7 @@ class TorchPasses:
         inside = [size + sum(pad) for size, pad in zip(sizes, self._rest, strict=True)]
         covered = [covered_size(n, a) - 2 * p for n, a, p in zip(y.shape[2:], self.axes, self._native, strict=True)]
         extra = [want - have for want, have in zip(inside, covered, strict=True)]
-        if len(self.axes) <= _NATIVE_DIMS and all(
+        if len(self.axes) <= NATIVE_DIMS and all(
             0 <= more < a.stride for more, a in zip(extra, self.axes, strict=True)
         ):
             if not self._pads:
@@ -114,8 +115,8 @@ class TorchPasses:
     # Above three axes, the first one joins the batch, and its taps are added up here in at least float32.
 
     def _by_taps(self, conv: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
-        if x.ndim - 2 <= _NATIVE_DIMS:
-            return _widened(conv(x, weight))
+        if x.ndim - 2 <= NATIVE_DIMS:
+            return widened(conv(x, weight))
         axis, outputs = self.axes[2 - x.ndim], self.geometry.y[2 - x.ndim]
         parts = (
             self._by_taps(conv, _into_batch(x[:, :, _cells(axis, tap, outputs)]), weight[:, :, tap])
@@ -124,8 +125,8 @@ class TorchPasses:
         return _out_of_batch(sum(parts, start=next(parts)), outputs)
 
     def _full_transpose(self, y: Tensor, weight: Tensor) -> Tensor:
-        if y.ndim - 2 <= _NATIVE_DIMS:
-            return _widened(self._transpose(y, weight, None, 0, 0))
+        if y.ndim - 2 <= NATIVE_DIMS:
+            return widened(self._transpose(y, weight, None, 0, 0))
         axis, outputs, rows = self.axes[2 - y.ndim], y.shape[2], _into_batch(y)
         full = None
         for tap in range(axis.size):
@@ -137,8 +138,8 @@ class TorchPasses:
         return full
 
     def _weight(self, x: Tensor, y: Tensor, shape: tuple[int, ...]) -> Tensor:
-        if x.ndim - 2 <= _NATIVE_DIMS:
-            axes, padding = self.axes[-_NATIVE_DIMS:], self._padding
+        if x.ndim - 2 <= NATIVE_DIMS:
+            axes, padding = self.axes[-NATIVE_DIMS:], self._padding
             covered = [covered_size(outputs, axis) for outputs, axis in zip(y.shape[2:], axes, strict=True)]
             # The operator insists that x has no room for more windows than y's.
             sizes = zip(x.shape[2:], padding, covered, axes, strict=True)
@@ -168,10 +169,6 @@ def _into_batch(tensor: Tensor) -> Tensor:
 
 def _out_of_batch(tensor: Tensor, cells: int) -> Tensor:
     return torch.unflatten(tensor, 0, (tensor.shape[0] // cells, cells)).movedim(1, 2)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _add_bias(tensor: Tensor, bias: Tensor | None) -> Tensor:
@@ -204,5 +201,5 @@ def _unpad(padded: Tensor, dim: int, axis: Axis, pad: Pair, size: int) -> Tensor
         return _pad_zeros(padded, pads)
     sources = _sources(axis.mode, size, pad, padded.device)[: padded.shape[dim]]
     shape = (*padded.shape[:dim], size, *padded.shape[dim + 1 :])
-    wide = _widened(padded)
+    wide = widened(padded)
     return wide.new_zeros(shape).index_add(dim, sources, wide)

@@ -1,0 +1,103 @@
+"""The convolutions, of any rank."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from convgen.calling import call
+
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | str | Sequence[int]]
+Activation = str | tuple[str, float] | None
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int | str = 1,
+    padding_mode: str | Sequence[str] = "zeros",
+    flip: bool = False,
+    channel_axis: int = 1,
+    residual: Tensor | None = None,
+    activation: Activation = None,
+) -> Tensor:
+    """activation(convolution + bias + residual), over 1 to 6 spatial axes.
+
+    Args:
+        x: (batch, channels, *spatial), or (batch, *spatial, channels) with `channel_axis=-1`. Any strides.
+        weight: (out, in / groups, *kernel).
+        bias: (out,).
+        stride, dilation: One number for all spatial axes, or one for each.
+        padding: One entry for all spatial axes, or one for each: a number, a (before, after) pair, or "valid",
+            "same", "same_lower", "half", "full" or "causal". A negative number crops.
+        groups: A number that divides both channel counts, or "depthwise".
+        padding_mode: "zeros", "reflect", "replicate" or "circular", for all axes or for each.
+        flip: True convolution. The default is cross-correlation, as in PyTorch.
+        channel_axis: 1 or -1. The result has its channels there too.
+        residual: Of the result's shape and dtype.
+        activation: A name such as "relu" or "silu", or a pair such as ("leaky_relu", 0.2).
+
+    Raises:
+        SpecError: The arguments do not fit together.
+    """
+    tensors = {"x": x, "weight": weight, "bias": bias, "residual": residual}
+    result: Tensor = call(
+        "conv",
+        tensors,
+        channel_axis,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        padding_mode=padding_mode,
+        flip=flip,
+        activation=activation,
+    )
+    return result
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    output_size: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    groups: int | str = 1,
+    flip: bool = False,
+    channel_axis: int = 1,
+    residual: Tensor | None = None,
+    activation: Activation = None,
+) -> Tensor:
+    """The transpose of `conv`, with which it shares its other arguments.
+
+    Args:
+        weight: (in, out / groups, *kernel).
+        padding: Crops the full result; a negative number extends it. "same", "same_lower" and "causal" give
+            `stride` cells for each of the input's.
+        output_padding: Taken off the crop at the end of each axis. Below max(stride, dilation).
+        output_size: The spatial sizes, in place of `output_padding`. They must convolve back to the input's.
+    """
+    tensors = {"x": x, "weight": weight, "bias": bias, "residual": residual}
+    result: Tensor = call(
+        "conv_transpose",
+        tensors,
+        channel_axis,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        output_size=output_size,
+        dilation=dilation,
+        groups=groups,
+        flip=flip,
+        activation=activation,
+    )
+    return result

@@ -1,0 +1,193 @@
+"""Both passes of every pool on PyTorch's own operators, at any rank. The forward pass is differentiable by PyTorch."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convgen.codegen.geometry import Geometry
+from convgen.codegen.pooling import NO_TAP, Pool
+from convgen.runtime.tensors import widened
+
+
+class TorchPools:
+    """PyTorch's operator where it has the same rules, and else one axis after another, through a table of cells."""
+
+    def __init__(self, geometry: Geometry, pool: Pool, ceil_mode: bool, dtype: torch.dtype) -> None:
+        self.geometry, self.pool, self.axes = geometry, pool, geometry.window.axes
+        self._ceil_mode, dims = ceil_mode, len(self.axes)
+        sizes = list(zip(self.axes, geometry.pads, geometry.x[2:], strict=True))
+        plain = all(before == after and 0 <= before <= axis.size // 2 for axis, (before, after), _ in sizes)
+        if pool.selects:
+            # With a dilation, a window can miss every real cell, and PyTorch then leaks a gradient.
+            agrees = all(axis.dilation == 1 or (pad == (0, 0) and size >= axis.extent) for axis, pad, size in sizes)
+        else:
+            agrees = all(axis.dilation == 1 and (dims < 3 or size >= axis.size) for axis, _, size in sizes)
+            # The 1-D operator takes no divisor, and the 3-D one no 16-bit type on a CPU.
+            agrees &= dims == 2 or (dtype.itemsize > 2 if dims == 3 else not self._override)
+        self.native = dims <= 3 and pool.kind != "unpool" and plain and agrees and geometry.x[0] > 0
+
+    def forward(self, x: Tensor, choices: Tensor | None, with_indices: bool) -> tuple[Tensor, ...]:
+        """The result and, if asked, the flat indices of the chosen cells."""
+        if choices is not None:
+            return (_Unpool.apply(x, choices, self.geometry.y),)
+        if not self.pool.selects:
+            return (self._native("avg", x) if self.native else self._sum(x),)
+        if self.native and self.pool.kind == "max":
+            found = self._native("max", x, return_indices=with_indices)
+            return found if with_indices else (found,)
+        with torch.no_grad():
+            signed = x if self.pool.kind == "max" else -x
+            indices = self._native("max", signed, return_indices=True)[1] if self.native else self._argmax(signed)
+        y = gather(x, indices, -math.inf if self.pool.kind == "max" else math.inf)
+        return (y, indices) if with_indices else (y,)
+
+    def grad_input(self, y: Tensor, choices: Tensor | None) -> Tensor:
+        if choices is None:
+            return self._native_grad(y, None) if self.native and not self.pool.adaptive else self._spread(y)
+        if self.pool.kind == "unpool":
+            return gather(y, choices, 0.0)
+        indices = self.as_indices(choices)
+        if self.native and not self.pool.adaptive:
+            return self._native_grad(y, indices)
+        cells, wide = math.prod(self.geometry.x[2:]), widened(y).flatten(2)
+        total = wide.new_zeros(*y.shape[:2], cells + 1).scatter_add(2, indices.flatten(2) % (cells + 1), wide)
+        return total[..., :cells].reshape(self.geometry.x).to(y.dtype)
+
+    def as_indices(self, choices: Tensor) -> Tensor:
+        """Flat indices, from either form of choices."""
+        if choices.dtype == torch.int64:
+            return choices
+        indices, later = torch.zeros_like(choices, dtype=torch.int64), self.geometry.window.taps
+        for dim, axis in enumerate(self.axes):
+            later //= axis.size
+            cells = self._starts(dim, choices) + choices.long() // later % axis.size * axis.dilation
+            indices = indices * self.geometry.x[dim + 2] + cells
+        return indices.masked_fill(choices == NO_TAP, -1)
+
+    def as_taps(self, indices: Tensor) -> Tensor:
+        taps = torch.zeros_like(indices)
+        for dim, axis in enumerate(self.axes):
+            cells = indices // math.prod(self.geometry.x[dim + 3 :]) % self.geometry.x[dim + 2]
+            taps = taps * axis.size + (cells - self._starts(dim, indices)) // axis.dilation
+        return taps.masked_fill(indices < 0, NO_TAP).to(torch.uint8)
+
+    @property
+    def _override(self) -> int | None:
+        divisor = self.pool.divisor
+        return divisor if isinstance(divisor, int) and divisor != self.geometry.window.taps else None
+
+    def _window(self) -> list[list[int]]:
+        """Kernel, stride, padding and dilation, as PyTorch's operators take them."""
+        rows = [(a.size, a.stride, pad[0], a.dilation) for a, pad in zip(self.axes, self.geometry.pads, strict=True)]
+        return [list(column) for column in zip(*rows, strict=True)]
+
+    def _native(self, kind: str, x: Tensor, **options: Any) -> Any:
+        name, (kernel, stride, padding, dilation) = f"{kind}_pool{len(self.axes)}d", self._window()
+        if self.pool.adaptive:
+            return getattr(F, f"adaptive_{name}")(x, self.geometry.y[2:], **options)
+        if kind == "max":
+            return getattr(F, name)(x, kernel, stride, padding, dilation, self._ceil_mode, **options)
+        divisor = [self._override] if self._override else []
+        return getattr(F, name)(x, kernel, stride, padding, self._ceil_mode, self.pool.divisor != "real", *divisor)
+
+    def _native_grad(self, y: Tensor, indices: Tensor | None) -> Tensor:
+        """Through the operators that PyTorch's autograd calls, so that it races with its own kernel."""
+        kernel, stride, padding, dilation = self._window()
+        shape = self.geometry.x
+        if len(kernel) == 1:
+            kernel, stride, padding, dilation = [1, *kernel], [1, *stride], [0, *padding], [1, *dilation]
+            shape, y = (*shape[:2], 1, shape[2]), y.unsqueeze(2)
+        last = y.ndim > 2 and y.stride(1) == 1 and y.shape[1] > 1
+        like = y.new_empty(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if last else y.new_empty(shape)
+        if indices is None:
+            operator = getattr(torch.ops.aten, f"avg_pool{len(kernel)}d_backward")
+            grad: Tensor = operator(
+                y, like, kernel, stride, padding, self._ceil_mode, self.pool.divisor != "real", self._override
+            )
+        else:
+            operator = getattr(torch.ops.aten, f"max_pool{len(kernel)}d_with_indices_backward")
+            grad = operator(y, like, kernel, stride, padding, dilation, self._ceil_mode, indices.reshape(y.shape))
+        return grad.reshape(self.geometry.x)
+
+    def _starts(self, dim: int, like: Tensor) -> Tensor:
+        """Each window's first cell on one axis, shaped to broadcast against the result."""
+        outputs = torch.arange(self.geometry.y[dim + 2], device=like.device)
+        starts = outputs * self.axes[dim].stride - self.geometry.pads[dim][0]
+        return starts.reshape(-1, *[1] * (len(self.axes) - 1 - dim))
+
+    def _table(self, dim: int, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Per output and tap on one axis, the cell, or the axis's size for none; and per output, what counts."""
+        size, outputs, axis = self.geometry.x[dim + 2], self.geometry.y[dim + 2], self.axes[dim]
+        after = self.geometry.pads[dim][1]
+        if self.pool.adaptive:
+            output = torch.arange(outputs, device=like.device)[:, None]
+            cells = output * size // outputs + torch.arange(-(-size // outputs) + 1, device=like.device)
+            real = cells * outputs < (output + 1) * size
+        else:
+            cells = self._starts(dim, like).reshape(-1, 1) + torch.arange(axis.size, device=like.device) * axis.dilation
+            real = (cells >= 0) & (cells < size + min(after, 0))
+        counted = cells < size + after if self.pool.divisor == "padded" else real
+        return cells.masked_fill(~real, size), counted.sum(1).clamp(min=1)
+
+    def _sum(self, x: Tensor) -> Tensor:
+        total = widened(x)
+        for dim in range(len(self.axes)):
+            cells, count = self._table(dim, x)
+            total = _windows(total, dim + 2, cells, 0).sum(-1)
+            total = (total / count if isinstance(self.pool.divisor, str) else total).movedim(-1, dim + 2)
+        return (total if isinstance(self.pool.divisor, str) else total / self.pool.divisor).to(x.dtype)
+
+    def _spread(self, y: Tensor) -> Tensor:
+        grad = widened(y) if isinstance(self.pool.divisor, str) else widened(y) / self.pool.divisor
+        for dim, size in enumerate(self.geometry.x[2:]):
+            cells, count = self._table(dim, y)
+            shares = grad.movedim(dim + 2, -1) / (count if isinstance(self.pool.divisor, str) else 1)
+            shares = shares[..., None].expand(*shares.shape, cells.shape[1]).flatten(-2)
+            grad = shares.new_zeros(*shares.shape[:-1], size + 1).index_add(-1, cells.flatten(), shares)
+            grad = grad[..., :size].movedim(-1, dim + 2)
+        return grad.to(y.dtype)
+
+    def _argmax(self, best: Tensor) -> Tensor:
+        """From the last axis to the first, which keeps the first of equals and the last NaN in flat order."""
+        index = torch.arange(math.prod(best.shape[2:]), device=best.device).reshape(best.shape[2:]).expand(best.shape)
+        for dim in reversed(range(len(self.axes))):
+            cells, _ = self._table(dim, best)
+            best, index = _windows(best, dim + 2, cells, -math.inf), _windows(index, dim + 2, cells, -1)
+            ties = ((best == best.amax(-1, keepdim=True)) & (index >= 0)).byte().argmax(-1, keepdim=True)
+            nans = best.isnan() * torch.arange(1, cells.shape[1] + 1, device=best.device)
+            tap = torch.where(nans.amax(-1, keepdim=True) > 0, nans.argmax(-1, keepdim=True), ties)
+            best, index = (values.gather(-1, tap).squeeze(-1).movedim(-1, dim + 2) for values in (best, index))
+        return index
+
+
+def gather(x: Tensor, indices: Tensor, missing: float) -> Tensor:
+    """The cells at flat `indices`, and `missing` for -1."""
+    picked = x.flatten(2).gather(2, indices.flatten(2).clamp(min=0)).reshape(indices.shape)
+    return picked.masked_fill(indices < 0, missing)
+
+
+def _windows(x: Tensor, dim: int, cells: Tensor, missing: float) -> Tensor:
+    """With `dim` moved to the end, and split there into outputs and taps."""
+    extended = F.pad(x.movedim(dim, -1), (0, 1), value=missing)
+    return torch.unflatten(extended.index_select(-1, cells.flatten()), -1, cells.shape)
+
+
+class _Unpool(torch.autograd.Function):
+    """As in PyTorch, every element gets the gradient of its cell, even one that a repeated index overwrote."""
+
+    @staticmethod
+    def forward(x: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+        cells = math.prod(shape[2:])
+        flat = x.new_zeros(*shape[:2], cells + 1).scatter_(2, indices.flatten(2) % (cells + 1), x.flatten(2))
+        return flat[..., :cells].reshape(shape).clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG004 - PyTorch's name
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return gather(grad, ctx.saved_tensors[0], 0.0), None, None
