@@ -15,7 +15,7 @@ CLASSES = ("dense", "thin", "depthwise", "pool")
 def pass_row(row: Figures) -> list[object]:
     loop = row.loop
     assert loop is not None
-    share = f"{loop.issue:.0%}" if loop.issue else f"{loop.multiply_adds:.0%} fma"
+    share = f"{loop.issue:.0%}" if loop.issue else "-" if row.step.spec.pool else f"{loop.multiply_adds:.0%} fma"
     times = map(report.microseconds, (row.modelled_seconds, row.roofline_seconds))
     code = (row.spills, row.shared, loop.instructions, loop.narrow_loads, f"{loop.copy} x{row.stages}", share)
     ratio = f"{row.modelled_seconds / row.roofline_seconds:.2f}"

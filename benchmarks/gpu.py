@@ -29,6 +29,7 @@ from convgen.tools import bench, plot
 
 KIND = "convgen gpu report 1"
 SHARES = {"values": 0.35, "tests": 0.3, "bench": 0.35}  # of the budget; what a stage leaves goes to the next
+ITEM_SECONDS = 140  # past this, an item counts as hung
 BYTES_PER_WORKER = 8 * 2**30
 START_UP_SECONDS = 15  # imports before the budget starts, and the report after it
 
@@ -48,8 +49,10 @@ class Worker:
             )
         assert self._process.stdin is not None and self._process.stdout is not None
         print(item, file=self._process.stdin, flush=True)
-        if not select.select([self._process.stdout], [], [], max(deadline - time.monotonic(), 0))[0]:
-            return None
+        left = deadline - time.monotonic()
+        if not select.select([self._process.stdout], [], [], max(min(left, ITEM_SECONDS), 0))[0]:
+            self.stop()
+            return {"ok": False, "said": f"no answer in {ITEM_SECONDS} s"} if left > ITEM_SECONDS else None
         answer = self._process.stdout.readline()
         result: dict[str, Any] = json.loads(answer) if answer else {"ok": False, "said": "its process died"}
         if not result["ok"]:
@@ -180,6 +183,7 @@ def main() -> int:
     for index, (stage, items) in enumerate(left.items()):
         seconds = (end - time.monotonic()) * SHARES[stage] / sum(SHARES[later] for later in list(left)[index:])
         print(f"{stage}: {len(items)} to do, within {max(seconds, 0):.0f} s", flush=True)
+        items.sort(key=lambda item: item in progress.data["items"])  # what failed before waits for the rest
         run_stage(items, 1 if stage == "bench" else workers, time.monotonic() + seconds, progress)
     return finish(progress, [item for items in wanted.values() for item in items])
 

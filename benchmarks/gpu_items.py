@@ -67,17 +67,23 @@ def _values(step: Step) -> dict[str, Any]:
     target, call, checks = device.device_for(place).target, samples.call(step, place), []
     for pass_name in step.spec.passes:
         problem = step.problem(pass_name)
-        plans, bench_ = list(planner.candidates(problem, target)), trial.Trial(call, problem, float64=True)
+        plans, attempt = list(planner.candidates(problem, target)), trial.Trial(call, problem, float64=True)
         for plan in planner.plans(problem, target):
             if all(plan.schedule != other.schedule for other in plans) and plan.main.programs < 10_000:
                 plans.append(plan)
         for plan in plans:
             check: dict[str, Any] = {"pass": pass_name, "schedule": plan.schedule, "config": report.config(plan.config)}
             try:
-                error = bench_.error(Launcher(plan))
+                error = attempt.error(Launcher(plan))
                 checks.append(check | {"ok": error <= 1, "error_over_tolerance": round(min(error, 1e30), 3)})
             except Exception as failure:  # recorded, so that one broken config does not hide the rest
                 checks.append(check | {"ok": False, "failure": f"{type(failure).__name__}: {str(failure)[-500:]}"})
+                if "CUDA" in str(failure):  # a fault is sticky: every later launch would report it too
+                    return _verdict(step, checks)
+    return _verdict(step, checks)
+
+
+def _verdict(step: Step, checks: list[dict[str, Any]]) -> dict[str, Any]:
     wrong = [check for check in checks if not check["ok"]]
     said = f"{len(checks) - len(wrong)} of {len(checks)} plans right" + (f"; first wrong: {wrong[0]}" if wrong else "")
     schedules = sorted({check["schedule"] for check in checks})
@@ -108,8 +114,8 @@ def main() -> None:
             result = run(line.strip())
         except Exception as failure:  # the report is the place for it
             result = {"ok": False, "said": f"{type(failure).__name__}: {str(failure)[-500:]}"}
-        torch.cuda.empty_cache()
         print(json.dumps(result), file=answers)
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -2,10 +2,11 @@
 
 import json
 import keyword
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from convgen.codegen import files, step
+from convgen.codegen import files, step, values
 from convgen.codegen.errors import SpecError
 from convgen.codegen.kernel import MARK, render_file
 from convgen.codegen.spec import Spec
@@ -32,14 +33,15 @@ def differences(folder: Path, wanted: dict[str, str]) -> list[str]:
 
 def write(folder: Path, wanted: dict[str, str]) -> list[str]:
     """Brings `folder` up to date, and returns the files that changed."""
-    name = folder.resolve().name
-    if not name.isidentifier() or keyword.iskeyword(name):
+    name = Path(os.path.abspath(folder)).name
+    if not name.isidentifier() or keyword.iskeyword(name) or name in ("convgen", "torch", "triton"):
         raise SpecError(
-            f"{folder}: Python cannot import a package named {name!r}. Use letters, digits and underscores."
+            f"{folder}: a package named {values.show(name)} could not be imported beside convgen. "
+            "Use another name, of letters, digits and underscores."
         )
     changed = differences(folder, wanted)
     for path in (folder / name for name in changed):
-        if (path.exists() or path.is_symlink()) and not _ours(path):
+        if os.path.lexists(path) and not _ours(path):
             raise SpecError(f"{path} exists, and convgen did not write it. Move it, or build into another folder.")
     try:
         files.write_all({folder / name: wanted[name] for name in changed if name in wanted})
@@ -52,7 +54,8 @@ def write(folder: Path, wanted: dict[str, str]) -> list[str]:
 
 def _leftovers(folder: Path, wanted: dict[str, str]) -> list[Path]:
     """Kernels of an earlier build. A copy that someone made under another name is theirs."""
-    paths = (path for path in folder.glob("*.py") if path.name not in wanted and _ours(path))
+    found = folder.glob("*.py") if os.path.isdir(folder) else ()
+    paths = (path for path in found if path.name not in wanted and _ours(path))
     return [path for path in paths if f"\ndef {path.stem}(" in (_read(path) or "")]
 
 

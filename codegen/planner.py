@@ -31,7 +31,7 @@ def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
     ranked = sorted(((_rank(plan, target), plan) for plan in frugal), key=lambda pair: pair[0])
     if not ranked:
         raise SpecError(
-            f"a result of {problem.result.shape} needs more programs than a GPU can launch. Split the batch."
+            f"a result of {problem.result.shape} needs more programs than a GPU can launch. Split the input."
         )
     chosen: dict[tuple[object, ...], tuple[float, Plan]] = {}
     places: Counter[object] = Counter()

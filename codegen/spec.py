@@ -286,8 +286,8 @@ def _read_divisor(key: str, value: object) -> int:
     return divisor
 
 
-def _read_power(key: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-30 < abs(value) < 1e30:
+def _read_power(key: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-30 < abs(float(value)) < 1e30:
         raise SpecError(f"{key} = {values.show(value)} is not allowed. Use a finite number other than 0.")
     return float(value)
 

@@ -37,7 +37,8 @@ def suggestion(word: object, known: Collection[str]) -> str:
 
 
 def is_sequence(value: object) -> bool:
-    return isinstance(value, list | tuple)
+    """Arrays count too."""
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
 def integer(key: str, value: Any, least: int = 1, most: int = MAX_EXTENT) -> int:

@@ -62,7 +62,7 @@ def _batched(value: Any) -> Any:
 
 
 def _seems_channels_last(tensor: Any) -> bool:
-    """PyTorch's test: strides grow from the channels through the last spatial axis to the batch, and are not ambiguous."""
+    """PyTorch's test: strides grow from the channels, through the spatial axes from the last, to the batch."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.ndim < 4 or tensor.stride(1) == 0:
         return False
     least = 0

@@ -24,12 +24,14 @@ def _plain(spec: Spec) -> tuple[int, ...] | None:
 
 def _checked(op: str, dims: int, **keys: Any) -> Spec:
     """A layer's arguments are refused when it is made, not at its first call."""
-    single = {key: list(value) * dims for key, value in keys.items() if values.is_sequence(value) and len(value) == 1}
+    single: dict[str, Any] = {
+        key: list(value) * dims for key, value in keys.items() if values.is_sequence(value) and len(value) == 1
+    }
     return Spec(op, dims=dims, **keys | single)
 
 
 class _Convolves(nn.Module):
-    """What all convolution layers share. PyTorch's constructors check padding by their own rules, so it is set after."""
+    """What all convolution layers share. Padding that PyTorch's constructors would refuse is set after them."""
 
     dims: int
     in_channels: int

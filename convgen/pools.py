@@ -1,8 +1,8 @@
 """The pools, of any rank.
 
-They share these arguments with `conv`: `x`, `padding`, `dilation` and `channel_axis`. `kernel_size` and `stride` are one
-number for all spatial axes, or one for each; `stride` defaults to `kernel_size`. `ceil_mode` adds a last window that
-hangs over the end, if cells remain and it starts inside the input or the padding before it.
+They share `x`, `padding`, `dilation` and `channel_axis` with `conv`. `kernel_size` and `stride` are one number for all
+spatial axes, or one for each; `stride` defaults to `kernel_size`. `ceil_mode` adds a last window that hangs over the
+end, if cells remain and it starts inside the input or the padding before it.
 """
 
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ def avg_pool(
 ) -> Tensor:
     """The mean of each window. Padding counts under `count_include_pad`; ceil mode's overhang never does."""
     window = _window(kernel_size, stride, padding, dilation, ceil_mode)
-    divisor = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    divisor: dict[str, Any] = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
     result: Tensor = call("avg_pool", {"x": x}, channel_axis, **window, **divisor)
     return result
 

@@ -16,7 +16,7 @@ from convgen.codegen.problem import Problem
 from convgen.codegen.spec import Spec
 from convgen.codegen.values import either
 from convgen.codegen.view import DTYPES, is_channels_last
-from convgen.runtime.tensors import DTYPE_NAMES, Tensors, empty
+from convgen.runtime.tensors import DTYPE_NAMES, Tensors, empty, in_layout
 
 # A tensor's shape, strides, dtype and device: what a call's checks and plans depend on.
 Facts = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -39,6 +39,8 @@ class Job(NamedTuple):
 
 
 class Call(ABC):
+    keeps_layout = True
+
     def __init__(
         self,
         spec: Spec,
@@ -60,6 +62,7 @@ class Call(ABC):
             # Results and gradients lie as the input does. With one channel, only the axis can tell.
             channels_last = is_channels_last(sizes, steps) or (channel_axis == -1 and sizes[1] == 1)
         self.channels_last = channels_last
+        self.won_a_pass = False  # whether a generated kernel has been chosen for any
         self.choices: dict[object, Any] = {}  # the dispatcher's, by what else a plan depends on
 
     @abstractmethod
@@ -91,6 +94,10 @@ class Call(ABC):
             self.choices[key] = [view for view in (problem.result, problem.extra) if view]
         last = self.is_channels_last(geometry.RESULT_OF[pass_name])
         return {view.buffer: empty(view, last and len(view.shape) > 1, like) for view in self.choices[key]}
+
+    def laid_out(self, result: Tensor) -> Tensor:
+        """A result of PyTorch's operators, in the layout that convgen promises."""
+        return in_layout(result, self.channels_last) if self.keeps_layout else result
 
     def is_channels_last(self, tensor: str) -> bool:  # noqa: ARG002 - a convolution's weight has its own layout
         return self.channels_last

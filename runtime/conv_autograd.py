@@ -1,22 +1,29 @@
 """A convolution's derivatives, of any order: the gradient of each pass is made of the other two."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from convgen.codegen.epilogue import Activation, Epilogue
-from convgen.codegen.geometry import PASS_FOR, RESULT_OF
+from convgen.codegen.geometry import OPERANDS_OF, PASS_FOR, RESULT_OF
 from convgen.runtime import dispatch, torch_convs
 from convgen.runtime.call import Job
 from convgen.runtime.tensors import Tensors
 
-_OPERANDS = {"forward": ("x", "weight"), "grad_input": ("y", "weight"), "grad_weight": ("x", "y")}
 _PLAIN = Epilogue()
+# What PyTorch's own autograd would run: one kernel, with no second evaluation of the activation.
+_OPERATORS: dict[str, Any] = {
+    "gelu": torch.ops.aten.gelu_backward,
+    "gelu_tanh": partial(torch.ops.aten.gelu_backward, approximate="tanh"),
+    "silu": torch.ops.aten.silu_backward,
+    "relu": partial(torch.ops.aten.threshold_backward, threshold=0),
+}
 
 
 def apply(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue = _PLAIN) -> Tensor:
-    first, second = _OPERANDS[pass_name]
+    first, second = OPERANDS_OF[pass_name]
     keep = (
         epilogue.activation is not None
         and epilogue.activation.needs_input
@@ -34,7 +41,7 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: tuple[Job, str, Epilogue, bool], *inputs: Tensor | None) -> tuple[Tensor, Tensor | None]:
         job, pass_name, epilogue, keep = ctx.how = how
-        names = (*_OPERANDS[pass_name], "bias", "residual")
+        names = (*OPERANDS_OF[pass_name], "bias", "residual")
         tensors = {name: tensor for name, tensor in zip(names, inputs, strict=True) if tensor is not None}
         result, *extra = dispatch.run_pass(job, pass_name, tensors, epilogue, keep)
         total = extra[0] if keep else None
@@ -51,7 +58,8 @@ class _Pass(torch.autograd.Function):
         first, second, saved = ctx.saved_tensors
         _, first_needs, second_needs, bias_needs, residual_needs = ctx.needs_input_grad
         # The fused kernels have no derivative, so a backward pass that is itself recorded uses PyTorch's arithmetic.
-        fused = job.backend != "torch" and not torch.is_grad_enabled() and total_grad is None
+        fused = dispatch.uses_helpers(job) and not torch.is_grad_enabled() and total_grad is None
+        fused &= grad is not None and dispatch.are_plain({"grad": grad})
         together = fused and bias_needs and second_needs and epilogue.sums_bias_with_weight(job.call.spec.transposed)
         bias_needs &= not together
         if fused and grad is not None and grad.numel() and (saved is not None or bias_needs):
@@ -65,7 +73,7 @@ class _Pass(torch.autograd.Function):
         if grad is None:
             return (None,) * 5
 
-        (first_name, second_name), known = _OPERANDS[pass_name], {RESULT_OF[pass_name]: grad}
+        (first_name, second_name), known = OPERANDS_OF[pass_name], {RESULT_OF[pass_name]: grad}
         first_grad = apply(job, PASS_FOR[first_name], {**known, second_name: second}) if first_needs else None
         second_grad = None
         if together:
@@ -77,6 +85,9 @@ class _Pass(torch.autograd.Function):
 
 def _through_activation(activation: Activation, saved: Tensor, grad: Tensor) -> Tensor:
     """`saved` is the activation's input if the derivative needs it, and else its result."""
+    if activation.name in _OPERATORS and not torch.is_grad_enabled():
+        result: Tensor = _OPERATORS[activation.name](grad, saved)
+        return result
     if activation.needs_input:
         recorded = torch.is_grad_enabled()
         with torch.enable_grad():

@@ -47,7 +47,7 @@ class ConvCall(Call):
             total = self._passes.grad_input(tensors["y"], tensors["weight"], tensors.get("bias"))
         if epilogue.residual:
             total = total + tensors["residual"]
-        total = in_layout(total, self.channels_last)
+        total = self.laid_out(total)
         result = torch_convs.activate(epilogue.activation, total) if epilogue.activation else total
         return (result, total) if with_extra else (result,)
 

@@ -1,8 +1,10 @@
 """All that convgen asks of a live device: what it is, a guard, stream capture and a clock. Tests replace it."""
 
 import statistics
+import threading
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -28,8 +30,8 @@ class Device:
     def capturing(self) -> bool:
         return False
 
-    def seconds(self, run: Callable[[], object]) -> float:
-        """The time of one call of `run`, which has been called before."""
+    def seconds(self, run: Callable[[], object], with_host: bool) -> float:  # noqa: ARG002 - here all is the host's
+        """The time of one call of `run`, which has been called before: the device's alone, or as a program sees it."""
         start = time.perf_counter()
         run()
         return time.perf_counter() - start
@@ -45,28 +47,47 @@ class Gpu(Device):
         self.index = index
         self.model = properties.name
         self.target = describe(name, properties.multi_processor_count, triton_internals.shared_memory_limit(index))
+        self._thread = threading.local()
 
     def guard(self) -> AbstractContextManager[Any]:
+        if not hasattr(self._thread, "has_context"):
+            # Triton encodes a TMA descriptor before it makes sure of a context, and a new thread has none.
+            with torch.cuda.device(self.index):
+                torch.cuda.set_device(self.index)
+                if not torch.cuda.is_current_stream_capturing():
+                    torch.cuda.current_stream().query()
+            self._thread.has_context = True
         return torch.cuda.device(self.index)
 
     def capturing(self) -> bool:
         with self.guard():
             return torch.cuda.is_current_stream_capturing()
 
-    def seconds(self, run: Callable[[], object]) -> float:
-        # Calls are queued back to back, as in a model, so a launch's cost counts when it is what limits them.
-        calls = max(1, min(50, int(2e-3 / self._mean_seconds(run, 2))))
-        return statistics.median(self._mean_seconds(run, calls) for _ in range(5))
-
-    def _mean_seconds(self, run: Callable[[], object], calls: int) -> float:
+    def seconds(self, run: Callable[[], object], with_host: bool) -> float:
         with self.guard():
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
-            for _ in range(calls):
-                run()
-            end.record()
-            end.synchronize()
-        return max(float(start.elapsed_time(end)) / 1e3 / calls, 1e-7)
+            calls = max(1, min(12, int(2e-3 / time_on_stream([run] * 2)[0])))
+            filler = None if with_host else torch.empty(2**26, dtype=torch.uint8, device=self.index)
+            return statistics.median(time_on_stream([run] * calls, filler, fills=64)[0] for _ in range(5))
+
+
+def time_on_stream(
+    runs: Sequence[Callable[[], object]], filler: torch.Tensor | None = None, fills: int = 0
+) -> tuple[float, bool]:
+    """The mean time of `runs`, and whether the device had started on them before the host had queued them all.
+
+    Clearing `filler` first empties L2 and gives the host a head start, so that the device need not wait for launches.
+    """
+    if filler is not None:
+        for _ in range(fills):
+            filler.zero_()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for run in runs:
+        run()
+    end.record()
+    caught_up = start.query()
+    end.synchronize()
+    return max(float(start.elapsed_time(end)) / 1e3 / len(runs), 1e-7), caught_up
 
 
 @cache
@@ -84,11 +105,14 @@ def device_for(place: torch.device) -> Device:
     )
 
 
+@cache
 def kernels_can_race(place: torch.device) -> bool:
     """Whether `auto` has generated kernels to consider."""
-    return place.type == "cuda" and _compiles()
-
-
-@cache
-def _compiles() -> bool:
-    return triton_internals.installed() and not triton_internals.interpreting()
+    if place.type != "cuda" or not triton_internals.installed() or triton_internals.interpreting():
+        return False
+    try:
+        device_for(place)
+    except Exception as error:  # such as Triton's driver finding no C compiler
+        warnings.warn(f"convgen uses PyTorch on {place}, as Triton cannot start there: {error}", stacklevel=2)
+        return False
+    return True

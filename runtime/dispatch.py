@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.epilogue import Epilogue
-from convgen.codegen.errors import blame
+from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.problem import Problem
 from convgen.codegen.schedules import helpers
 from convgen.codegen.view import View
 from convgen.runtime import device, settings, tracing, tuner
-from convgen.runtime.call import Job
+from convgen.runtime.call import Call, Job
 from convgen.runtime.tensors import Tensors, is_aligned, view_of
 
 
@@ -26,12 +26,15 @@ def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, wit
     if call.geometry.x[0] == 0:
         results = [tensor.zero_() for tensor in call.results(pass_name, like, with_extra).values()]
     else:
-        if job.backend != "torch":
+        if job.backend == "triton":
+            require_plain(call.spec.subject, tensors)
+        if job.backend == "triton" or are_plain(tensors):
             tensors = {name: tensor.resolve_neg() for name, tensor in tensors.items()}
             choice = _choice(job, pass_name, tensors, epilogue, with_extra)
         if choice.launcher is None:
-            # Detached, because a view that a Function returns could not be changed in place later.
-            results = [tensor.detach() for tensor in call.on_torch(pass_name, tensors, epilogue, with_extra)]
+            with torch.autocast(call.place.type, enabled=False):  # a backward pass may run inside someone's autocast
+                # Detached, because a view that a Function returns could not be changed in place later.
+                results = [tensor.detach() for tensor in call.on_torch(pass_name, tensors, epilogue, with_extra)]
         else:
             written = call.results(pass_name, like, with_extra)
             with device.device_for(call.place).guard():
@@ -40,6 +43,50 @@ def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, wit
     if tracing.active:
         tracing.record(_record(job, pass_name, choice))
     return results
+
+
+def are_plain(tensors: Tensors) -> bool:
+    """Whether kernels can read them, unlike those of `torch.func`, `torch.export` or `torch.jit.trace`."""
+    try:
+        for tensor in tensors.values():
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                return False
+            tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return not torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
+def require_plain(subject: str, tensors: Tensors) -> None:
+    if not are_plain(tensors):
+        raise SpecError(
+            f"{subject}: generated kernels cannot run under torch.func, torch.export or torch.jit.trace, or on "
+            'tensors that wrap others. Use the "auto" or the "torch" backend there.'
+        )
+
+
+def uses_helpers(job: Job) -> bool:
+    """Helpers do not race, so under `auto` they run only beside a generated kernel that has won a pass."""
+    return job.backend == "triton" or job.call.won_a_pass
+
+
+def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
+    """Traces a call that PyTorch differentiates by itself."""
+
+    def record(*pass_names: str) -> None:
+        for name in pass_names:
+            tracing.record(
+                tracing.Record(call.spec.op, name, "torch", "torch", {}, "heuristic", None, call.traced_spec)
+            )
+
+    record("forward")
+    if result.requires_grad:
+        passes = [
+            own
+            for name, own in (("x", "grad_input"), ("weight", "grad_weight"))
+            if name in given and given[name].requires_grad
+        ]
+        result.register_hook(lambda _: record(*passes))
 
 
 def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) -> tuple[Tensor, Tensor | None]:
@@ -71,6 +118,7 @@ def _choice(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with
     if choice is None:
         with blame(call.spec.subject):
             choice = tuner.choose(call, _problem(job, pass_name, tensors, epilogue, with_extra), job.backend == "auto")
+        call.won_a_pass |= choice.launcher is not None
         if not choice.provisional:
             call.choices[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
     return choice

@@ -46,12 +46,12 @@ def _run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Te
             device.device_for(given["x"].device)
     except SpecError as error:
         raise SpecError(f"{subject}: {error}") from None
+    if backend == "triton" and kind != "meta":
+        dispatch.require_plain(subject, given)
     call = _resolved(resolve, options, *described)
-    if kind == "meta" or (backend == "auto" and not device.kernels_can_race(call.place)):
-        backend = "torch"
-
-    # With nothing to choose or record, PyTorch differentiates its own operators.
-    direct = backend == "torch" and not tracing.active
+    # With nothing to choose, PyTorch differentiates its own operators.
+    direct = backend == "torch" or kind == "meta"
+    direct |= backend == "auto" and not (device.kernels_can_race(call.place) and dispatch.are_plain(given))
     job = None if direct else Job(call, backend, call.dtype == torch.float32 and dispatch.tf32_allowed())
     if call.channel_axis == 1:
         results = call.run(given, job)
@@ -60,6 +60,8 @@ def _run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Te
             name: tensor if name in ("weight", "bias") else tensor.movedim(-1, 1) for name, tensor in given.items()
         }
         results = tuple(result.movedim(1, -1) for result in call.run(moved, job))
+    if direct and tracing.active:
+        dispatch.record_on_torch(call, given, results[0])
     return results if len(results) > 1 else results[0]
 
 

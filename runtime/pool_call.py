@@ -11,7 +11,7 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.problem import PoolProblem
 from convgen.runtime import dispatch, torch_pools
 from convgen.runtime.call import Call, Facts, Job
-from convgen.runtime.tensors import Tensors, in_layout, widened
+from convgen.runtime.tensors import Tensors, widened
 
 _PLAIN = Epilogue()
 
@@ -53,7 +53,7 @@ class PoolCall(Call):
             results = self.passes.forward(tensors["x"], tensors.get("choices"), with_extra)
         else:
             results = (self.passes.grad_input(tensors["y"], tensors.get("choices")),)
-        return tuple(in_layout(result, self.channels_last) for result in results)
+        return tuple(map(self.laid_out, results))
 
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> PoolProblem:  # noqa: ARG002
         return PoolProblem.dense(self.geometry, self.pool, pass_name, dtype, self.channels_last)
@@ -73,7 +73,7 @@ def _raised(x: Tensor, power: float) -> Tensor:
     """x ** power. Below 1 the slope at zero is infinite, and zero is taken instead."""
     if not 0 < power < 1:
         return x**power
-    return (x.masked_fill(x == 0, 1) ** power).masked_fill(x == 0, 0)
+    return torch.where(x == 0, 0, torch.where(x == 0, 1, x) ** power)
 
 
 class _Pass(torch.autograd.Function):

@@ -33,6 +33,17 @@ def tuning(default: bool) -> bool:
     return values.word("CONVGEN_TUNE", setting, ("on", "off")) == "on" if setting else default
 
 
+@contextmanager
+def without_tuning() -> Iterator[None]:
+    """For all threads, and so for commands only."""
+    before = os.environ.get("CONVGEN_TUNE", "")
+    os.environ["CONVGEN_TUNE"] = "off"
+    try:
+        yield
+    finally:
+        os.environ["CONVGEN_TUNE"] = before
+
+
 def tuning_state() -> tuple[str | None, str | None]:
     """Changes whenever a choice made under the earlier settings no longer stands."""
     return os.environ.get("CONVGEN_TUNE"), os.environ.get("CONVGEN_CACHE_DIR")

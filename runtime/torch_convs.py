@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
+from torch.nn import grad
 
 from convgen.codegen.epilogue import Activation
 from convgen.codegen.geometry import Geometry
@@ -17,10 +17,11 @@ from convgen.runtime.tensors import widened
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
+_INPUT: dict[int, Any] = {1: grad.conv1d_input, 2: grad.conv2d_input, 3: grad.conv3d_input}
 _WEIGHT: dict[int, Any] = {
-    1: conv1d_weight,
-    2: conv2d_weight,
-    3: conv3d_weight,
+    1: grad.conv1d_weight,
+    2: grad.conv2d_weight,
+    3: grad.conv3d_weight,
 }
 NATIVE_DIMS = 3
 
@@ -67,12 +68,16 @@ class TorchConvs:
         inside = [size + sum(pad) for size, pad in zip(sizes, self._rest, strict=True)]
         covered = [covered_size(n, a) - 2 * p for n, a, p in zip(y.shape[2:], self.axes, self._native, strict=True)]
         extra = [want - have for want, have in zip(inside, covered, strict=True)]
-        if len(self.axes) <= NATIVE_DIMS and all(
-            0 <= more < a.stride for more, a in zip(extra, self.axes, strict=True)
-        ):
+        fits = all(0 <= more < axis.stride for more, axis in zip(extra, self.axes, strict=True))
+        if len(self.axes) <= NATIVE_DIMS and fits:
+            if self.geometry.transposed:
+                padded = self._transpose(y, weight, None if self._pads else bias, self._padding, extra)
+            else:  # the operator that PyTorch's autograd calls, which has kernels that the transposed one lacks
+                options = (self._stride, self._padding, self._dilation, self.geometry.groups)
+                padded = _INPUT[len(self.axes)]((*self.geometry.x[:2], *inside), weight, y, *options)
             if not self._pads:
-                return self._transpose(y, weight, bias, self._padding, extra)
-            padded, pads = self._transpose(y, weight, None, self._padding, extra), self._rest
+                return padded
+            pads = self._rest
         else:
             padded, pads = self._full_transpose(y, weight), self.geometry.pads
         for dim, (axis, pad, size) in enumerate(zip(self.axes, pads, sizes, strict=True), start=2):
@@ -105,6 +110,9 @@ class TorchConvs:
         return x
 
     def _pad(self, x: Tensor) -> Tensor:
+        modes = {axis.mode for axis, pad in zip(self.axes, self._rest, strict=True) if pad != (0, 0)}
+        if len(modes) == 1 and modes != {"zeros"} and len(self.axes) <= NATIVE_DIMS:
+            return F.pad(x, [cells for pad in reversed(self._rest) for cells in pad], modes.pop())
         zeros = []
         for dim, (axis, pad) in enumerate(zip(self.axes, self._rest, strict=True), start=2):
             if axis.mode != "zeros":

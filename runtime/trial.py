@@ -10,6 +10,7 @@ from torch import Tensor
 from convgen.codegen.geometry import RESULT_OF
 from convgen.codegen.pooling import NO_TAP
 from convgen.codegen.problem import Problem
+from convgen.codegen.spec import Spec
 from convgen.codegen.view import View
 from convgen.runtime.call import Call
 from convgen.runtime.tensors import Tensors, allocate, memory_of
@@ -22,16 +23,25 @@ def tolerance(dtype: str, tf32: bool = False) -> float:
     return TOLERANCES["tf32" if tf32 and dtype == "float32" else dtype]
 
 
-def relative_error(got: Tensor, expected: Tensor) -> float:
-    """The largest difference over the largest expected value. NaN, as in an unwritten cell, gives infinity."""
+def relative_error(got: Tensor, expected: Tensor, usual: float = 0) -> float:
+    """The largest difference over the largest expected value. NaN, as in an unwritten cell, gives infinity.
+
+    A few sums can all happen to cancel, so for those the `usual` size of a sum is the least to divide by.
+    """
     if got.shape != expected.shape:
         return math.inf
     if not got.numel():
         return 0.0
+    least = max(usual / 2 if got.numel() < 64 else 0, 1e-30)
     # A max pool's empty window is rightly infinite.
     difference = (got.to(expected.dtype) - expected).masked_fill(got == expected, 0)
-    error = float(difference.abs().max() / expected.nan_to_num(posinf=0, neginf=0).abs().max().clamp(min=1e-30))
+    error = float(difference.abs().max() / expected.nan_to_num(posinf=0, neginf=0).abs().max().clamp(min=least))
     return math.inf if math.isnan(error) else error
+
+
+def usual_size(spec: Spec) -> float:
+    """Of a result on `random_operands`. A pool's products are exact, so its errors shrink with its results."""
+    return 0 if spec.pool else 1
 
 
 def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
@@ -91,6 +101,6 @@ class Trial:
 
     def _difference(self, got: Tensor, expected: Tensor) -> float:
         if got.is_floating_point():
-            return relative_error(got, expected)
+            return relative_error(got, expected, usual_size(self.call.spec))
         pool_call: Any = self.call
         return 0.0 if torch.equal(pool_call.passes.as_indices(got), expected) else math.inf

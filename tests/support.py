@@ -15,6 +15,7 @@ WORKLOADS = ROOT / "benchmarks" / "workloads.toml"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1" else "cpu")
 # The largest error, as a share of the largest expected value. For 16 bits that is about three roundings.
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+TOLERANCES["tf32"] = 4e-3  # tensor cores cut both operands to 10 bits, towards zero
 
 
 def tensor(*shape, dtype=torch.float32, channels_last=False, scale=1.0):
@@ -22,10 +23,12 @@ def tensor(*shape, dtype=torch.float32, channels_last=False, scale=1.0):
     return values.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else values
 
 
-def assert_close(got, expected, what="result"):
+def assert_close(got, expected, what="result", tf32=False):
     assert got.shape == expected.shape, f"{what}: shape {tuple(got.shape)}, expected {tuple(expected.shape)}"
     error, size = (got.double() - expected).abs().max(), expected.abs().max()
-    assert error <= TOLERANCES[got.dtype] * size, f"{what}: off by {error:.3g} where values reach {size:.3g}"
+    assert error <= TOLERANCES["tf32" if tf32 else got.dtype] * size, (
+        f"{what}: off by {error:.3g} where values reach {size:.3g}"
+    )
 
 
 def check(op, x, weight, bias=None, residual=None, **options):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from convgen.codegen.geometry import OPERANDS_OF
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import SCRATCH, Config, Launch
 from convgen.codegen.problem import ConvProblem, Task
@@ -21,9 +22,8 @@ class Staged:
 
 def stagings(problem: ConvProblem) -> Iterator[Staged]:
     """As given, with one operand repacked, and with both. The model of time or the tuner picks."""
-    first, second = {"forward": ("weight", "x"), "grad_input": ("weight", "y"), "grad_weight": ("x", "y")}[
-        problem.pass_name
-    ]
+    # The weight is the cheaper to repack, so it goes first.
+    first, second = sorted(OPERANDS_OF[problem.pass_name], key=lambda name: name != "weight")
     staged = Staged(problem, (), {"repack": 0})
     yield staged
     for level, name in enumerate((first, second), start=1):

@@ -96,7 +96,7 @@ def conv_transpose(
     output_shape: Shape | None = None,
     data_format: str = "channels_last",
 ) -> Tensor:
-    """`hk.ConvNDTranspose`, with its weight of (*kernel, out, in). Pairs pad the stretched input: (0, 0) is not "VALID"."""
+    """`hk.ConvNDTranspose`, with its weight of (*kernel, out, in). Pairs pad the stretched input, as in JAX."""
     with blame("haiku.conv_transpose"):
         axis, weight = _channel_axis(data_format), _weight(x, w).movedim((-1, -2), (0, 1))
         kernel, dims = weight.shape[2:], weight.ndim - 2
@@ -110,7 +110,7 @@ def conv_transpose(
             pairs = _per_axis_padding(padding, dims, axis)
             if output_shape is not None or any(map(callable, pairs)):
                 raise SpecError(
-                    f'padding = {values.show(padding)} is not allowed here. Use "SAME", "VALID", or pairs with no output_shape.'
+                    f'padding = {values.show(padding)} is refused. Use "SAME", "VALID", or pairs without output_shape.'
                 )
             crop = [(size - 1 - before, size - 1 - after) for size, (before, after) in zip(kernel, pairs, strict=True)]
     options: dict[str, Any] = {"stride": stride, "padding": crop, "output_size": _repeated(output_shape, dims)}
@@ -174,7 +174,7 @@ def _per_axis_padding(padding: Any, dims: int, channel_axis: int) -> tuple[Any, 
             return entry
         if not values.is_sequence(entry) or len(entry) != 2:
             raise SpecError(
-                f'{key} = {values.show(entry)} is not allowed. Use "SAME", "VALID", (before, after) or a function of `pad`.'
+                f'{key} = {values.show(entry)} is not allowed. Use "SAME", "VALID", a pair or a function of `pad`.'
             )
         return tuple(values.integer(key, cells, -values.MAX_EXTENT) for cells in entry)
 
@@ -193,7 +193,7 @@ def _weight(x: Any, w: Any) -> Tensor:
     if not isinstance(x, Tensor) or not isinstance(w, Tensor) or w.ndim != x.ndim or w.ndim < 3:
         shapes = [tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__ for value in (x, w)]
         raise SpecError(
-            f"x is {shapes[0]} and w is {shapes[1]}. Give tensors of one rank: x has a batch and a channel axis, and w two channel axes."
+            f"x is {shapes[0]} and w is {shapes[1]}. Give tensors of one rank, each with 2 axes besides the spatial."
         )
     return w
 

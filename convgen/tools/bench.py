@@ -64,7 +64,7 @@ def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inducto
     rooflines = {name: _roofline(step, name, watch.place, ceilings) for name in step.spec.passes}
     rooflines["step"] = sum(rooflines.values())
     parts: dict[str, dict[str, Any]] = {
-        part: {"roofline_seconds": rooflines[part], "contenders": {}} for part in _PARTS
+        part: {"roofline_seconds": rooflines[part], "contenders": {}} for part in rooflines
     }
 
     setting, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
@@ -72,7 +72,7 @@ def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inducto
         for name, contender in contenders.contenders(step, watch.place, inductor).items():
             for part, row in parts.items():
                 prepare = partial(_runs, contender, part, inputs, grads)
-                row["contenders"][name] = _timed(name, prepare, expected, limit, watch)
+                row["contenders"][name] = _timed(name, prepare, expected, trial.usual_size(step.spec), limit, watch)
     finally:
         torch.backends.cudnn.benchmark = setting
     return {"op": step.spec.name, "shape": list(step.shape), "parts": parts}
@@ -127,11 +127,11 @@ def summarise(model: str, ceilings: Mapping[str, float], layers: Sequence[dict[s
 
 
 def _timed(
-    name: str, prepare: Callable[[int], Runs], expected: Tensors, limit: float, watch: Stopwatch
+    name: str, prepare: Callable[[int], Runs], expected: Tensors, usual: float, limit: float, watch: Stopwatch
 ) -> dict[str, Any]:
     try:
         got: Any = prepare(1)[0]()  # this call also tunes and compiles
-        error = max(trial.relative_error(value.detach(), expected[key]) for key, value in got.items())
+        error = max(trial.relative_error(value.detach(), expected[key], usual) for key, value in got.items())
         if not error <= limit:
             return {"note": f"wrong values (off by {error:.1e}, at most {limit:.1e} allowed), so not timed"}
         if name == "inductor" and contenders.calls_library(prepare(1)[0]):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from convgen.codegen import files, planner
-from convgen.codegen.errors import SpecError
+from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.plan import Launch, Plan
 from convgen.codegen.problem import Problem
@@ -20,7 +20,7 @@ from convgen.tools import machine, report
 from convgen.tools.cross_compiler import CrossCompiler
 from convgen.tools.report import Report
 
-FORMAT = 1
+KIND = "convgen compile 1"
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def compile_specs(
                 binaries[name] = binary.code
                 launches.append(_entry(job, launch, binary, name))
 
-    data = {"format": FORMAT, "target": target.name, "launches": launches}
+    data = {"kind": KIND, "target": target.name, "launches": launches}
     if failures:
         return Report({**data, "failures": failures}, [*failures, "Nothing was written."], failed=True)
     if folder:
@@ -69,7 +69,9 @@ def step_jobs(step: Step, target: Target, passes: Sequence[str] = PASSES) -> Ite
         if helper := step.epilogue_grad(pass_name, target):
             yield Job(step, pass_name, helper)
         problem = step.problem(pass_name, training)
-        yield Job(step, pass_name, *_chosen(problem, target))
+        with blame(step.spec.subject):
+            chosen = _chosen(problem, target)
+        yield Job(step, pass_name, *chosen)
         if problem.with_extra and pass_name == "forward":
             yield Job(step, pass_name, *_chosen(step.problem(pass_name, training=False), target), listed=False)
 
@@ -143,15 +145,17 @@ def _table(launches: list[dict[str, Any]]) -> list[str]:
 
 def _earlier_files(folder: Path) -> set[str]:
     """What an earlier run wrote there, which this one may replace."""
-    if folder.exists() and not folder.is_dir():
-        raise SpecError(f"{folder} is not a folder. Choose another place for the binaries.")
     try:
-        launches = json.loads((folder / "report.json").read_bytes())["launches"]
-        names = {launch["binary"] for launch in launches}
+        earlier = json.loads((folder / "report.json").read_bytes())
+        if earlier["kind"] != KIND:
+            raise ValueError
+        names = {launch["binary"] for launch in earlier["launches"]}
         return {"report.json", *(n for n in names if Path(n).name == n and n.endswith((".cubin", ".hsaco")))}
     except FileNotFoundError:
         return set()
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError as error:
+        raise SpecError(f"{folder} is not a folder that can be used ({error.strerror}). Choose another.") from None
+    except (ValueError, KeyError, TypeError):
         raise SpecError(f"{folder / 'report.json'} is not convgen's. Move it, or choose another folder.") from None
 
 

@@ -40,6 +40,7 @@ def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Con
 def on_torch(step: Step, place: torch.device) -> Contender:
     """PyTorch's operators, with the padding and the epilogue that the op needs around them."""
     call = samples.call(step, place)
+    call.keeps_layout = False  # PyTorch's users pay for no such copy
     return lambda tensors: call.run(tensors, None)[0]
 
 

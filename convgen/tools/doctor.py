@@ -11,7 +11,7 @@ from pathlib import Path
 import convgen
 from convgen.codegen.errors import SpecError
 from convgen.runtime import settings, triton_internals
-from convgen.tools import report
+from convgen.tools import machine, report
 from convgen.tools.report import Report
 
 _SPEC = """
@@ -39,7 +39,7 @@ def doctor() -> Report:
     # None means that it works.
     problems = {
         "settings": _settings_problem(),
-        "cache": _cache_problem(),
+        "cache": machine.cache_problem(),
         "torch backend": torch_problem,
         "kernels on a GPU": kernels if on_gpu else no_gpu,
         **({} if on_gpu else {"kernels in the interpreter": kernels}),
@@ -85,15 +85,6 @@ def _settings_problem() -> str | None:
     except SpecError as error:
         return str(error)
     return None
-
-
-def _cache_problem() -> str | None:
-    try:
-        settings.cache_dir().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=settings.cache_dir()):
-            return None
-    except OSError as error:
-        return f"it cannot be written ({error.strerror}). Set CONVGEN_CACHE_DIR to a writable folder."
 
 
 def _command_problem(command: str, *options: str) -> str | None:

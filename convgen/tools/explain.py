@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from convgen.codegen import cost, planner
+from convgen.codegen.errors import blame
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step
 from convgen.codegen.target import Target
@@ -14,7 +15,8 @@ from convgen.tools.report import Report
 def explain(specs: Sequence[Spec], target: Target, tf32: bool = True) -> Report:
     ops, lines = [], []
     for spec in specs:
-        shapes = [_shape(Step(spec, shape, tf32), target) for shape in spec.shapes]
+        with blame(spec.subject):
+            shapes = [_shape(Step(spec, shape, tf32), target) for shape in spec.shapes]
         ops.append({"name": spec.name, "spec": spec.table(), "weight_shape": spec.weight_shape, "shapes": shapes})
         shown = {key: value for key, value in spec.table().items() if key not in ("op", "shapes", "dtype", "layout")}
         lines.append(f"{spec.name}: {spec.op}, {', '.join(f'{key} {value}' for key, value in shown.items())}")

@@ -50,5 +50,7 @@ def gauge(specs: Sequence[Spec]) -> list[Figures]:
                 row.roofline_seconds = cost.roofline_seconds(problem, job.plan, H100)
                 # Off the tensor cores, peak takes a multiply-add in every slot.
                 load = row.loop.issue or (1 if binary.tensor_cores else 1 / max(row.loop.multiply_adds, 0.01))
+                if job.step.spec.pool:  # it has no multiply-adds to count, so the planner's estimate stands
+                    load = launch.work.issue
             row.modelled_seconds += cost.launch_seconds(launch, H100, load)
     return list(figures.values())

@@ -2,13 +2,14 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import steps
-from convgen.runtime import triton_internals
+from convgen.runtime import settings, triton_internals
 from convgen.tools import report
 
 if TYPE_CHECKING:
@@ -26,6 +27,17 @@ def need_shapes(specs: Sequence[Spec]) -> None:
         raise SpecError(f"{bare[0].subject}: has no shapes to work on. Add shapes = [[batch, channels, ...]].")
     for spec in bare:
         report.note(f"{spec.subject}: left out, as it has no shapes.")
+
+
+def cache_problem() -> str | None:
+    try:
+        settings.cache_dir().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=settings.cache_dir()):
+            return None
+    except OSError as error:
+        return (
+            f"{settings.cache_dir()} cannot be written ({error.strerror}). Set CONVGEN_CACHE_DIR to a writable folder."
+        )
 
 
 def kernel_device() -> "torch.device":

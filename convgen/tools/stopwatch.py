@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from convgen.codegen.errors import SpecError
-from convgen.runtime import triton_internals
+from convgen.runtime import device, triton_internals
 
 Runs = Sequence[Callable[[], object]]
 _HEAD_START_BYTES = 2**29
@@ -31,21 +31,11 @@ class Stopwatch:
         """The device's time per run, as the median of `rounds`. Each round has its runs from `prepare`, untimed."""
         times: list[float] = []
         while len(times) < rounds:
-            runs = prepare()
-            # Filling memory empties L2 and gives the host a head start, so the device never waits for a launch.
-            for _ in range(self._fills):
-                self._filler.zero_()
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
-            for run in runs:
-                run()
-            end.record()
-            caught_up = start.query()
-            end.synchronize()
+            seconds, caught_up = device.time_on_stream(prepare(), self._filler, self._fills)
             if caught_up and self._fills < _MOST_FILLS:
                 self._fills *= 2
             else:
-                times.append(start.elapsed_time(end) / 1e3 / len(runs))
+                times.append(seconds)
         return statistics.median(times)
 
     def peak_bytes(self, run: Callable[[], object]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import steps
@@ -13,6 +14,8 @@ from convgen.tools.report import Report
 
 def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = True) -> Report:
     machine.need_shapes(specs)
+    if fault := machine.cache_problem():
+        raise SpecError(fault)
     place = machine.kernel_device()
     on_gpu = place.type == "cuda"
     if not on_gpu:
@@ -49,5 +52,10 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
         for row in results
     ]
     lines = report.table(("op", "shape", "pass", "from", ">us", ">PyTorch us", "schedule", "config"), rows)
+    dropped = [(row, one) for row in results for one in row["candidates"] if "dropped" in one]
+    lines += [
+        f"{row['op']}, {row['pass']}: dropped {one['schedule']} {report.config(one['config'])}: {one['dropped']}"
+        for row, one in dropped
+    ]
     lines.append(f"Timed on {model}. The choices are in {settings.cache_dir()}.")
     return Report({"device": model, "cache": str(settings.cache_dir()), "results": results}, lines)

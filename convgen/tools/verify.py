@@ -1,18 +1,23 @@
 """`convgen verify`: the generated kernels, all passes, against the float64 reference."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from convgen.codegen import planner
+from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.runtime import dispatch, settings, tracing, trial
+from convgen.runtime import device, dispatch, settings, tracing, trial
 from convgen.runtime.package import BoundOp
 from convgen.tools import machine, reference, report, samples
 from convgen.tools.report import Report
 
 _REFERENCE_ELEMENTS = 2**29  # the reference keeps a float64 copy of the input per tap
+_REFERENCE_CELLS = {"cpu": 2**22, "cuda": 2**30}
 _CHECKED = {"x": "grad_input", "weight": "grad_weight", "bias": "grad_bias", "residual": "grad_residual"}
 
 
@@ -25,7 +30,19 @@ def verify(specs: Sequence[Spec]) -> Report:
             for step in steps(spec)
         ] or [samples.shrunken(spec, None)]
     cases = list(dict.fromkeys(cases))
-    checks = [row for step in report.progress(cases, "Verifying", len(cases)) for row in check(step, place)]
+    for step in cases:
+        sizes = zip(step.geometry.x[2:], step.geometry.pads, strict=True)
+        if math.prod(size + abs(before) + abs(after) for size, (before, after) in sizes) > _REFERENCE_CELLS[place.type]:
+            raise SpecError(
+                f"{step.spec.subject}: padded, input {step.shape} is too large for the reference, which pads it in "
+                "memory. Verify the op with a smaller dilation and padding."
+            )
+    checks = []
+    for step in report.progress(cases, "Verifying", len(cases)):
+        # Untuned, since the tuner would drop a wrong kernel before it could be seen here.
+        with settings.without_tuning():
+            checks += check(step, place)
+        checks += _candidates(step, place) if place.type == "cuda" else []
 
     wrong = sum(not row["ok"] for row in checks)
     where = torch.cuda.get_device_name(place) if place.type == "cuda" else "Triton's interpreter, on shrunken shapes"
@@ -66,12 +83,31 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     schedules = {record.pass_name: record.schedule for record in calls}
     limit = trial.tolerance(step.dtype, place.type == "cuda" and dispatch.tf32_allowed())
     names = ["forward", *(_CHECKED[name] for name in tensors)]
-    errors = list(map(trial.relative_error, (result.detach(), *grads), (expected.detach(), *expected_grads)))
+    pairs = zip((result, *grads), (expected, *expected_grads), strict=True)
+    errors = [trial.relative_error(got.detach(), want.detach(), trial.usual_size(spec)) for got, want in pairs]
     if spec.return_indices:
         names.append("indices")
         errors.append(float(not torch.equal(returned[1], reference_returned[1])))
-    return [
-        {"op": spec.name, "shape": step.shape, "pass": name, "schedule": schedules.get(name, "-")}
-        | {"error": min(error, 1e30), "tolerance": limit, "ok": error <= limit}
-        for name, error in zip(names, errors, strict=True)
-    ]
+    return [_row(step, name, schedules.get(name, "-"), error, limit) for name, error in zip(names, errors, strict=True)]
+
+
+def _candidates(step: Step, place: torch.device) -> Iterator[dict[str, Any]]:
+    """Every plan that the tuner could pick, since some configs miscompile."""
+    from convgen.runtime.launcher import Launcher
+
+    step = replace(step, tf32=dispatch.tf32_allowed())
+    for name in step.spec.passes:
+        problem = step.problem(name)
+        run, limit = (
+            trial.Trial(samples.call(step, place), problem, float64=True),
+            trial.tolerance(problem.dtype, problem.tf32),
+        )
+        for plan in planner.candidates(problem, device.device_for(place).target):
+            yield _row(
+                step, name, f"{plan.schedule} {report.config(plan.config)}", run.error(Launcher(plan)) * limit, limit
+            )
+
+
+def _row(step: Step, name: str, schedule: str, error: float, limit: float) -> dict[str, Any]:
+    what = {"op": step.spec.name, "shape": step.shape, "pass": name, "schedule": schedule}
+    return what | {"error": min(error, 1e30), "tolerance": limit, "ok": error <= limit}

@@ -17,7 +17,8 @@ from tests.support import ROOT, python
 @pytest.fixture(scope="module")
 def varied(tmp_path_factory):
     specs = [random_specs.draw(seed, dims=1 + seed % 6).spec for seed in range(60)]
-    activations = [*ACTIVATIONS, ("elu", 1e20), *[None] * 49]
+    specs += [random_specs.draw(seed, op, dims=1 + seed % 6).spec for op in random_specs.POOLS for seed in range(12)]
+    activations = [*ACTIVATIONS, ("elu", 1e20), *[None] * len(specs)]
     specs = [dataclasses.replace(s, name=f"op{i}", activation=activations[i]) for i, s in enumerate(specs)]
     folder = tmp_path_factory.mktemp("built") / "varied"
     package.write(folder, package.sources(specs))

@@ -15,6 +15,12 @@ def test_spellings_of_one_op_are_equal():
     assert short == long and hash(short) == hash(long)
 
 
+def test_any_sequence_of_whole_numbers_will_do():
+    assert Spec(dims=2, kernel_size=range(1, 3), stride=torch.tensor([2, 3])) == Spec(
+        dims=2, kernel_size=(1, 2), stride=(2, 3)
+    )
+
+
 def test_a_spec_is_frozen_all_the_way_down():
     spec = Spec(dims=1, kernel_size=[3], out_channels=2, shapes=[[1, 2, 5]])
     assert (spec.kernel_size, spec.shapes) == ((3,), ((1, 2, 5),))
@@ -92,7 +98,9 @@ def test_depthwise_takes_its_channels_from_the_input():
         ({"kernel_size": 1025}, "too many taps"),
         ({"in_channels": 2**20 + 1}, "to 1048576"),
         ({"output_padding": 1}, 'use op = "conv_transpose"'),
-        ({"op": "conv_transpose", "padding_mode": "reflect"}, "does not apply"),
+        ({"op": "conv_transpose", "padding_mode": "reflect"}, "does not apply to conv_transpose"),
+        ({"op": "sum_pool", "groups": 2}, "groups = 2 does not apply to sum_pool"),
+        ({"op": "adaptive_avg_pool"}, "output_size is missing"),
         ({"padding": "full", "dilation": 2**31 - 1}, "Use a smaller dilation"),
         ({"dtype": "int8"}, "is not known"),
         ({"bias": 1}, "Use true or false"),

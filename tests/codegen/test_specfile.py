@@ -24,6 +24,11 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path, encoding):
 
 def test_written_specs_read_back_equal(tmp_path):
     specs = [dataclasses.replace(random_specs.draw(seed).spec, name=f"é{seed}") for seed in range(200)]
+    specs += [
+        dataclasses.replace(random_specs.draw(seed, op).spec, name=f"{op}{seed}")
+        for op in random_specs.POOLS
+        for seed in range(20)
+    ]
     specs.append(dataclasses.replace(specs[0], name="sloped", activation=("leaky_relu", 1e-20)))
     assert specfile.load(write_spec(tmp_path, specfile.dumps(specs))) == specs
 

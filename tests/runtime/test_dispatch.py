@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import convgen
 from convgen.codegen import specfile
@@ -114,3 +115,12 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(cache):
     with pytest.warns(UserWarning, match="CONVGEN_CACHE_DIR") as warned:
         assert origin(5) == origin(6) == "rendered"
     assert len([w for w in warned if "CONVGEN_CACHE_DIR" in str(w.message)]) == 1
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_trace_changes_nothing_that_checkpointing_sees():
+    x, weight = tensor(1, 2, 5).requires_grad_(), tensor(2, 2, 3)
+    with convgen.trace():
+        result = checkpoint(lambda x: convgen.conv(x, weight, activation="silu"), x, use_reentrant=False)
+    expected = torch.autograd.grad(convgen.conv(x, weight, activation="silu").sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x), expected)

@@ -1,12 +1,14 @@
 """The tuner, on a device whose times are scripted."""
 
 import json
+import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import convgen
-from convgen.runtime import device, entry, launcher
+from convgen.runtime import device, entry, launcher, trial, tuner
 from tests.support import DEVICE, check, python, tensor
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -18,13 +20,14 @@ class Scripted(device.Device):
     def __init__(self, real):
         self.target, self.model = real.target, "scripted"
         self.timed, self.fastest, self.torch_seconds, self.captures = [], 1, 9.0, False
+        self.winners = []
 
     def capturing(self):
         return self.captures
 
-    def seconds(self, run):
-        if not isinstance(run.func, launcher.Launcher):
-            return self.torch_seconds
+    def seconds(self, run, with_host):
+        if with_host:  # PyTorch's pass is a partial, and the winner's a closure
+            return self.torch_seconds if hasattr(run, "func") else self.winners.pop(0) if self.winners else 1.0
         self.timed.append(dict(run.func.plan.config))
         return 1.0 if len(self.timed) - 1 == self.fastest else 2.0
 
@@ -36,6 +39,10 @@ def scripted(monkeypatch):
     monkeypatch.setattr(device, "kernels_can_race", lambda _: True)
     monkeypatch.delenv("CONVGEN_TUNE")
     return stand_in
+
+
+def random_state():
+    return torch.cuda.get_rng_state() if DEVICE.type == "cuda" else torch.get_rng_state()
 
 
 def call(fresh=False):
@@ -84,11 +91,15 @@ def test_with_tuning_off_the_cached_winner_comes_before_the_heuristic(scripted, 
 )
 def test_a_candidate_that_is_wrong_or_raises_is_dropped_and_recorded(scripted, monkeypatch, cache, fault, reason):
     victims, scripted.fastest = sabotage(monkeypatch, fault), 0
-    assert call().config != victims[0].config
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        assert call().config != victims[0].config
+    assert any("wrong values" in str(warning.message) for warning in warned) == (reason == "wrong values")
     (path,) = cache.glob("tuning/*.json")
     assert reason in json.loads(path.read_text())["candidates"][0]["dropped"]
 
 
+@pytest.mark.filterwarnings("ignore:convgen dropped")
 @pytest.mark.usefixtures("scripted")
 def test_with_no_candidate_left_triton_raises_and_auto_uses_pytorch(monkeypatch):
     sabotage(monkeypatch, lambda _: None, count=99)
@@ -96,6 +107,9 @@ def test_with_no_candidate_left_triton_raises_and_auto_uses_pytorch(monkeypatch)
         call()
     with convgen.backend("auto"):
         assert call().backend == "torch"
+        tensors = [tensor(*shape).requires_grad_() for shape in ((1, 3, 9), (4, 3, 3), (4,))]
+        ours = torch.autograd.grad(convgen.conv(*tensors, activation="silu").sum(), tensors)
+    torch.testing.assert_close(ours, torch.autograd.grad(F.silu(F.conv1d(*tensors)).sum(), tensors))
 
 
 @pytest.mark.parametrize(
@@ -109,7 +123,7 @@ def test_under_auto_pytorch_keeps_the_job_unless_clearly_beaten(scripted, torch_
 
 
 def test_auto_may_mix_backends_between_the_passes_of_one_op(scripted, monkeypatch):
-    scripted.torch_seconds, scripted.fastest = 1.5, 0  # so only the first pass has a faster kernel
+    scripted.torch_seconds, scripted.winners = 1.5, [1.0, 2.0, 2.0]
     x, weight, bias = (tensor(*shape, dtype=torch.float64).requires_grad_() for shape in ((1, 3, 9), (4, 3, 3), (4,)))
     results = {}
     for name in ("auto", "torch"):
@@ -154,9 +168,9 @@ def test_a_damaged_entry_is_tuned_again(cache, damage):
 @pytest.mark.usefixtures("scripted")
 def test_tuning_leaves_the_random_state_alone_and_all_passes_right():
     x, weight = tensor(1, 3, 9), tensor(4, 3, 2)
-    state = torch.get_rng_state()
+    state = random_state()
     convgen.conv(x, weight)
-    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(random_state(), state)
     _, calls = check("conv", x, weight, stride=2, activation="silu")
     assert {record.choice for record in calls} == {"tuned"}
 
@@ -169,3 +183,38 @@ def test_the_next_process_finds_the_winner():
     )
     first, second = (python("-c", code, CONVGEN_TUNE="on").stdout.split(maxsplit=2) for _ in range(2))
     assert (first[:2], second) == (["tuned", "rendered"], ["cache", "cache", first[2]])
+
+
+@pytest.mark.usefixtures("scripted")
+def test_a_trial_that_does_not_fit_in_memory_leaves_the_heuristic(monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(tuner, "Trial", too_large)
+    assert call().choice == "heuristic"
+
+
+def test_a_lone_sum_that_cancels_is_not_taken_for_wrong():
+    got, expected = torch.tensor([0.002]), torch.tensor([0.001])
+    assert trial.relative_error(got, expected, usual=1) == pytest.approx(0.002)
+    assert trial.relative_error(got.expand(64), expected.expand(64), usual=1) == pytest.approx(1)
+
+
+def test_a_backward_pass_on_pytorch_ignores_an_outer_autocast(scripted):
+    scripted.torch_seconds = 0.1
+    x, weight, grad = tensor(1, 3, 9).requires_grad_(), tensor(4, 3, 3), tensor(1, 4, 7)
+    with convgen.backend("auto"):
+        result = convgen.conv(x, weight)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        (got,) = torch.autograd.grad(result, x, grad)
+    torch.testing.assert_close(got, F.conv_transpose1d(grad, weight))
+
+
+@pytest.mark.usefixtures("scripted")
+def test_under_a_transform_auto_uses_pytorch_and_triton_refuses():
+    x, weight = tensor(1, 3, 9), tensor(4, 3, 3)
+    ours = torch.func.grad(lambda x: convgen.conv(x, weight).square().sum())
+    with convgen.backend("auto"):
+        torch.testing.assert_close(ours(x), torch.func.grad(lambda x: F.conv1d(x, weight).square().sum())(x))
+    with pytest.raises(convgen.SpecError, match=r"torch\.func"):
+        ours(x)

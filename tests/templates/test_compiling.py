@@ -30,6 +30,14 @@ COVER = [
 ]
 
 
+POOLS = [
+    Step(Spec("max_pool", dims=2, kernel_size=3, stride=2, padding=1, dtype="bfloat16"), (2, 3, 8, 16)),
+    Step(Spec("adaptive_max_pool", dims=1, output_size=1, layout="channels_last"), (1, 8, 9000)),
+    Step(Spec("adaptive_avg_pool", dims=2, output_size=3, dtype="float64"), (1, 2, 7, 7)),
+    Step(Spec("max_unpool", dims=2, output_size=4, dtype="float16"), (1, 2, 2, 2)),
+]
+
+
 def assert_compile(compiler, plans, target):
     results = list(compiler.compile(plans, target))
     for plan, result in zip(plans, results, strict=True):
@@ -38,6 +46,7 @@ def assert_compile(compiler, plans, target):
 
 
 def covering_plans(target):
+    yield from (planner.candidates(step.problem(name), target)[0] for step in POOLS for name in step.spec.passes)
     for schedule, step in COVER:
         for name in PASSES:
             plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]
@@ -77,9 +86,9 @@ def test_every_activation_compiles(compiler, activation):
     )
 
 
-def compile_random_spec(compiler, seed):
-    step, target = random_specs.draw(seed, dims=1 + seed % 6), list(TARGETS.values())[seed // 6 % 4]
-    for name in PASSES:
+def compile_random_spec(compiler, seed, kind=None):
+    step, target = random_specs.draw(seed, kind, dims=1 + seed % 6), list(TARGETS.values())[seed // 6 % 4]
+    for name in step.spec.passes:
         plans = list({plan.schedule: plan for plan in planner.candidates(step.problem(name), target)[::-1]}.values())
         assert_compile(compiler, plans, target)
 
@@ -87,6 +96,18 @@ def compile_random_spec(compiler, seed):
 @pytest.mark.parametrize("seed", range(6, 12))
 def test_a_random_spec_of_each_rank_compiles(compiler, seed):
     compile_random_spec(compiler, seed)
+
+
+@pytest.mark.parametrize(("seed", "op"), list(enumerate(random_specs.POOLS, start=1)))
+def test_a_random_pool_of_each_kind_compiles(compiler, seed, op):
+    compile_random_spec(compiler, seed, op)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("op", random_specs.POOLS)
+def test_many_more_random_pools_compile(compiler, seed, op):
+    compile_random_spec(compiler, seed, op)
 
 
 @pytest.mark.long
@@ -97,12 +118,12 @@ def test_many_more_random_specs_compile(compiler, seed):
 
 @pytest.mark.long
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
-@pytest.mark.parametrize(
-    "spec", specfile.load(WORKLOADS, ["dense_*", "thin_*", "depthwise_*"]), ids=lambda spec: spec.name
-)
+@pytest.mark.parametrize("spec", specfile.load(WORKLOADS), ids=lambda spec: spec.name)
 def test_every_candidate_of_every_workload_compiles(compiler, spec, target):
     assert_compile(
-        compiler, [plan for name in PASSES for plan in planner.candidates(steps(spec)[0].problem(name), target)], target
+        compiler,
+        [plan for name in spec.passes for plan in planner.candidates(steps(spec)[0].problem(name), target)],
+        target,
     )
 
 

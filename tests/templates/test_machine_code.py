@@ -32,3 +32,8 @@ def test_a_depthwise_loop_is_mostly_multiply_adds():
     assert all(
         rows[name].loop.multiply_adds >= 0.5 and rows[name].loop.narrow_loads == 0 for name in ("forward", "grad_input")
     )
+
+
+@pytest.mark.parametrize("name", ["pool_resnet_max_pool", "pool_densenet_avg_pool"])
+def test_pools_load_vectors_in_either_layout(name):
+    assert all(row.loop.narrow_loads == 0 for row in figures(name).values())

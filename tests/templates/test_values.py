@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -54,9 +55,8 @@ def check_plans(step, choose):
         wanted = expected(step, pass_name, operands)
         for plan in choose(problem):
             got = run(problem, plan, operands)
-            if problem.tf32 and DEVICE.type == "cuda":
-                got = got.half()  # TF32 has float16's digits, and so its tolerance
-            assert_close(got, wanted, f"{pass_name} by {plan.schedule} {plan.config} of {step.spec.table()}")
+            what = f"{pass_name} by {plan.schedule} {plan.config} of {step.spec.table()}"
+            assert_close(got, wanted, what, tf32=problem.tf32 and DEVICE.type == "cuda")
 
 
 def one_of_each_schedule(kind, seed):
@@ -90,7 +90,7 @@ def layer(shape, out, kernel, layout="channels_last", **keys):
 # Ragged in positions, in both channel counts and in depth, and large enough for the largest tile of their schedule.
 RAGGED = {
     "gemm": layer((1, 136, 137), 136, 2, bias=True, activation="silu"),
-    "gemm, channels first": layer((1, 40, 11, 12), 136, (1, 2), "channels_first", dtype="float32"),
+    "gemm, channels first": layer((2, 40, 6, 12), 136, (1, 2), "channels_first", dtype="float32"),
     "gemm, skipping taps": layer((2, 32, 3, 12, 12), 16, (3, 1, 1)),
     "tma, boxes along the batch": layer((64, 16, 3, 2), 24, 2),
     "matmul": layer((3, 24, 6, 10), 40, 1, "channels_first", residual=True),
@@ -147,3 +147,31 @@ def test_the_depthwise_kernels_widen_bfloat16_by_its_bits(monkeypatch, pass_name
     operands = trial.random_operands(samples.call(step, DEVICE), problem)
     plan = plans_by_schedule(problem)["depthwise", False][0]
     assert_close(run(problem, plan, operands), expected(step, pass_name, operands))
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_pytorchs_side_of_the_race_is_right_in_every_pass(seed):
+    step = random_specs.draw(seed, dims=1 + seed % 6, dtypes=["float64"])
+    call = samples.call(step, DEVICE)
+    for pass_name in PASSES:
+        problem = step.problem(pass_name)
+        operands = trial.random_operands(call, problem)
+        got = call.on_torch(problem.pass_name, operands, problem.epilogue, with_extra=False)[0]
+        assert_close(got, expected(step, pass_name, operands))
+
+
+def test_a_tma_kernel_that_is_warm_runs_as_a_new_threads_first_work():
+    step = RAGGED["tma, boxes along the batch"]
+    problem = step.problem("forward")
+    operands, plans = trial.random_operands(samples.call(step, DEVICE), problem), plans_by_schedule(problem)
+    launch = Launcher((plans["tma", False] or plans["gemm_folded", False])[0])
+    first, second = (allocate(problem.result, DEVICE).zero_() for _ in range(2))
+
+    def into(result):
+        with device.device_for(DEVICE).guard():
+            launch(operands | {"y": result})
+
+    into(first)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(into, second).result()
+    assert first.any() and torch.equal(first, second)

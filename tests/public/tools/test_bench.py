@@ -116,3 +116,9 @@ def test_the_interpreter_is_never_benchmarked(tmp_path):
     )
     done = python("-m", "convgen", "bench", path, TRITON_INTERPRET=1)
     assert done.returncode == 2 and "needs a GPU" in done.stderr
+
+
+def test_a_pool_has_no_weight_to_time(clock):
+    pool = Spec("max_pool", dims=1, kernel_size=2, shapes=[[2, 4, 20]], name="pool_a")
+    result = bench.bench([pool], None, inductor=False, watch=clock)
+    assert list(result.data["layers"][0]["parts"]) == ["forward", "grad_input", "step"] and not result.failed

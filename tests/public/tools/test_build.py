@@ -113,7 +113,13 @@ def test_a_file_that_it_did_not_write_is_never_overwritten(build, tmp_path, caps
 
 
 def test_a_failure_leaves_nothing_behind(build, tmp_path, monkeypatch):
-    assert build(folder="my-ops") == build(folder="ops.toml/inner") == 2
+    assert (
+        build(folder="my-ops")
+        == build(folder="ops.toml/inner")
+        == build(folder="x" * 300)
+        == build(folder="torch")
+        == 2
+    )
 
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -1,5 +1,6 @@
 """explain, compile, verify, tune and doctor, as a user runs them."""
 
+import importlib
 import json
 
 import pytest
@@ -79,23 +80,26 @@ def test_compile_takes_the_cached_choice(run, tmp_path, cache):
 
 
 def test_compile_refuses_before_it_starts(run, tmp_path):
-    (tmp_path / "report.json").write_text('{"mine": 1}')
+    (tmp_path / "report.json").write_text('{"launches": []}')
     assert "is not convgen's" in run("compile", "-o", tmp_path, status=2)
     assert "is not a folder" in run("compile", "-o", tmp_path / "report.json", status=2)
+    assert "is not a folder" in run("compile", "-o", tmp_path / ("x" * 300), status=2)
     assert "Add shapes" in run("compile", text=BARE, status=2)
     assert "'backward' is not known" in run("compile", "--passes", "backward", status=2)
-    assert (tmp_path / "report.json").read_text() == '{"mine": 1}'
+    assert (tmp_path / "report.json").read_text() == '{"launches": []}'
 
 
 def test_verify_checks_every_pass_and_makes_up_a_shape_where_there_is_none(run):
     checks = run("verify", "--json", text=SPEC + BARE)["checks"]
-    assert [(row["op"], row["pass"]) for row in checks if row["ok"]] == [
+    assert all(row["ok"] for row in checks)
+    assert list(dict.fromkeys((row["op"], row["pass"]) for row in checks)) == [
         *(("down", name) for name in ("forward", "grad_input", "grad_weight", "grad_bias")),
         *(("bare", name) for name in ("forward", "grad_input", "grad_weight")),
     ]
 
 
 def test_verify_fails_on_a_wrong_kernel(run, monkeypatch):
+    monkeypatch.setenv("CONVGEN_TUNE", "on")  # the tuner must not hide it
     real = launcher.Launcher.__call__
 
     def spoiled(self, tensors):
@@ -104,12 +108,12 @@ def test_verify_fails_on_a_wrong_kernel(run, monkeypatch):
             tensors["weight"][0, 0, 0] += 1
 
     monkeypatch.setattr(launcher.Launcher, "__call__", spoiled)
-    assert [line.split()[2] for line in run("verify", status=1).splitlines() if "WRONG" in line] == ["grad_weight"]
+    assert {line.split()[2] for line in run("verify", status=1).splitlines() if "WRONG" in line} == {"grad_weight"}
 
 
 def test_verify_finds_its_own_way_to_run_a_large_layer():
     done = python("-m", "convgen", "verify", WORKLOADS, "--only", "dense_hifigan_up", without=["TRITON_INTERPRET"])
-    assert done.returncode == 0 and "4 of 4 results match" in done.stdout, done.stderr
+    assert done.returncode == 0 and "results match float64" in done.stdout, done.stderr
 
 
 @pytest.mark.usefixtures("cache")
@@ -131,3 +135,62 @@ def test_doctor_reports_what_works_and_fails_on_a_fault(capsys, monkeypatch):
     broken = {name for name, check in printed["checks"].items() if not check["works"]}
     assert broken == {"settings"} | ({"kernels on a GPU"} if DEVICE.type == "cpu" else set())
     assert printed["versions"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
+
+
+def test_tune_refuses_a_cache_that_cannot_be_written(run, cache):
+    cache.write_text("a file where the folder should be")
+    assert "CONVGEN_CACHE_DIR" in run("tune", status=2)
+
+
+def test_verify_refuses_what_its_reference_cannot_hold(run):
+    text = SPEC.replace('padding = "same"', "padding = 2000000000\ndilation = 2000000000")
+    assert "too large for the reference" in run("verify", text=text, status=2)
+
+
+POOLS = """
+[ops.largest]
+op = "max_pool"
+dims = 2
+kernel_size = 2
+return_indices = true
+shapes = [[2, 3, 6, 8]]
+
+[ops.back]
+op = "max_unpool"
+dims = 2
+output_size = [6, 8]
+shapes = [[2, 3, 3, 4]]
+
+[ops.norm]
+op = "lp_pool"
+dims = 1
+kernel_size = 3
+p = 3
+dtype = "float16"
+shapes = [[2, 3, 9]]
+"""
+
+
+@pytest.mark.usefixtures("cache")
+def test_pools_are_spec_ops_like_any_other(run, tmp_path, monkeypatch):
+    entry = run("explain", "--json", text=POOLS)["ops"][0]["shapes"][0]
+    assert (entry["output_shape"], entry["weight_shape"], list(entry["passes"])) == (
+        [2, 3, 3, 4],
+        None,
+        ["forward", "grad_input"],
+    )
+    assert {row["pass"] for row in run("verify", "--json", text=POOLS)["checks"]} == {
+        "forward",
+        "grad_input",
+        "indices",
+    }
+    assert len(run("tune", "--json", text=POOLS)["results"]) == 6
+
+    run("build", "-o", tmp_path / "my_pools", text=POOLS)
+    monkeypatch.syspath_prepend(tmp_path)
+    ops, x = importlib.import_module("my_pools"), tensor(2, 3, 6, 8).requires_grad_()
+    with convgen.trace() as calls:
+        kept = ops.back(*ops.largest(x))
+        kept.backward(torch.ones_like(kept))
+    assert torch.equal(kept, x * x.grad) and x.grad.sum() == 2 * 3 * 3 * 4
+    assert [(call.origin, call.choice) for call in calls] == [("package", "cache")] * 4

@@ -42,3 +42,23 @@ def test_activations(name):
     torch.testing.assert_close(
         reference.activate(name, z), F.gelu(z, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)(z)
     )
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_pools(ceil_mode):
+    x, window = randn(2, 3, 8, 9), {"kernel_size": (3, 2), "stride": (2, 3), "padding": (1, 0), "ceil_mode": ceil_mode}
+    for op, more in (
+        ("max_pool", {"dilation": 2, "return_indices": True}),
+        ("avg_pool", {}),
+        ("avg_pool", {"count_include_pad": False}),
+    ):
+        torch.testing.assert_close(
+            reference.evaluate(op, x, **window, **more), getattr(F, f"{op}2d")(x, **window, **more)
+        )
+    torch.testing.assert_close(
+        reference.evaluate("lp_pool", x, kernel_size=3, p=4, ceil_mode=ceil_mode),
+        F.lp_pool2d(x, 4, 3, ceil_mode=ceil_mode),
+    )
+    torch.testing.assert_close(
+        reference.evaluate("adaptive_avg_pool", x, output_size=(5, 11)), F.adaptive_avg_pool2d(x, (5, 11))
+    )
