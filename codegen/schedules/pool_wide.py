@@ -157,7 +157,8 @@ def _global_grad(problem: PoolProblem, original: PoolProblem) -> Plan:
     x = problem.x
     lanes = math.prod(x.shape[:2])
     block, block_taps = _tile(x, lanes, x.shape[2], 16 if x.channels_last else _TILE)
-    arguments = pool_arguments(problem) | base.strided("x", problem.y, in_units=False)
+    block *= 4 if lanes >= 64 * block else 1  # more stores per thread, to repay finding its place
+    arguments = pool_arguments(problem)
     arguments |= base.strided("choices", problem.choices, in_units=False) if problem.choices else {}
     arguments |= {"BLOCK": block, "BLOCK_TAPS": block_taps}
     programs = cdiv(lanes, block) * cdiv(x.shape[2], block_taps)

@@ -203,3 +203,12 @@ def test_refusals(op, options, said):
     with pytest.raises(convgen.SpecError, match=f"^{op}: ") as caught:
         getattr(convgen, op)(tensor(1, 2, 8, 8), **options)
     assert said in str(caught.value)
+
+
+@pytest.mark.parametrize("op", ["max_pool", "min_pool"])
+def test_inference_which_keeps_no_choices_gives_the_same_values(op):
+    x, window = tensor(2, 8, 5, 6, channels_last=True), {"kernel_size": 3, "stride": 2, "padding": [(4, 0), 1]}
+    x[0, 3, 2, 2] = torch.nan
+    torch.testing.assert_close(
+        getattr(convgen, op)(x, **window).double(), reference.evaluate(op, x, **window), equal_nan=True
+    )
