@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 
@@ -30,3 +31,7 @@ def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.M)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_picture_of_padding_shows_todays_rules():
+    assert runpy.run_path(ROOT / "docs" / "padding_figure.py")["draw"]() == (ROOT / "docs" / "padding.svg").read_text()
