@@ -14,6 +14,7 @@ from torch import Tensor
 from convgen.calling import call
 from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.padding import crop
 from convgen.codegen.spec import Spec
 
 __all__ = [
@@ -45,12 +46,12 @@ def call_as_torch(op: str, dims: int, tensors: dict[str, Any], **keys: Any) -> A
     batched = x.ndim == dims + 2
     if not batched:
         tensors = {name: _batched(value) if name in ("x", "indices") else value for name, value in tensors.items()}
-    if dims == 1:  # PyTorch pools through a 2-D view, and convolves a contiguous copy
-        last = batched and "weight" not in tensors and op != "max_unpool" and _seems_channels_last(x.unsqueeze(2))
+    if "weight" in tensors:  # in 1-D, PyTorch convolves a contiguous copy
+        last = any(_seems_channels_last(tensors[name]) for name in ("x", "weight"))
     else:
-        last = ("weight" in tensors or batched) and any(
-            _seems_channels_last(tensors.get(name)) for name in ("x", "weight")
-        )
+        last = batched and _pools_channels_last(op, x, keys.get("return_indices", False))
+        if _autocast_widens(op, dims, x, keys.get("return_indices", False)):
+            tensors["x"] = tensors["x"].float()
     result = call(op, tensors, channels_last=last, **keys)
     if batched:
         return result
@@ -59,6 +60,19 @@ def call_as_torch(op: str, dims: int, tensors: dict[str, Any], **keys: Any) -> A
 
 def _batched(value: Any) -> Any:
     return value.unsqueeze(0) if isinstance(value, Tensor) else value
+
+
+def _pools_channels_last(op: str, x: Tensor, with_indices: bool) -> bool:
+    if x.ndim == 3:  # through a 2-D view, but for the CPU's own max pool in inference
+        own = op == "max_pool" and x.is_cpu and not (with_indices or (x.requires_grad and torch.is_grad_enabled()))
+        return not own and op != "max_unpool" and _seems_channels_last(x.unsqueeze(2))
+    return (x.ndim != 5 or op in ("max_pool", "min_pool")) and _seems_channels_last(x)
+
+
+def _autocast_widens(op: str, dims: int, x: Tensor, with_indices: bool) -> bool:
+    """The pools that PyTorch's autocast runs in float32 on a CPU."""
+    listed = op == "max_unpool" or (dims == 3 and not (op == "max_pool" and with_indices))
+    return listed and x.is_cpu and x.itemsize == 2 and torch.is_autocast_enabled("cpu")
 
 
 def _seems_channels_last(tensor: Any) -> bool:
@@ -223,8 +237,10 @@ def _unpooled_sizes(sizes: tuple[int, ...], kernel_size: Any, stride: Any, paddi
     """What a transposed convolution with that window gives, or `output_size` if it is within a stride of that."""
     dims = len(sizes)
     keys = {"kernel_size": kernel_size, "stride": kernel_size if stride is None else stride, "padding": padding}
-    spec = Spec("conv_transpose", dims=dims, out_channels=1, **keys)
-    usual = list(spec.output_shape((1, 1, *sizes))[2:])
+    spec = Spec("max_pool", dims=dims, **keys)
+    usual = []
+    for size, kernel, step, pad in zip(sizes, spec.kernel_size, spec.stride, spec.padding, strict=True):
+        usual.append((size - 1) * step + kernel - sum(crop(pad, kernel, step)))
     if output_size is None:
         return usual
     whole = values.is_sequence(output_size) and len(output_size) in (dims + 1, dims + 2)

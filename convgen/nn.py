@@ -5,7 +5,7 @@ any rank as `dims=`.
 """
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,11 +48,15 @@ class _Convolves(nn.Module):
     def _run(self, op: str, input: Tensor, **keys: Any) -> Tensor:
         keys |= {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
         tensors = {"x": input, "weight": self.weight, "bias": self.bias}
-        if input.is_complex():
-            theirs: Tensor = super().forward(input)  # the twin's, where there is one
-            return theirs
         result: Tensor = call_as_torch(op, self.dims, tensors, **keys)
         return result
+
+    def _is_the_twins(self, input: Any, words: tuple[str, ...] = ()) -> bool:
+        """Integer and complex input goes to the twin in `torch.nn`, if there is one that knows this padding."""
+        if not isinstance(input, Tensor) or input.is_floating_point() or isinstance(self, _AnyRank):
+            return False
+        known = self.padding in words or all(isinstance(pad, int) for pad in self.padding)
+        return known and isinstance(self.padding_mode, str)
 
 
 class _Conv(_Convolves):
@@ -91,6 +95,8 @@ class _Conv(_Convolves):
         self.padding, self.padding_mode = pytorchs or (padding if isinstance(padding, str) else spec.padding), mode
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._is_the_twins(input, ("same", "valid") if max(self.stride) == 1 else ()):
+            return cast(Tensor, super().forward(input))
         return self._run("conv", input, padding_mode=self.padding_mode)
 
 
@@ -134,6 +140,8 @@ class _ConvTranspose(_Convolves):
 
     def forward(self, input: Tensor, output_size: Any = None) -> Tensor:
         """`output_size` is the spatial sizes, or the whole shape."""
+        if self._is_the_twins(input):
+            return cast(Tensor, super().forward(input, output_size))
         if values.is_sequence(output_size) and len(output_size) == input.ndim:
             output_size = list(output_size[-self.dims :])
         return self._run("conv_transpose", input, output_padding=self.output_padding, output_size=output_size)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError, blame
@@ -46,10 +47,10 @@ def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, wit
 
 
 def are_plain(tensors: Tensors) -> bool:
-    """Whether kernels can read them, unlike those of `torch.func`, `torch.export` or `torch.jit.trace`."""
+    """Whether kernels can read them, unlike those of `torch.func`, export, tracing or forward mode."""
     try:
         for tensor in tensors.values():
-            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or unpack_dual(tensor)[1] is not None:
                 return False
             tensor.data_ptr()
     except RuntimeError:
@@ -61,7 +62,7 @@ def require_plain(subject: str, tensors: Tensors) -> None:
     if not are_plain(tensors):
         raise SpecError(
             f"{subject}: generated kernels cannot run under torch.func, torch.export or torch.jit.trace, or on "
-            'tensors that wrap others. Use the "auto" or the "torch" backend there.'
+            'dual tensors and those that wrap others. Use the "auto" or the "torch" backend there.'
         )
 
 

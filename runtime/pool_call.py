@@ -1,6 +1,7 @@
 """A call of a pool or of max_unpool, and its derivatives."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
 from convgen.codegen.problem import PoolProblem
-from convgen.runtime import dispatch, torch_pools
+from convgen.runtime import device, dispatch, torch_pools
 from convgen.runtime.call import Call, Facts, Job
 from convgen.runtime.tensors import Tensors, widened
 
@@ -26,7 +27,7 @@ class PoolCall(Call):
                 raise SpecError(
                     f"indices do not suit input {shape}. Pass the int64 tensor of that shape from max_pool."
                 )
-        self.passes = torch_pools.TorchPools(self.geometry, self.pool, self.spec.ceil_mode, self.dtype)
+        self.passes = torch_pools.TorchPools(self.geometry, self.pool, self.spec.ceil_mode, self.dtype, self.place)
 
     @property
     def torch_has_it(self) -> bool:
@@ -37,10 +38,12 @@ class PoolCall(Call):
         if indices is not None:
             self._check_indices(indices)
         if power is not None:
-            x = _raised(widened(x), power)
+            x = widened(x) if power == 1 else _raised(widened(x), power)
         if job is None:
             operands = {"x": x} if indices is None else {"x": x, "choices": indices}
-            results = self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)
+            # On a CPU, autocast would widen some of PyTorch's pools.
+            with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+                results = self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)
         else:
             remembers = self.pool.returns_indices or (self.pool.selects and x.requires_grad and torch.is_grad_enabled())
             results = _Pass.apply(job, "forward", remembers, x, indices)[: 1 + self.pool.returns_indices]
@@ -60,7 +63,8 @@ class PoolCall(Call):
 
     def _check_indices(self, indices: Tensor) -> None:
         cells = math.prod(self.geometry.y[2:])
-        if indices.numel() and not indices.is_meta:
+        readable = indices.numel() and not indices.is_meta and dispatch.are_plain({"indices": indices})
+        if readable and not (indices.is_cuda and device.device_for(self.place).capturing()):
             least, most = torch.stack(indices.aminmax()).tolist()
             if least < -1 or most >= cells:
                 raise SpecError(
@@ -70,8 +74,8 @@ class PoolCall(Call):
 
 
 def _raised(x: Tensor, power: float) -> Tensor:
-    """x ** power. Below 1 the slope at zero is infinite, and zero is taken instead."""
-    if not 0 < power < 1:
+    """x ** power. Up to 1, the slope at zero is taken as zero, as PyTorch's lp_pool has it."""
+    if not 0 < power <= 1:
         return x**power
     return torch.where(x == 0, 0, torch.where(x == 0, 1, x) ** power)
 

@@ -11,11 +11,17 @@ from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import NO_TAP, Pool
 from convgen.runtime.tensors import widened
 
+# On a GPU, avg_pool2d's channels-last backward kernel ignored the padding until a fix in July 2026 (pytorch#188344).
+# The bound is the first release that is sure to have it.
+_MISPLACES_PADDING = ("cuda",) if torch.__version__ < "2.15" else ()
+
 
 class TorchPools:
     """PyTorch's operator where it has the same rules, and else one axis after another, through a table of cells."""
 
-    def __init__(self, geometry: Geometry, pool: Pool, ceil_mode: bool, dtype: torch.dtype) -> None:
+    def __init__(
+        self, geometry: Geometry, pool: Pool, ceil_mode: bool, dtype: torch.dtype, place: torch.device
+    ) -> None:
         self.geometry, self.pool, self.axes = geometry, pool, geometry.window.axes
         self._ceil_mode, dims = ceil_mode, len(self.axes)
         sizes = list(zip(self.axes, geometry.pads, geometry.x[2:], strict=True))
@@ -25,32 +31,49 @@ class TorchPools:
             agrees = all(axis.dilation == 1 or (pad == (0, 0) and size >= axis.extent) for axis, pad, size in sizes)
         else:
             agrees = all(axis.dilation == 1 and (dims < 3 or size >= axis.size) for axis, _, size in sizes)
-            # The 1-D operator takes no divisor, and the 3-D one no 16-bit type on a CPU.
-            agrees &= dims == 2 or (dtype.itemsize > 2 if dims == 3 else not self._override)
-        self.native = dims <= 3 and pool.kind != "unpool" and plain and agrees and geometry.x[0] > 0
+            agrees &= dims > 1 or not self._override  # the 1-D operator takes no divisor
+        # On a CPU in 3-D, the average refuses 16-bit types, and the max sends a window of -inf to the first plane.
+        agrees &= not (dims == 3 and dtype.itemsize == 2 and place.type == "cpu")
+        possible = dims <= 3 and pool.kind != "unpool" and geometry.x[0] > 0
+        self._agrees = possible and plain and agrees
+        # With a real cell in every window, a max can run on a padded copy.
+        self._can_pad = possible and not pool.adaptive
+        self._can_pad &= all(axis.dilation == 1 and min(pad) >= 0 and max(pad) < axis.size for axis, pad, _ in sizes)
+        padded = any(map(any, geometry.pads))
+        self._needs_contiguous = place.type in _MISPLACES_PADDING and dims < 3 and padded and not pool.selects
+
+    @property
+    def native(self) -> bool:
+        """Whether PyTorch's operator runs. Its 3-D and adaptive gradients cannot be deterministic."""
+        uses_atomics = len(self.axes) == 3 or self.pool.adaptive
+        return self._agrees and not (uses_atomics and torch.are_deterministic_algorithms_enabled())
 
     def forward(self, x: Tensor, choices: Tensor | None, with_indices: bool) -> tuple[Tensor, ...]:
         """The result and, if asked, the flat indices of the chosen cells."""
         if choices is not None:
             return (_Unpool.apply(x, choices, self.geometry.y),)
         if not self.pool.selects:
+            x = x.contiguous() if self._needs_contiguous else x
             return (self._native("avg", x) if self.native else self._sum(x),)
         if self.native and self.pool.kind == "max":
-            found = self._native("max", x, return_indices=with_indices)
-            return found if with_indices else (found,)
+            if not with_indices:
+                return (self._native("max", x),)
+            y, indices = self._native("max", x, return_indices=True)
+            return y, self._inside_windows(indices) if self.pool.returns_indices else indices
+        if self._can_pad and self.pool.kind == "max" and not with_indices and not x.requires_grad:
+            return (self._max_of_padded(x)[0],)
         with torch.no_grad():
-            signed = x if self.pool.kind == "max" else -x
-            indices = self._native("max", signed, return_indices=True)[1] if self.native else self._argmax(signed)
+            indices = self._argmax(x if self.pool.kind == "max" else -x)
         y = gather(x, indices, -math.inf if self.pool.kind == "max" else math.inf)
         return (y, indices) if with_indices else (y,)
 
     def grad_input(self, y: Tensor, choices: Tensor | None) -> Tensor:
         if choices is None:
-            return self._native_grad(y, None) if self.native and not self.pool.adaptive else self._spread(y)
+            return self._native_grad(y, None) if self.native else self._spread(y)
         if self.pool.kind == "unpool":
             return gather(y, choices, 0.0)
         indices = self.as_indices(choices)
-        if self.native and not self.pool.adaptive:
+        if self.native:
             return self._native_grad(y, indices)
         cells, wide = math.prod(self.geometry.x[2:]), widened(y).flatten(2)
         total = wide.new_zeros(*y.shape[:2], cells + 1).scatter_add(2, indices.flatten(2) % (cells + 1), wide)
@@ -96,15 +119,23 @@ class TorchPools:
     def _native_grad(self, y: Tensor, indices: Tensor | None) -> Tensor:
         """Through the operators that PyTorch's autograd calls, so that it races with its own kernel."""
         kernel, stride, padding, dilation = self._window()
-        shape = self.geometry.x
+        shape, y = self.geometry.x, y.contiguous() if self._needs_contiguous else y
         if len(kernel) == 1:
             kernel, stride, padding, dilation = [1, *kernel], [1, *stride], [0, *padding], [1, *dilation]
             shape, y = (*shape[:2], 1, shape[2]), y.unsqueeze(2)
         last = y.ndim > 2 and y.stride(1) == 1 and y.shape[1] > 1
         like = y.new_empty(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if last else y.new_empty(shape)
-        if indices is None:
+        grad: Tensor
+        if self.pool.adaptive and indices is not None:
+            operator = getattr(torch.ops.aten, f"adaptive_max_pool{len(kernel)}d_backward")
+            grad = operator(y, like, indices.reshape(y.shape).contiguous())
+        elif self.pool.adaptive and max(y.shape[2:]) == 1:
+            grad = torch.div(y.expand(shape), math.prod(shape[2:]), out=like)
+        elif self.pool.adaptive:
+            grad = getattr(torch.ops.aten, f"_adaptive_avg_pool{len(kernel)}d_backward")(y, like)
+        elif indices is None:
             operator = getattr(torch.ops.aten, f"avg_pool{len(kernel)}d_backward")
-            grad: Tensor = operator(
+            grad = operator(
                 y, like, kernel, stride, padding, self._ceil_mode, self.pool.divisor != "real", self._override
             )
         else:
@@ -150,7 +181,38 @@ class TorchPools:
             grad = grad[..., :size].movedim(-1, dim + 2)
         return grad.to(y.dtype)
 
-    def _argmax(self, best: Tensor) -> Tensor:
+    def _argmax(self, x: Tensor) -> Tensor:
+        if self.native:
+            return self._inside_windows(self._native("max", x, return_indices=True)[1])
+        if not self._can_pad:
+            return self._argmax_by_axis(x)
+        _, found, sizes = self._max_of_padded(x)
+        indices = torch.zeros_like(found)
+        for dim, (before, _) in enumerate(self.geometry.pads):
+            cells = found // math.prod(sizes[dim + 1 :]) % sizes[dim] - before
+            # Where all is -inf, padding may have won.
+            indices = indices * self.geometry.x[dim + 2] + cells.maximum(self._starts(dim, x).clamp(min=0))
+        return indices
+
+    def _max_of_padded(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+        """The result, its indices in the padded input, and that input's spatial sizes."""
+        kernel, stride, befores, _ = self._window()
+        sizes = tuple((count - 1) * a.stride + a.size for a, count in zip(self.axes, self.geometry.y[2:], strict=True))
+        pads = [(before, size - before - own) for before, size, own in zip(befores, sizes, x.shape[2:], strict=True)]
+        x = F.pad(x, [cells for pad in reversed(pads) for cells in pad], value=-math.inf)
+        y, indices = getattr(F, f"max_pool{len(kernel)}d")(x, kernel, stride, return_indices=True)
+        return y, indices, sizes
+
+    def _inside_windows(self, indices: Tensor) -> Tensor:
+        """On a GPU, PyTorch's channels-last kernel gives index 0 to a window of only -inf."""
+        if self.pool.adaptive:
+            return indices
+        first = indices.new_zeros(())
+        for dim, size in enumerate(self.geometry.x[2:]):
+            first = first * size + self._starts(dim, indices).clamp(min=0)
+        return indices.maximum(first)
+
+    def _argmax_by_axis(self, best: Tensor) -> Tensor:
         """From the last axis to the first, which keeps the first of equals and the last NaN in flat order."""
         index = torch.arange(math.prod(best.shape[2:]), device=best.device).reshape(best.shape[2:]).expand(best.shape)
         for dim in reversed(range(len(self.axes))):
@@ -178,15 +240,23 @@ def _windows(x: Tensor, dim: int, cells: Tensor, missing: float) -> Tensor:
 class _Unpool(torch.autograd.Function):
     """As in PyTorch, every element gets the gradient of its cell, even one that a repeated index overwrote."""
 
-    @staticmethod
-    def forward(x: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
-        cells = math.prod(shape[2:])
-        flat = x.new_zeros(*shape[:2], cells + 1).scatter_(2, indices.flatten(2) % (cells + 1), x.flatten(2))
-        return flat[..., :cells].reshape(shape).clone()
+    generate_vmap_rule = True
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG004 - PyTorch's name
+    def forward(x: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+        # A cell in front takes -1, and scatter refuses any other index out of range.
+        flat = x.new_zeros(*shape[:2], 1 + math.prod(shape[2:])).scatter(2, indices.flatten(2) + 1, x.flatten(2))
+        return flat[..., 1:].reshape(shape).clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
+        ctx.shape = output.shape
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        return _Unpool.forward(tangents[0], ctx.saved_tensors[0], ctx.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -78,11 +78,11 @@ def plans(problem: PoolProblem) -> Iterator[Plan]:
             whole = length > 1 and result.vector(-1) % length == 0
             if count > 1 and not whole:
                 continue  # a warp's stores would be scattered
-        if (
-            count > 1
-            and lanes * (length + cells / 2) * (2 if pool.selects else 1) * max(source.itemsize // 4, 1) > _REGISTERS
-        ):
+        registers = (length + cells / 2) * (2 if pool.selects else 1) * max(source.itemsize // 4, 1)  # per lane
+        if count > 1 and lanes * registers > _REGISTERS:
             continue
+        while lanes > 1 and lanes * registers > _REGISTERS:
+            lanes //= 2
         runs, block = (
             cdiv(result.shape[-1], length),
             _THREADS * (lanes if result.channels_last else 2 if vector < 4 else 1),

@@ -51,6 +51,34 @@ def test_memory_formats_are_pytorchs(name, x_last, weight_last):
     assert ours.stride() == theirs.stride()
 
 
+POOLS = [("max_pool", 2), ("avg_pool", 2), ("lp_pool", 2, 2), ("adaptive_avg_pool", 2), ("adaptive_max_pool", 2)]
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("dims", [1, 3])
+@pytest.mark.parametrize("call", POOLS, ids=lambda call: call[0])
+def test_a_pools_memory_format_is_pytorchs_at_other_ranks(call, dims, requires_grad):
+    x = tensor(2, 4, *[4] * dims, channels_last=True).requires_grad_(requires_grad)
+    ours, theirs = (getattr(module, f"{call[0]}{dims}d")(x, *call[1:]) for module in (functional, F))
+    assert ours.stride() == theirs.stride()
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize("call", POOLS, ids=lambda call: call[0])
+def test_a_pools_dtype_under_autocast_is_pytorchs(call, dims):
+    x = tensor(1, 2, *[4] * dims, dtype=torch.bfloat16)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        ours, theirs = (getattr(module, f"{call[0]}{dims}d")(x, *call[1:]) for module in (functional, F))
+    assert ours.dtype == theirs.dtype
+
+
+def test_max_unpool_restores_an_input_that_was_mostly_padding():
+    x = tensor(1, 1, 1)
+    pooled, indices = F.max_pool1d(x, 2, 2, 1, return_indices=True)
+    assert torch.equal(functional.max_unpool1d(pooled, indices, 2, 2, 1, output_size=(1,)), x)
+
+
 def test_an_input_of_one_cell_stays_contiguous_as_in_pytorch():
     assert functional.conv_transpose2d(tensor(2, 4, 1, 1), tensor(4, 3, 2, 2)).is_contiguous()
 

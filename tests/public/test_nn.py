@@ -83,6 +83,11 @@ def test_a_complex_layer_runs_on_pytorch():
     layer = convgen.nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular", dtype=torch.complex64, device=DEVICE)
     x = torch.randn(1, 2, 5, dtype=torch.complex64, device=DEVICE)
     assert torch.equal(layer(x), torch.nn.Conv1d.forward(layer, x))
+    where = {"dtype": torch.complex64, "device": DEVICE}
+    assert convgen.nn.ConvTranspose1d(2, 2, 3, 2, **where)(x, output_size=[12]).shape == (1, 2, 12)
+    for layer in (convgen.nn.Conv(2, 2, 3, dims=1, **where), convgen.nn.Conv1d(2, 2, 3, padding="causal", **where)):
+        with pytest.raises(convgen.SpecError, match="dtype"):
+            layer(x)
 
 
 def test_bad_arguments_are_refused_when_the_layer_is_made():

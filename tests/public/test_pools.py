@@ -108,7 +108,7 @@ def test_the_first_tie_and_the_last_nan_win(pool, return_indices):
     assert torch.autograd.grad(result.sum(), x)[0].flatten(1).tolist() == [[1, 0, 0, 0, 0, 0], [0, 0, 0, 1, 0, 0]]
 
 
-@pytest.mark.parametrize("p", [0.5, 1.5, 2, 3])
+@pytest.mark.parametrize("p", [0.5, 1, 1.5, 2, 3])
 def test_lp_pool_of_zeros_has_zero_gradient(p):
     x = row(0, 0, 3, 4)
     result, grad = with_gradient(convgen.lp_pool(x, 2, p=p), x)
@@ -212,3 +212,14 @@ def test_inference_which_keeps_no_choices_gives_the_same_values(op):
     torch.testing.assert_close(
         getattr(convgen, op)(x, **window).double(), reference.evaluate(op, x, **window), equal_nan=True
     )
+
+
+@pytest.mark.parametrize("op", ["max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"])
+def test_autocast_leaves_a_pools_dtype_alone(op):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert getattr(convgen, op)(tensor(1, 2, 4, 4, 4, dtype=torch.bfloat16), 2).dtype == torch.bfloat16
+
+
+def test_a_window_of_minus_infinity_keeps_its_gradient_in_its_own_plane():
+    x = tensor(1, 32, 4, 2, 2, dtype=torch.bfloat16, channels_last=True).fill_(-INF)
+    check("max_pool", x, kernel_size=2)

@@ -97,6 +97,6 @@ def test_the_triton_backend_never_falls_back_on_a_cpu():
 
 
 def test_forward_mode_raises_instead_of_dropping_the_tangent():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(convgen.SpecError, match="dual tensors"):
         x = torch.autograd.forward_ad.make_dual(tensor(1, 1, 4), tensor(1, 1, 4))
         convgen.conv(x, torch.ones(1, 1, 2, device=DEVICE))

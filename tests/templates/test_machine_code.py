@@ -2,6 +2,7 @@
 
 import pytest
 
+from convgen import Spec
 from convgen.codegen import specfile
 from convgen.tools.gauge import gauge
 from tests.support import WORKLOADS
@@ -37,3 +38,8 @@ def test_a_depthwise_loop_is_mostly_multiply_adds():
 @pytest.mark.parametrize("name", ["pool_resnet_max_pool", "pool_densenet_avg_pool"])
 def test_pools_load_vectors_in_either_layout(name):
     assert all(row.loop.narrow_loads == 0 for row in figures(name).values())
+
+
+def test_a_wide_pooling_window_does_not_spill():
+    layer = {"dtype": "float16", "layout": "channels_last", "shapes": [[32, 64, 64, 64]], "name": "wide"}
+    assert [row.spills for row in gauge([Spec("max_pool", dims=2, kernel_size=[4, 32], stride=1, **layer)])] == [0, 0]
