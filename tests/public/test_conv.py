@@ -48,7 +48,7 @@ def test_every_padding_form(op, padding):
 
 
 @pytest.mark.parametrize(
-    "modes", itertools.combinations_with_replacement(["zeros", "reflect", "replicate", "circular"], 2)
+    "modes", list(itertools.combinations_with_replacement(["zeros", "reflect", "replicate", "circular"], 2))
 )
 def test_every_padding_mode_at_its_widest(modes):
     check("conv", tensor(1, 2, 4, 5), tensor(3, 2, 3, 2), padding=[(3, 2), (1, 4)], padding_mode=modes, stride=(1, 2))
