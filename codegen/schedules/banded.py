@@ -210,13 +210,10 @@ def _weight_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
                         "DEPTH": depth,
                         "TAP_BLOCK": tap_block,
                     }
-                    work = Work(
-                        nbytes=x.nbytes + y.nbytes + split.sums.nbytes,
-                        flops=problem.flops,
-                        issued_flops=blocks * steps * tile.flops,
-                        unit=problem.matrix_unit,
-                        trips=split.steps,
-                        issue=tile.issue(problem.matrix_unit, 70 + loads * 8 + 600 / split.steps),
+                    work = split.work(
+                        problem,
+                        blocks * steps * tile.flops,
+                        tile.issue(problem.matrix_unit, 70 + loads * 8 + 600 / split.steps),
                         fed_bytes=blocks * steps * k * (m + chunk) * x.itemsize,
                     )
                     main = Launch(

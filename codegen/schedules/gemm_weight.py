@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import Launch, Plan, Work
+from convgen.codegen.plan import Launch, Plan
 from convgen.codegen.problem import ConvProblem, Task
 from convgen.codegen.schedules import base, helpers, operands
 from convgen.codegen.schedules.base import Arguments, Schedule, cdiv
@@ -69,13 +69,10 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
                 "sums_ptr": split.sums,
                 "boxes_per_split": split.steps,
             }
-            work = Work(
-                nbytes=x.nbytes + y.nbytes + split.sums.nbytes,
-                flops=problem.flops,
-                issued_flops=blocks * steps * tile.flops,
-                unit=problem.matrix_unit,
-                trips=split.steps,
-                issue=issue,
+            work = split.work(
+                problem,
+                blocks * steps * tile.flops,
+                issue,
                 fed_bytes=blocks * steps * tile.k * x.itemsize * (tile.m * x_access.cost + tile.n * y_access.cost),
             )
             main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from convgen.codegen.plan import Launch
+from convgen.codegen.plan import Launch, Work
 from convgen.codegen.problem import ConvProblem
 from convgen.codegen.schedules import helpers
 from convgen.codegen.schedules.base import cdiv
@@ -20,6 +20,18 @@ class Split:
     steps: int  # of each split
     sums: View  # where the main launch writes
     finish: tuple[Launch, ...]
+
+    def work(self, problem: ConvProblem, issued_flops: int, issue: float, fed_bytes: int) -> Work:
+        """Of a main launch that is a matrix product."""
+        return Work(
+            nbytes=problem.x.nbytes + problem.y.nbytes + self.sums.nbytes,
+            flops=problem.flops,
+            issued_flops=issued_flops,
+            unit=problem.matrix_unit,
+            trips=self.steps,
+            issue=issue,
+            fed_bytes=fed_bytes,
+        )
 
 
 def splits(problem: ConvProblem, target: Target, tiles: int, steps: int, waves: tuple[int, ...]) -> Iterator[Split]:

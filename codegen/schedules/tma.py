@@ -118,13 +118,10 @@ def _weight_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
                 "IN": channels,
                 "OUT": columns,
             }
-            work = Work(
-                nbytes=x.nbytes + y.nbytes + split.sums.nbytes,
-                flops=problem.flops,
-                issued_flops=blocks * steps * tile.flops,
-                unit="tensor",
-                trips=split.steps,
-                issue=tile.issue("tensor", _instructions(problem) + 15),
+            work = split.work(
+                problem,
+                blocks * steps * tile.flops,
+                tile.issue("tensor", _instructions(problem) + 15),
                 fed_bytes=blocks * steps * tile.k * (tile.m + tile.n) * x.itemsize,
             )
             main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
