@@ -71,6 +71,7 @@ class Plan:
     launches: tuple[Launch, ...]
     config: Config = field(default_factory=dict)
     multiplies_zeros: bool = False  # that it put into the weight, so a NaN can reach outputs whose window lacks it
+    needs_timing: bool = False  # it may win a race, but is never the untimed choice
 
     @property
     def scratch(self) -> dict[str, View]:

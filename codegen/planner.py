@@ -33,17 +33,19 @@ def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
         raise SpecError(
             f"a result of {problem.result.shape} needs more programs than a GPU can launch. Split the input."
         )
+    first = next((pair for pair in ranked if not pair[1].needs_timing), ranked[0])
     chosen: dict[tuple[object, ...], tuple[float, Plan]] = {}
     places: Counter[object] = Counter()
     for seconds, plan in ranked:
         # Of plans that differ only in how far they split, the model's pick stands for all.
         kind = (plan.schedule, *(item for item in plan.config.items() if item[0] != "waves"))
-        if kind not in chosen and seconds <= _HOPELESS * ranked[0][0]:
+        if kind not in chosen and seconds <= _HOPELESS * first[0]:
             # The model is least sure between routes, so each further config of one counts as a little slower.
             route = (plan.schedule, plan.config.get("repack"))
             chosen[kind] = (seconds * _VARIETY ** places[route], plan)
             places[route] += 1
-    return tuple(plan for _, plan in sorted(chosen.values(), key=lambda pair: pair[0])[:MAX_CANDIDATES])
+    order = sorted(chosen.values(), key=lambda pair: (pair[1] is not first[1], pair[0]))
+    return tuple(plan for _, plan in order[:MAX_CANDIDATES])
 
 
 def _rank(plan: Plan, target: Target) -> float:

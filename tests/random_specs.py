@@ -6,7 +6,7 @@ import random
 import convgen
 from convgen.codegen.step import Step
 
-KINDS = ("dense", "depthwise", "grouped", "pointwise", "patches", "band", "stem", "single")
+KINDS = ("dense", "depthwise", "grouped", "pointwise", "patches", "band", "rolling", "stem", "single")
 POOLS = (
     "max_pool",
     "min_pool",
@@ -26,7 +26,9 @@ def draw(seed, kind=None, dims=None, dtypes=("float32", "float16", "bfloat16", "
         return _pool(rng, kind, dims or rng.choice((1, 2, 2, 3)), dtypes)
     while True:
         try:
-            step = _attempt(rng, kind or rng.choice(KINDS), dims or rng.choice((1, 2, 2, 3)), dtypes)
+            step = _attempt(
+                rng, kind or rng.choice(KINDS), dims or (2 if kind == "rolling" else rng.choice((1, 2, 2, 3))), dtypes
+            )
         except convgen.SpecError:
             continue
         # Large enough to have several tiles, small enough for the interpreter, and with some real cell in a window.
@@ -76,6 +78,10 @@ def _attempt(rng, kind, dims, dtypes):
     if kind == "band":
         kernel[-1], stride[-1], dilation[-1] = rng.choice((5, 8, 13, 31)), 1, 1
         sizes[-1] = rng.choice((7, 12, 16, 28, 40, 72))
+    if kind == "rolling" and dims == 2:
+        kernel, stride, dilation = rng.choice(([7, 7], [7, 9], [13, 4], [2, 27], [19, 3])), [1, 1], [1, 1]
+        groups, ins, outs, sizes = rng.choice((8, 16)), 1, 1, [rng.choice((3, 7, 14, 20, 30)) for _ in sizes]
+        dtypes = [name for name in dtypes if name.endswith("16")] or dtypes
     if kind == "single":
         kernel[0], stride[0], dilation[0], padding[0] = rng.choice((4, 9)), 1, 1, 0
         sizes[0] = kernel[0] if op == "conv" else 1
@@ -84,7 +90,7 @@ def _attempt(rng, kind, dims, dtypes):
         sizes[-1] += -sizes[-1] % 4
 
     options = {}
-    if op == "conv" and rng.random() < 0.3:
+    if op == "conv" and rng.random() < 0.3 and kind != "rolling":
         options["padding_mode"] = each("zeros", "reflect", "replicate", "circular")
     if op == "conv_transpose" and rng.random() < 0.4:
         options["output_padding"] = [rng.randrange(max(pair)) for pair in zip(stride, dilation, strict=True)]

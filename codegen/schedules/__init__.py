@@ -1,6 +1,6 @@
 """The ways to run a pass. A schedule is one template and one small module, listed here."""
 
-from convgen.codegen.schedules import banded, depthwise, gemm, gemm_weight, rewrites, tma
+from convgen.codegen.schedules import banded, depthwise, gemm, gemm_weight, rewrites, rolling, tma
 from convgen.codegen.schedules.base import any_of
 
 _PRODUCTS = any_of(gemm.SCHEDULE, gemm_weight.SCHEDULE, tma.SCHEDULE)
@@ -14,4 +14,5 @@ ALL = any_of(
     _DIRECT,
     rewrites.grouped(_PRODUCTS),
     banded.SCHEDULE,
+    rolling.SCHEDULE,
 )

@@ -20,7 +20,7 @@ from convgen.codegen.view import View
 
 _LEAST_TAPS = 5  # along the last axis; a narrower band is nearly all zeros
 _MOST_ROWS = 256
-_BAND = Kernel.of("band")
+BAND = Kernel.of("band")
 
 
 def _applies(task: Task) -> bool:
@@ -36,7 +36,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
         if task.pass_name == "grad_weight":
             yield from (weight_kernel("banded_weight", task.window), helpers.REDUCE)
         else:
-            yield from (window_kernel("banded", task.pass_name, task.window, task.epilogue), _BAND)
+            yield from (window_kernel("banded", task.pass_name, task.window, task.epilogue), BAND)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -50,23 +50,26 @@ def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
 
 def _channels_first(problem: ConvProblem) -> tuple[ConvProblem, list[Launch], list[Launch]] | None:
     """The problem on channels-first tensors, with the helpers that take channels-last ones there and back."""
-    before, after = [], []
+    before, after, result = [], [], problem.result
     for name in ("x", "y"):
         view: View = getattr(problem, name)
         if not view.channels_last:
             continue
         flat, planar = view.merged(2), View.dense(f"{SCRATCH}planar_{name}", view.shape, view.dtype)
-        if flat is None or (problem.with_extra and view == problem.result):
+        if flat is None or (problem.with_extra and view == result):
             return None
-        if view == problem.result:
+        if view == result:
             after.append(helpers.repack(planar, view.buffer)[1])
         else:
+            # A result that is itself repacked is free until then, which halves the scratch.
+            if result.channels_last and problem.pass_name != "grad_weight" and planar.span <= result.span:
+                planar = planar.renamed(result.buffer)
             before.append(helpers.repack(flat.swapped(1, 2), planar.buffer)[1])
         problem = problem.replacing(**{name: planar})
     return problem, before, after
 
 
-def _reach(problem: ConvProblem, chunk: int) -> tuple[int, int]:
+def reach(problem: ConvProblem, chunk: int) -> tuple[int, int]:
     """How far before its start a chunk of positions reads, rounded out to keep loads aligned, and how many cells."""
     source, result = (problem.y, problem.x) if problem.transposed else (problem.x, problem.y)
     taps, before, run = problem.window.sizes[-1], problem.pads[-1][0], source.vector(-1)
@@ -91,13 +94,13 @@ def _tile(problem: ConvProblem, target: Target, m: int, n: int, k: int, steps: i
 
 def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     source, result, window = problem.source, problem.result, problem.window
-    if problem.weight.merged(2) is None:
+    if _rows_of_taps(problem.weight) is None:
         return
     kernel = window_kernel("banded", problem.pass_name, window, problem.epilogue)
     tensors = base.result_arguments(problem) | base.strided("x", source, in_units=False)
     vector, lines = source.vector(-1), window.taps // window.sizes[-1] * (source.shape[1] // problem.groups)
     for chunk, m, k in itertools.product(_chunks(result.shape[-1]), (256, 128, 64), (64, 32, 16)):
-        lead, cells = _reach(problem, chunk)
+        lead, cells = reach(problem, chunk)
         chunks, cells = cdiv(result.shape[-1], chunk), cdiv(cells, vector) * vector
         rows, steps = result.shape[0] * math.prod(result.shape[2:-1]) * chunks, cdiv(lines * cells, k)
         tile = _tile(problem, target, m, chunk, k, steps)
@@ -108,7 +111,7 @@ def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
             or tile.loads(m, vector) * 3 + m * chunk / 128 > 140
         ):
             continue
-        band = _band(problem, chunk, lead, cells, steps * k)
+        band = band_launch(problem, chunk, lead, cells, steps * k)
         programs = cdiv(rows, m) * result.shape[1]
         instructions = 95 + tile.loads(m, vector) * (6 + 3 * (vector * source.itemsize < 4))
         once = 200 + 25 * tile.loads(m, vector) + m * chunk / 128 * 3
@@ -138,10 +141,16 @@ def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         yield Plan("banded", (band, main), tile.config)
 
 
-def _band(problem: ConvProblem, chunk: int, lead: int, cells: int, depth: int) -> Launch:
+def _rows_of_taps(weight: View) -> View | None:
+    """The first tap of each row along the last axis, if one stride leads from row to row."""
+    return weight.reshaped(weight.shape[:-1], weight.strides[:-1]).merged(2)
+
+
+def band_launch(problem: ConvProblem, chunk: int, lead: int, cells: int, depth: int) -> Launch:
     """Writes each channel's banded matrix, so that both operands of the product arrive by asynchronous copies."""
-    weight, before = problem.weight.merged(2), problem.pads[-1][0]
-    assert weight is not None
+    weight, before = problem.weight, problem.pads[-1][0]
+    rows = _rows_of_taps(weight)
+    assert rows is not None
     channels, summed = problem.result.shape[1], operands.summed_axis(problem)
     band = View.dense(SCRATCH + "band", (channels, chunk, depth), problem.dtype)
     arguments: base.Arguments = {
@@ -150,11 +159,12 @@ def _band(problem: ConvProblem, chunk: int, lead: int, cells: int, depth: int) -
         "GROUPS": problem.groups,
         "IN": problem.source.shape[1] // problem.groups,
         "OUT": channels // problem.groups,
-        "TAPS": problem.window.taps,
+        "ROWS": rows.shape[2],
         "ROW": problem.window.sizes[-1],
         "STRIDE_IN": weight.strides[summed],
         "STRIDE_OUT": weight.strides[1 - summed],
-        "STRIDE_TAP": weight.strides[2],
+        "STRIDE_ROW": rows.strides[2],
+        "STRIDE_TAP": weight.strides[-1],
         "BACKWARDS": problem.transposed,
         "FLIP": problem.window.flip,
         "SHIFT": before + lead if problem.transposed else before - lead,
@@ -164,7 +174,7 @@ def _band(problem: ConvProblem, chunk: int, lead: int, cells: int, depth: int) -
         "BLOCK": 1024,
         "INDEX": base.index_type(weight, band),
     }
-    return Launch(_BAND, cdiv(band.span, 1024), arguments, (band,), Work(band.nbytes))
+    return Launch(BAND, cdiv(band.span, 1024), arguments, (band,), Work(band.nbytes))
 
 
 def _weight_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -180,7 +190,7 @@ def _weight_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     # Both tiles are transposed, which costs wider types a load per element.
     vectors = [view.vector(-1) if view.itemsize == 2 else 1 for view in (x, y)]
     for chunk in _chunks(y.shape[-1]):
-        lead, cells = _reach(problem, chunk)
+        lead, cells = reach(problem, chunk)
         depth, sizes = max(power_of_two(cells), 16), (y.shape[0], *y.shape[2:-1], cdiv(y.shape[-1], chunk))
         for m in (256, 128, 64):
             if (

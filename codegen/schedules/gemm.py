@@ -117,10 +117,12 @@ def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_v
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
     axes, itemsize = walks(problem.window, problem.transposed), problem.x.itemsize
     mapped = sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)
-    per_source = 2 + 4 * any(axis.bit is not None for axis in axes) + 3.5 * mapped + 3 * (source_vector * itemsize < 4)
-    per_weight = 2.5 + 3 * (weight_vector * itemsize < 4)
-    loads = tile.loads(tile.m, source_vector) * per_source + tile.loads(tile.n, weight_vector) * per_weight
-    return 60 + 10 * sum(axis.taps > 1 for axis in axes) + loads
+    masked = any(axis.bit is not None for axis in axes)
+    # Loads of under eight bytes are dearer, and those of under four pass through registers as well.
+    narrow = [(vector * itemsize < 8) + 2 * (vector * itemsize < 4) for vector in (source_vector, weight_vector)]
+    loads = tile.loads(tile.m, source_vector) * (2 + 4 * masked + 3.5 * mapped + narrow[0])
+    loads += tile.loads(tile.n, weight_vector) * (2.5 + narrow[1])
+    return (60 if masked or mapped else 48) + 10 * sum(axis.taps > 1 for axis in axes) + loads
 
 
 SCHEDULE = Schedule(plans, kernels)

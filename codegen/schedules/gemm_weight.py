@@ -54,6 +54,8 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     kernel = weight_kernel("gemm_weight", problem.window)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": channels, "OUT": columns}
     for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors):
+        if rows % 4 and tile.m * tile.n > 64 * 32 * tile.warps:
+            continue  # stored one by one, so many sums and their addresses would spill
         shape = summed_box(sizes, tile.k, rows=x_first or y_first)
         boxes, steps = box_arguments(sizes, shape), math.prod(box_counts(sizes, shape))
         blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups

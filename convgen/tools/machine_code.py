@@ -1,5 +1,6 @@
 """Reads what an sm_90 kernel's hot loop costs from its machine code. These are counts, never timings."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +28,8 @@ class Loop:
     instructions: int
     narrow_loads: int  # from global memory, of fewer than 8 bytes per thread
     copy: str  # how tiles arrive: tma, async or plain
-    issue: float | None  # the share of instruction slots needed at tensor-core peak; None off the warpgroup cores
+    issue: float | None  # the share of instruction slots needed at tensor-core peak; None off the tensor cores
+    warpgroups: bool  # whether the products are those of four warps together, which alone can reach the peak
     multiply_adds: float  # their share of the loop
 
 
@@ -46,6 +48,7 @@ def measure(listing: str) -> Loop:
         narrow_loads=sum(not {"64", "128"} & set(parts) for parts in loads),
         copy="tma" if "UTMALDG" in families else "async" if "LDGSTS" in families else "plain",
         issue=len(loop) / slots if slots else None,
+        warpgroups="HGMMA" in families,
         # HFMA2.MMA is the assembler's way to load a constant.
         multiply_adds=sum(line.family in ("FFMA", "HFMA2") and "MMA" not in line.opcode for line in loop) / len(loop),
     )
@@ -68,8 +71,12 @@ def _hot_loop(code: Sequence[Instruction]) -> Sequence[Instruction]:
 
 
 def _slots(line: Instruction) -> float:
-    """Instruction slots that pass while the tensor cores, at peak, do one warp's quarter of this product."""
-    if line.family != "HGMMA":
+    """Instruction slots that pass while the tensor cores, at peak, do one warp's share of this product."""
+    if line.family not in ("HGMMA", "HMMA"):
         return 0
-    m, n, k = map(int, line.opcode.split(".")[1].split("x"))
-    return 2 * m * n * k / 4 / _FLOP_PER_SLOT * (2 if "TF32" in line.opcode else 1)
+    shape = line.opcode.split(".")[1]
+    if line.family == "HGMMA":
+        volume = math.prod(map(int, shape.split("x"))) / 4
+    else:  # as in 16816
+        volume = 16 * 8 * int(shape.removeprefix("168"))
+    return 2 * volume / _FLOP_PER_SLOT * (2 if "TF32" in line.opcode else 1)

@@ -27,6 +27,7 @@ COVER = [
     ("grouped", layer((2, 32, 20), 32, 3, "channels_first", groups=4, dtype="float16")),
     ("depthwise", layer((2, 16, 9, 9), 16, 3, groups=16, stride=2, bias=True)),
     ("banded", layer((8, 2, 8, 16), 2, (3, 7), groups=2, bias=True)),
+    ("rolling", layer((8, 8, 8, 16), 8, 7, groups=8, bias=True, activation="relu")),
 ]
 
 
@@ -58,6 +59,7 @@ def test_every_template_compiles(compiler, target):
     plans = list(covering_plans(target))
     templates = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*.jinja")} - {"package"}
     claimed = templates if target.tma else templates - {"tma", "tma_weight"}
+    claimed -= {"rolling", "rolling_weight"} if target.amd else set()
     assert {launch.kernel.template for plan in plans for launch in plan.launches} == claimed
     for plan, binaries in zip(plans, assert_compile(compiler, plans, target), strict=True):
         main = binaries[plan.launches.index(plan.main)]

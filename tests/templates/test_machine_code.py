@@ -25,7 +25,7 @@ def test_dense_layers_keep_the_tensor_cores_fed(name):
 
 @pytest.mark.parametrize("name", ["dense_resnet50_3x3_default_layout", "depthwise_replknet_dw31", "thin_resnet50_stem"])
 def test_awkward_layers_still_reach_the_warpgroup_tensor_cores(name):
-    assert all(row.loop.issue is not None and row.loop.copy != "plain" for row in figures(name).values())
+    assert all(row.loop.warpgroups and row.loop.copy != "plain" for row in figures(name).values())
 
 
 def test_a_depthwise_loop_is_mostly_multiply_adds():

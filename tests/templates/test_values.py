@@ -99,6 +99,7 @@ RAGGED = {
     "depthwise": layer((2, 24, 17, 3), 24, (3, 2), groups=24, bias=True),
     "depthwise, strided": layer((1, 8, 19, 4), 8, (3, 2), groups=8, stride=2),
     "banded": layer((9, 1, 5, 76), 1, (2, 13), "channels_first", bias=True),
+    "rolling": layer((9, 8, 3, 18), 8, (5, 10), groups=8, bias=True),
 }
 
 
@@ -114,7 +115,8 @@ def test_every_config_on_a_ragged_shape(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemm, channels first", "tma, boxes along the batch", "patches", "grouped", "depthwise", "banded"]
+    "name",
+    ["gemm, channels first", "tma, boxes along the batch", "patches", "grouped", "depthwise", "banded", "rolling"],
 )
 @pytest.mark.parametrize("pass_name", ["forward", "grad_weight"])
 def test_nan_stays_in_its_window_unless_the_plan_says_otherwise_and_always_in_its_sample(name, pass_name):
@@ -127,6 +129,14 @@ def test_nan_stays_in_its_window_unless_the_plan_says_otherwise_and_always_in_it
         got = run(problem, plan, operands).isnan()
         assert (got >= wanted).all() and (plan.multiplies_zeros or torch.equal(got, wanted)), plan.schedule
         assert pass_name == "grad_weight" or not got[1:].any()
+
+
+@pytest.mark.parametrize("padding", [[(9, 8), 3], [(-2, 0), "causal"]])
+def test_rolling_in_segments_with_any_padding(padding):
+    step = layer((1, 8, 38, 5), 8, 7, groups=8, padding=padding, flip=True)
+    check_plans(
+        step, lambda problem: [max(plans_by_schedule(problem)["rolling", False], key=lambda p: p.main.programs)]
+    )
 
 
 def test_a_split_weight_gradient_repeats_bit_for_bit():
