@@ -16,6 +16,7 @@ EXPOSED = 0.2
 ROOMY_ISSUE, CROWDING = 0.4, 0.8
 # With fewer warps than this on a multiprocessor, nothing runs while they wait at a barrier or finish a tile.
 RESIDENT_WARPS, LONELY = 8, 1.1
+_RAGGED = 0.75  # the balance below which a last wave leaves most multiprocessors idle
 
 
 def launch_seconds(launch: Launch, target: Target, issue: float) -> float:
@@ -34,6 +35,8 @@ def plan_seconds(plan: Plan, target: Target) -> float:
         )
         if launch.programs * launch.warps <= target.multiprocessors * RESIDENT_WARPS / 2:
             crowding *= LONELY
+        elif balance(launch.programs, target) < _RAGGED:
+            crowding *= math.sqrt(LONELY)  # it ends that way
         limits = (arithmetic * crowding, arithmetic * work.issue, work.nbytes / target.bandwidth, feed)
         total += max(limits) + EXPOSED * (sum(limits) - max(limits)) + LAUNCH_SECONDS
         total += DESCRIPTOR_SECONDS * sum(isinstance(value, Boxes) for value in launch.arguments.values())

@@ -118,8 +118,8 @@ def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_v
     axes, itemsize = walks(problem.window, problem.transposed), problem.x.itemsize
     mapped = sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)
     masked = any(axis.bit is not None for axis in axes)
-    # Loads of under eight bytes are dearer, and those of under four pass through registers as well.
-    narrow = [(vector * itemsize < 8) + 2 * (vector * itemsize < 4) for vector in (source_vector, weight_vector)]
+    # Loads of two bytes pass through registers. Those of four only miss the fastest path, which breaks ties.
+    narrow = [{2: 3, 4: 0.15}.get(vector * itemsize, 0) for vector in (source_vector, weight_vector)]
     loads = tile.loads(tile.m, source_vector) * (2 + 4 * masked + 3.5 * mapped + narrow[0])
     loads += tile.loads(tile.n, weight_vector) * (2.5 + narrow[1])
     return (60 if masked or mapped else 48) + 10 * sum(axis.taps > 1 for axis in axes) + loads

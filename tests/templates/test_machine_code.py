@@ -8,8 +8,8 @@ from convgen.tools.gauge import gauge
 from tests.support import WORKLOADS
 
 
-def figures(name):
-    rows = {row.pass_name: row for row in gauge(specfile.load(WORKLOADS, [name]))}
+def figures(name, file=WORKLOADS):
+    rows = {row.pass_name: row for row in gauge(specfile.load(file, [name]))}
     assert all(row.spills == 0 and row.shared <= 232_448 for row in rows.values())
     assert sum(row.modelled_seconds for row in rows.values()) <= 3 * sum(row.roofline_seconds for row in rows.values())
     return rows
@@ -33,6 +33,11 @@ def test_a_depthwise_loop_is_mostly_multiply_adds():
     assert all(
         rows[name].loop.multiply_adds >= 0.5 and rows[name].loop.narrow_loads == 0 for name in ("forward", "grad_input")
     )
+
+
+def test_a_wide_channels_last_depthwise_window_needs_no_repacking():
+    rows = figures("depthwise_unireplknet_dw13", WORKLOADS.with_name("more_workloads.toml")).values()
+    assert all(row.loop.issue < 2 and row.loop.narrow_loads == 0 and row.scratch_bytes < 2**22 for row in rows)
 
 
 @pytest.mark.parametrize("name", ["pool_resnet_max_pool", "pool_densenet_avg_pool"])
