@@ -13,7 +13,8 @@ import torch
 
 from convgen.codegen import planner, specfile
 from convgen.codegen.step import Step, steps
-from convgen.runtime import device, trial
+from convgen.runtime import device
+from convgen.runtime.tuning import trial
 from convgen.tools import bench, machine, report, samples
 from convgen.tools.stopwatch import Stopwatch
 from tests import random_specs

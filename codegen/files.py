@@ -1,10 +1,26 @@
-"""Writing files so that a failure leaves nothing half-written."""
+"""Writing files so that a failure leaves nothing half-written, and so that later damage shows."""
 
 import contextlib
+import hashlib
 import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+
+_SEAL = "# sha256: "
+
+
+def sealed(source: str) -> str:
+    """With its digest as a last line. In front, it would move the kernel, and with that Triton's cache key."""
+    return f"{source}\n\n{_SEAL}{hashlib.sha256(source.encode()).hexdigest()}\n"
+
+
+def is_sealed(text: str) -> bool:
+    source, _, digest = text.rpartition(_SEAL)
+    # The cache's first files have no blank lines before the seal.
+    return any(
+        digest == f"{hashlib.sha256(body.encode()).hexdigest()}\n" for body in (source.removesuffix("\n\n"), source)
+    )
 
 
 def write_all(files: Mapping[Path, str | bytes]) -> None:

@@ -22,7 +22,7 @@ def sources(specs: Sequence[Spec], bind: bool = True) -> dict[str, str]:
         for spec in specs
     ]
     init = render_file("package", mark=MARK, format=FORMAT, ops=ops if bind else [])
-    return {"__init__.py": init, **{f"{name}.py": kernels[name].render() for name in sorted(kernels)}}
+    return {"__init__.py": init, **{f"{name}.py": files.sealed(kernels[name].render()) for name in sorted(kernels)}}
 
 
 def differences(folder: Path, wanted: dict[str, str]) -> list[str]:

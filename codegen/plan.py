@@ -59,6 +59,13 @@ class Launch:
     def index_bits(self) -> int:
         return 64 if self.arguments["INDEX"] == Type("int64") else 32
 
+    @property
+    def variant(self) -> tuple[object, ...]:
+        """What the binary depends on: templates spell their compile-time arguments in upper case."""
+        constants = {name: value for name, value in self.arguments.items() if name.isupper()}
+        boxes = [value.box for value in self.arguments.values() if isinstance(value, Boxes)]
+        return self.kernel.key, self.warps, self.stages, constants, boxes
+
     def views(self) -> Iterator[View]:
         for argument in self.arguments.values():
             if isinstance(argument, View | Boxes):
@@ -82,6 +89,11 @@ class Plan:
     @property
     def scratch_bytes(self) -> int:
         return sum(view.span * view.itemsize for view in self.scratch.values())
+
+    @property
+    def variant(self) -> str:
+        """Plans with equal variants differ only in sizes, and so run the same binaries."""
+        return repr([launch.variant for launch in self.launches])
 
     @property
     def main(self) -> Launch:

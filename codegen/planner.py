@@ -9,7 +9,7 @@ from itertools import chain
 from convgen.codegen import cost
 from convgen.codegen.errors import SpecError
 from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Launch, Plan
+from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Config, Launch, Plan
 from convgen.codegen.pooling import Pool
 from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task
 from convgen.codegen.schedules import ALL, helpers, pool, pool_wide
@@ -26,7 +26,7 @@ _HOPELESS = 3  # times the best guess
 @lru_cache(maxsize=256)
 def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
     """What the tuner times. The first is the heuristic's choice."""
-    every, room = list(plans(problem, target)), max(cost.own_bytes(problem), SCRATCH_FLOOR)
+    every, room = list(plans(problem, target)), _room(problem)
     frugal = [plan for plan in every if plan.scratch_bytes <= room] or every
     ranked = sorted(((_rank(plan, target), plan) for plan in frugal), key=lambda pair: pair[0])
     if not ranked:
@@ -38,7 +38,7 @@ def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
     places: Counter[object] = Counter()
     for seconds, plan in ranked:
         # Of plans that differ only in how far they split, the model's pick stands for all.
-        kind = (plan.schedule, *(item for item in plan.config.items() if item[0] != "waves"))
+        kind = _kind(plan.schedule, plan.config)
         if kind not in chosen and seconds <= _HOPELESS * first[0]:
             # The model is least sure between routes, so each further config of one counts as a little slower.
             route = (plan.schedule, plan.config.get("repack"))
@@ -46,6 +46,28 @@ def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
             places[route] += 1
     order = sorted(chosen.values(), key=lambda pair: (pair[1] is not first[1], pair[0]))
     return tuple(plan for _, plan in order[:MAX_CANDIDATES])
+
+
+def plan_like(problem: Problem, target: Target, schedule: str, config: Config) -> Plan | None:
+    """The plan with this config, which was chosen on a similar problem. Failing that, one that splits otherwise."""
+    narrowed = replace(target, only_tile=(config.get("BLOCK_M", 0), config.get("BLOCK_N", 0)))
+    kind, similar = _kind(schedule, config), []
+    for plan in plans(problem, narrowed):
+        if _kind(plan.schedule, plan.config) == kind:
+            if plan.config == config and plan.scratch_bytes <= _room(problem):
+                return plan
+            similar.append(plan)
+    # More scratch than that is allowed only where no plan does with less.
+    similar = [plan for plan in similar if plan.scratch_bytes <= _room(problem) or plan in candidates(problem, target)]
+    return min(similar, key=lambda plan: _rank(plan, target), default=None)
+
+
+def _kind(schedule: str, config: Config) -> tuple[object, ...]:
+    return (schedule, *sorted(item for item in config.items() if item[0] != "waves"))
+
+
+def _room(problem: Problem) -> int:
+    return max(cost.own_bytes(problem), SCRATCH_FLOOR)
 
 
 def _rank(plan: Plan, target: Target) -> float:

@@ -18,7 +18,7 @@ from convgen.codegen.window import Axis, Window, extent
 
 _COMMON = ("op", "dims", "in_channels", "dtype", "layout", "shapes")
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
-_CONV = (*_WINDOW, "groups", "flip", "bias", "residual", "activation", "out_channels")
+_CONV = (*_WINDOW, "groups", "flip", "bias", "residual", "activation", "out_channels", "weight_layout")
 _POOL = (*_WINDOW, "ceil_mode")
 KEYS = {
     op: (*_COMMON, *keys)
@@ -72,6 +72,7 @@ class Spec:
     out_channels: int | None = None
     dtype: Any = None
     layout: str | None = None
+    weight_layout: str | None = None  # where it differs from the input's
     shapes: Any = ()
     name: str | None = None
     source: str | None = field(default=None, compare=False, repr=False)  # the file that it came from
@@ -197,7 +198,8 @@ class Spec:
         self._convert("divisor_override", _read_divisor, optional=True)
         self._convert("p", _read_power)
         self._convert("dtype", _read_dtype, optional=True)
-        self._convert("layout", partial(values.word, known=LAYOUTS), optional=True)
+        for key in ("layout", "weight_layout"):
+            self._convert(key, partial(values.word, known=LAYOUTS), optional=True)
         self._convert("name", _read_name, optional=True)
 
     def _check_keys(self) -> None:

@@ -44,12 +44,25 @@ class Step:
             dtype = sum_dtype(self.dtype) if self.spec.op == "lp_pool" else self.dtype  # it pools widened powers
             remembers = pass_name == "forward" and pool.selects and (training or pool.returns_indices)
             return replace(PoolProblem.dense(sizes, pool, pass_name, dtype, last), with_extra=remembers)
-        problem = ConvProblem.dense(sizes, sizes.swap(pass_name), self.dtype, self.channels_last, self.tf32)
-        x, y = (View.dense(name, sizes.shape_of(name), self.dtype, last) for name in ("x", "y"))
-        problem = replace(problem, x=x, y=y)
+        weight_last = (self.spec.weight_layout or self.spec.layout) == "channels_last"
+        problem = ConvProblem.dense(sizes, sizes.swap(pass_name), self.dtype, weight_last, self.tf32)
+        # As in PyTorch, a weight that alone is channels last makes results and gradients so.
+        results_last, given = last or self.spec.weight_layout == "channels_last", "y" if self.spec.transposed else "x"
+        layouts = {"x": results_last, "y": results_last} | ({} if pass_name == "grad_input" else {given: last})
+        problem = problem.replacing(
+            **{name: View.dense(name, sizes.shape_of(name), self.dtype, layout) for name, layout in layouts.items()}
+        )
         if pass_name == "grad_weight":
             return replace(problem, with_extra=self.spec.epilogue.sums_bias_with_weight(self.spec.transposed))
         return problem.with_epilogue(self.spec.epilogue, training) if pass_name == "forward" else problem
+
+    def problems(self, pass_name: str, training: bool = True) -> list[Problem]:
+        """`problem`, and then the other forms in which calls can meet that pass."""
+        first = self.problem(pass_name, training)
+        forms = [first, self.problem(pass_name, training=False)]
+        if isinstance(first, PoolProblem) and first.choices:  # PyTorch's forward pass leaves indices
+            forms.append(replace(first, choices=replace(first.choices, dtype="int64")))
+        return list(dict.fromkeys(forms))
 
     def epilogue_grad(self, pass_name: str, target: Target) -> Plan | None:
         """The helper that starts the backward pass, if it counts towards `pass_name`: the first pass that needs it."""

@@ -12,6 +12,7 @@ class Target:
     plain_flops: float  # per second, in float32 off the tensor cores
     bandwidth: float  # bytes per second
     tma: bool = False
+    only_tile: tuple[int, int] | None = None  # the rows and columns to plan with, when a choice has been made
 
     @property
     def amd(self) -> bool:

@@ -37,6 +37,12 @@ def _run(arguments: argparse.Namespace) -> Report:
         from convgen.tools.doctor import doctor
 
         return doctor()
+    if arguments.command == "cache":
+        from convgen.tools import cache
+
+        if arguments.action in ("export", "import"):
+            return (cache.export if arguments.action == "export" else cache.import_)(arguments.file)
+        return cache.list_() if arguments.action == "list" else cache.clear()
     specs = specfile.load(arguments.spec, arguments.only)
     match arguments.command:
         case "build":
@@ -115,5 +121,19 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--no-inductor", dest="inductor", action="store_false", help="skip it: its autotuning takes minutes"
     )
+    summary = "list, clear, export or import the tuner's choices"
+    actions = commands.add_parser("cache", help=summary, description=summary).add_subparsers(
+        dest="action", required=True, metavar="ACTION"
+    )
+    for name, summary in {
+        "list": "show each winner, its time and its margin over PyTorch",
+        "clear": "remove what convgen wrote there",
+        "export": "write all choices into one file",
+        "import": "add the choices of such a file, all or none",
+    }.items():
+        action = actions.add_parser(name, help=summary, description=summary)
+        action.add_argument("--json", action="store_true", help="print the report as JSON")
+        if name in ("export", "import"):
+            action.add_argument("file", type=Path, metavar="FILE")
     command("doctor", "show versions, the device, and what works here", spec=False)
     return parser

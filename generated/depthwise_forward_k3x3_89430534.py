@@ -100,3 +100,6 @@ def depthwise_forward_k3x3_89430534(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 86e2cf8fb6ef48e8c42b5482b97c40847f3b3e506d0a5e01cd3e7969617e11df

@@ -101,3 +101,6 @@ def depthwise_grad_input_k3x3_eee35d7c(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 4c79abcb239ef28f3bcba80c99565f040fdd737f7687e4a1e37d32a350414bc9

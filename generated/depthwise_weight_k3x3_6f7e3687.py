@@ -112,3 +112,6 @@ def depthwise_weight_k3x3_6f7e3687(
         out = split * (GROUPS * OUT) + pairs // IN
         offsets = (out * 9 + entry) * IN + pairs % IN
         tl.store(sums_ptr + offsets, tl.sum(acc[held], POSITIONS), pairs < PAIRS)
+
+
+# sha256: 2b97e9311b318b1dc6e26b01dd2aa990c054fe0ad314aae79d634e12acf1f600

@@ -36,3 +36,6 @@ def epilogue_grad_bias_70169b4d(
         grad = tl.load(grad_ptr + offsets, mask, other=0.0).to(SUM)
         acc += grad
     tl.store(sums_ptr + (split * CHANNELS + channels), tl.sum(acc, 1), channels < CHANNELS)
+
+
+# sha256: bd7ece76e31e71df01a0e0bee98c395da95a8b2c476a803b6730b32169eaee76

@@ -109,3 +109,6 @@ def gemm_forward_k1_8d417f82(
         y_rows = n * y_stride_n + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: eb3130aacf5624d036c8971b318ad7565fdb23e09abac4c0dc541f15656cb89f

@@ -118,3 +118,6 @@ def gemm_forward_k1x1_92e00500(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 779b19455f425cdc770ef27815484d79eba99087ba3892d550f091a6ad315df7

@@ -118,3 +118,6 @@ def gemm_forward_k1x1_s2_da92cfa2(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 98bdb80eb07e73ca1b770a4f53e8ee3ae8e765bb0ef3c9cdb253581cf9b30f0f

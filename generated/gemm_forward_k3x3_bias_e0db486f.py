@@ -144,3 +144,6 @@ def gemm_forward_k3x3_bias_e0db486f(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: af31cbf8675be9461bbd885fa7abeb7ecf34437740dac2cc925df0791bdd6d1f

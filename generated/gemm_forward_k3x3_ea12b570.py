@@ -141,3 +141,6 @@ def gemm_forward_k3x3_ea12b570(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: bbac645a7cba05eee2d4aa653336c053fd43c5aef9bdf34fab90c826a7a72a48

@@ -141,3 +141,6 @@ def gemm_forward_k3x3_s2_fe4f0b11(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 3033806a287c81962de400d5e03011d9f0a5eafd6cc69474112d5ec7e7bf001f

@@ -141,3 +141,6 @@ def gemm_forward_k7x4_s2x1_400db3a3(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 81f8cbc13dd113d4ac9ff581d7314c74e312c52b391506d93d4c63dc13066c10

@@ -141,3 +141,6 @@ def gemm_forward_k7x7_s2_6b0d45a9(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: efc73412321002de22a65b4dc4cc6a4e7a4dcb96a75969d6758d1b02332e292e

@@ -110,3 +110,6 @@ def gemm_grad_input_k1_5c4af942(
         y_rows = n * y_stride_n + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 731543efd05cf05e27eecd1af0b51d105e0fd235e71be78a9e070150349a188e

@@ -119,3 +119,6 @@ def gemm_grad_input_k1x1_6c80ee60(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 9c2806e7786cb3ab3256a5ae0f1be826469bafe0742c82d42fc0e8d6eeb1c0d5

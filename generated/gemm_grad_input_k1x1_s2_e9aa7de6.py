@@ -129,3 +129,6 @@ def gemm_grad_input_k1x1_s2_e9aa7de6(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 3e3623110414db2338b866a828fe521ebcb4434159bc2f87b57841781981fb5a

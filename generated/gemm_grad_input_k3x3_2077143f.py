@@ -142,3 +142,6 @@ def gemm_grad_input_k3x3_2077143f(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 0621ca17106ff9ee7525c0fe437789f24a6fb43427f6d844404c196608372eae

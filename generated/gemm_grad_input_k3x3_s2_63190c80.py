@@ -146,3 +146,6 @@ def gemm_grad_input_k3x3_s2_63190c80(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 0371a575c631699ffbc66954d3b3cfeef0642a2d35029712b35fb309741adf3d

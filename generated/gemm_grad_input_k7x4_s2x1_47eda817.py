@@ -150,3 +150,6 @@ def gemm_grad_input_k7x4_s2x1_47eda817(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 0c4ba9bda5eaddb5d570a4119fcd5ec1bf83b95a9871309c826e35ff64f36282

@@ -146,3 +146,6 @@ def gemm_grad_input_k7x7_s2_ed5c27b2(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: e22189976f635b91099c65c33218dcd20830ac3fb71716a667aba41299777884

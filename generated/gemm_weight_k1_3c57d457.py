@@ -112,3 +112,6 @@ def gemm_weight_k1_3c57d457(
 
     out = (split * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out[None, :] * ROWS + rows[:, None]), acc, (rows < ROWS)[:, None] & (columns < OUT)[None, :])
+
+
+# sha256: 4af56b781cac84f310f4db4ad529c0d305f4aa007ffdf9c4194505547eea592a

@@ -127,3 +127,6 @@ def gemm_weight_k1x1_1b96ad4c(
 
     out = (split * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out[None, :] * ROWS + rows[:, None]), acc, (rows < ROWS)[:, None] & (columns < OUT)[None, :])
+
+
+# sha256: c1f1f2eab1e26abe4d668c5f7c8d26e181ffd658188bcc5020f50102d4edddd6

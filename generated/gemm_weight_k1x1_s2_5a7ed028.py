@@ -127,3 +127,6 @@ def gemm_weight_k1x1_s2_5a7ed028(
 
     out = (split * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out[None, :] * ROWS + rows[:, None]), acc, (rows < ROWS)[:, None] & (columns < OUT)[None, :])
+
+
+# sha256: 1bede3d0cd896ccf35ac31659024f19b856788d16a55ce74bf50ad91074da6c2

@@ -139,3 +139,6 @@ def gemm_weight_k3x3_a5550758(
 
     out = (split * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out[None, :] * ROWS + rows[:, None]), acc, (rows < ROWS)[:, None] & (columns < OUT)[None, :])
+
+
+# sha256: 15270868f49f60e8aa0a9c02824e0ad378f4e939370719fcdac29d75db1d0ca8

@@ -139,3 +139,6 @@ def gemm_weight_k3x3_s2_664bde33(
 
     out = (split * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out[None, :] * ROWS + rows[:, None]), acc, (rows < ROWS)[:, None] & (columns < OUT)[None, :])
+
+
+# sha256: 102e22390bd52b2072141700e90cab6118ea435d1621e997a07564fa666e643d

@@ -139,3 +139,6 @@ def gemm_weight_k7x4_s2x1_6fef3f43(
 
     out = (split * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out[None, :] * ROWS + rows[:, None]), acc, (rows < ROWS)[:, None] & (columns < OUT)[None, :])
+
+
+# sha256: 927873b3cb15be212b503567f49f9ce95fac52429d12ac5a2c41b0297029e390

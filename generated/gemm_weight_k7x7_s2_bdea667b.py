@@ -139,3 +139,6 @@ def gemm_weight_k7x7_s2_bdea667b(
 
     out = (split * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out[None, :] * ROWS + rows[:, None]), acc, (rows < ROWS)[:, None] & (columns < OUT)[None, :])
+
+
+# sha256: d9e4499065e7d73794d2c5b4d7e3b82dd84f27e9e42a2f6f2232d94dcf5ddcbd

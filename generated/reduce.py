@@ -43,3 +43,6 @@ def reduce(
         mask = (split < splits) & (index < COUNT)[None, :]
         acc += tl.load(sums_ptr + (split * (COUNT // ROW * WIDE_ROW * MERGE) + offsets[None, :]), mask, other=0.0)
     tl.store(result_ptr + (out * STRIDE_OUT + tap * STRIDE_TAP + c * STRIDE_IN), tl.sum(acc, 0), index < COUNT)
+
+
+# sha256: 9f5e0b74201bd6fadbbc34d19c387ca8f72a1e9a074b65b258f2a223eee8ff04

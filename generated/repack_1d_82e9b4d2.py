@@ -28,3 +28,6 @@ def repack_1d_82e9b4d2(
     # Masking by sample leaves whole runs of positions alike, so that they load as vectors.
     mask = (c < CHANNELS) & (n < batch)
     tl.store(y_ptr + (rows * CHANNELS + c), tl.load(x_ptr + (x_rows + c * x_stride_c), mask), mask)
+
+
+# sha256: b8e8a84371967a11022096c98acef1dac6b61afbf6eb10152ca7a83d60e26302

@@ -31,3 +31,6 @@ def repack_2d_21b07e09(
     # Masking by sample leaves whole runs of positions alike, so that they load as vectors.
     mask = (c < CHANNELS) & (n < batch)
     tl.store(y_ptr + (rows * CHANNELS + c), tl.load(x_ptr + (x_rows + c * x_stride_c), mask), mask)
+
+
+# sha256: ab6ae44867dc9016b180e1726af2dbb10d94963263a4a667550f9a206b4476d7

@@ -34,3 +34,6 @@ def spread(
     own = (out < OUT) & (c // IN == out // GROUP_OUT % MERGE) & (along >= 0) & (along < ROW)
     weight = tl.load(weight_ptr + (out * STRIDE_OUT + tap * STRIDE_TAP + c % IN * STRIDE_IN), own, other=0.0)
     tl.store(result_ptr + index, weight, out < OUT)
+
+
+# sha256: 3e31df03b76c7c0585fe506cd875a4d6464aec622ffcddc73486f9b7f76f5b49

@@ -96,3 +96,6 @@ def tma_forward_k1_8d417f82(
         y_rows = n * y_stride_n + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: cf12a6fa05dc51bcd21d097d88e596beb647290ab87de6da9d7206eac16f6a05

@@ -106,3 +106,6 @@ def tma_forward_k1x1_92e00500(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 68c6ceb3308558194497b1c134703e218cd376f6a1145d67bc021d54baa9a404

@@ -113,3 +113,6 @@ def tma_forward_k3x3_bias_e0db486f(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: f042f74a250f33d5e4c3eec2858ff11fa56a82c95b7e491929f381ca7eefe139

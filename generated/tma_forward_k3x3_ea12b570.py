@@ -110,3 +110,6 @@ def tma_forward_k3x3_ea12b570(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 1827b9ce28efd15b73cb0b3e66bd05e5cc79cdd35cfa14e9510e70e53a0792f3

@@ -97,3 +97,6 @@ def tma_grad_input_k1_5c4af942(
         y_rows = n * y_stride_n + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: bcf57e2d531d34c0ec750099a1f5127a146846fa799c47b5354b3633d153fca2

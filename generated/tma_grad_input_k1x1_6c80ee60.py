@@ -107,3 +107,6 @@ def tma_grad_input_k1x1_6c80ee60(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: e4e77bfd13f5eaf1898cef5881060694cc42757bc2fba60494338cc925818526

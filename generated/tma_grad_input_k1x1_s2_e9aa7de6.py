@@ -122,3 +122,6 @@ def tma_grad_input_k1x1_s2_e9aa7de6(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: e95c9b8363703c543a8de1643460bc5c716a04def92d61ef8212a7d66dabf074

@@ -111,3 +111,6 @@ def tma_grad_input_k3x3_2077143f(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: a88d9a125b6b00015e13c653d1dd84e575e55e3e4730eceef91f00a25520aae4

@@ -126,3 +126,6 @@ def tma_grad_input_k3x3_s2_63190c80(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: c85d1eb1bacf5c9b5a70eef0724416e61612849959db6fa2a44d990cfe015474

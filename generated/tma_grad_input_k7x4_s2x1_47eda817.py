@@ -119,3 +119,6 @@ def tma_grad_input_k7x4_s2x1_47eda817(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 93ba71178995de089bf258393f8f5cff7b19518bbb1ab6f21dbc09331fdfc236

@@ -126,3 +126,6 @@ def tma_grad_input_k7x7_s2_ed5c27b2(
         y_rows = n * y_stride_n + h * y_stride_h + w * y_stride_w
         y_offsets = y_rows * Y_UNIT + channel * y_stride_c
         tl.store(y_ptr + y_offsets, acc, mask)
+
+
+# sha256: 9663c0fa7decbe936c8b74f9c42b5ac188769bd65b21dbed78c5628949d64088

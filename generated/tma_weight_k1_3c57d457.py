@@ -64,3 +64,6 @@ def tma_weight_k1_3c57d457(
     rows, columns = first_row + tl.arange(0, BLOCK_M)[:, None], first_column + tl.arange(0, BLOCK_N)[None, :]
     out = (split.to(INDEX) * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out * IN + rows), acc, (rows < IN) & (columns < OUT))
+
+
+# sha256: e5b3de084157b3100e657047aac1e1bcf0155c5b37d893c0ec5daf65af637c29

@@ -73,3 +73,6 @@ def tma_weight_k1x1_1b96ad4c(
     rows, columns = first_row + tl.arange(0, BLOCK_M)[:, None], first_column + tl.arange(0, BLOCK_N)[None, :]
     out = (split.to(INDEX) * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + (out * IN + rows), acc, (rows < IN) & (columns < OUT))
+
+
+# sha256: 90d9a6e89070b35a6ddf69abcb22959e1a3be7d2523a9cf6e8ced8225fd987ad

@@ -77,3 +77,6 @@ def tma_weight_k3x3_a5550758(
     rows, columns = first_row + tl.arange(0, BLOCK_M)[:, None], first_column + tl.arange(0, BLOCK_N)[None, :]
     out = (split.to(INDEX) * GROUPS + group) * OUT + columns
     tl.store(sums_ptr + ((out * 9 + entry) * IN + rows), acc, (rows < IN) & (columns < OUT))
+
+
+# sha256: 43e0b8b928d187e2044e6bad8a27a49e6a03efb2021d4dbe1f90f7870d1192cc

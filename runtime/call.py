@@ -1,5 +1,6 @@
 """A call, checked and resolved: all that the passes of one op on one input have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from convgen.codegen import geometry
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.problem import Problem
-from convgen.codegen.spec import Spec
+from convgen.codegen.spec import LAYOUTS, Spec
 from convgen.codegen.values import either
 from convgen.codegen.view import DTYPES, is_channels_last
 from convgen.runtime.tensors import DTYPE_NAMES, Tensors, empty, in_layout
@@ -58,10 +59,9 @@ class Call(ABC):
             weight = tuple(given["weight"][0]) if "weight" in given else None
             self.geometry = geometry.resolve(spec, sizes, weight, channel_axis)
             self._prepare(given)
-        if channels_last is None:
-            # Results and gradients lie as the input does. With one channel, only the axis can tell.
-            channels_last = is_channels_last(sizes, steps) or (channel_axis == -1 and sizes[1] == 1)
-        self.channels_last = channels_last
+        # Results and gradients lie as the input does. With one channel, only the axis can tell.
+        self._input_last = is_channels_last(sizes, steps) or (channel_axis == -1 and sizes[1] == 1)
+        self.channels_last = self._input_last if channels_last is None else channels_last
         self.won_a_pass = False  # whether a generated kernel has been chosen for any
         self.choices: dict[object, Any] = {}  # the dispatcher's, by what else a plan depends on
 
@@ -104,13 +104,18 @@ class Call(ABC):
 
     @cached_property
     def traced_spec(self) -> Spec:
-        shape = self.geometry.input_shape
+        shape, last = self.geometry.input_shape, self.channels_last
+        weight_layout = None
+        if not self.spec.pool and min(math.prod(self.geometry.weight[2:]), self.geometry.weight[1]) > 1:
+            last = self._input_last and last
+            weight_layout = LAYOUTS[not last] if self.is_channels_last("weight") != last else None
         return replace(
             self.spec,
             in_channels=shape[1],
             out_channels=None if self.spec.pool else self.geometry.result_shape[1],
             dtype=DTYPE_NAMES[self.dtype],
-            layout="channels_last" if self.channels_last else "channels_first",
+            layout=LAYOUTS[last],
+            weight_layout=weight_layout,
             shapes=(shape,),
         )
 

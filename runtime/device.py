@@ -1,10 +1,12 @@
-"""All that convgen asks of a live device: what it is, a guard, stream capture and a clock. Tests replace it."""
+"""All that convgen asks of a live device: its sizes, a guard, capture, binaries and clocks. Tests replace it."""
 
+import os
 import statistics
 import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -12,8 +14,10 @@ from typing import Any
 import torch
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.plan import Plan
 from convgen.codegen.target import INTERPRETER, Target, describe
 from convgen.runtime import triton_internals
+from convgen.runtime.cross_compiler import CrossCompiler
 
 
 class Device:
@@ -29,6 +33,16 @@ class Device:
 
     def capturing(self) -> bool:
         return False
+
+    def clock(self) -> float:
+        """The seconds that the tuning budget counts."""
+        return time.monotonic()
+
+    def compile(self, plans: Sequence[Plan]) -> list[Future[str | None]]:
+        """Starts on their binaries. Each future gives why its plan does not compile, or None."""
+        ready: Future[str | None] = Future()
+        ready.set_result(None)
+        return [ready] * len(plans)
 
     def seconds(self, run: Callable[[], object], with_host: bool) -> float:  # noqa: ARG002 - here all is the host's
         """The time of one call of `run`, which has been called before: the device's alone, or as a program sees it."""
@@ -63,11 +77,20 @@ class Gpu(Device):
         with self.guard():
             return torch.cuda.is_current_stream_capturing()
 
+    def compile(self, plans: Sequence[Plan]) -> list[Future[str | None]]:
+        return compiler(os.getpid()).warm(plans, self.target)
+
     def seconds(self, run: Callable[[], object], with_host: bool) -> float:
         with self.guard():
             calls = max(1, min(12, int(2e-3 / time_on_stream([run] * 2)[0])))
             filler = None if with_host else torch.empty(2**26, dtype=torch.uint8, device=self.index)
             return statistics.median(time_on_stream([run] * calls, filler, fills=64)[0] for _ in range(5))
+
+
+@cache
+def compiler(_process: int) -> CrossCompiler:
+    """One for all of a process's GPUs. A forked child has none of its parent's threads, so it gets its own."""
+    return CrossCompiler()
 
 
 def time_on_stream(

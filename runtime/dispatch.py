@@ -12,9 +12,10 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.problem import Problem
 from convgen.codegen.schedules import helpers
 from convgen.codegen.view import View
-from convgen.runtime import device, settings, tracing, tuner
+from convgen.runtime import device, settings, tracing
 from convgen.runtime.call import Call, Job
 from convgen.runtime.tensors import Tensors, is_aligned, view_of
+from convgen.runtime.tuning import tuner
 
 
 def tf32_allowed() -> bool:
@@ -68,7 +69,7 @@ def require_plain(subject: str, tensors: Tensors) -> None:
 
 def uses_helpers(job: Job) -> bool:
     """Helpers do not race, so under `auto` they run only beside a generated kernel that has won a pass."""
-    return job.backend == "triton" or job.call.won_a_pass
+    return job.backend == "triton" or (job.call.won_a_pass and not settings.deterministic())
 
 
 def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
@@ -143,4 +144,4 @@ def _record(job: Job, pass_name: str, choice: tuner.Choice) -> tracing.Record:
         return tracing.Record(
             op, own_name, "triton" if job.backend == "triton" else "torch", "empty", {}, "heuristic", None, spec
         )
-    return tracing.Record(op, own_name, "torch", "torch", {}, choice.source, None, spec)
+    return tracing.Record(op, own_name, "torch", "torch", {}, choice.source, None, spec, choice.reason)

@@ -73,3 +73,8 @@ def _resolved(resolve: Resolver, options: Hashable, *described: tuple[str, Facts
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """As autocast does for PyTorch's convolutions."""
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+
+def forget() -> None:
+    """Drops every check and choice that was remembered."""
+    _resolved.cache_clear()

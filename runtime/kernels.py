@@ -1,22 +1,17 @@
-"""Finds a kernel's source file: in the built package, in generated/, in the cache, or by rendering it."""
+"""Finds a kernel's source: in the built package, in generated/, in the cache, or by rendering it."""
 
-import atexit
-import hashlib
-import shutil
-import tempfile
+import linecache
 import threading
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from convgen.codegen import files
 from convgen.codegen.kernel import Kernel
-from convgen.runtime import settings, triton_internals
-from convgen.runtime.cache import store
+from convgen.runtime import cache_folder, settings, triton_internals
 
 GENERATED = Path(__file__).resolve().parent.parent / "generated"
-_SEAL = "# sha256: "
 
 
 @dataclass(frozen=True)
@@ -26,54 +21,37 @@ class Loaded:
     origin: str
 
 
-_loaded: dict[tuple[str, Path | None, Path], Loaded] = {}
 _lock = threading.Lock()
 
 
 def load(kernel: Kernel, package: Path | None = None) -> Loaded:
-    key = (kernel.key, package, settings.cache_dir())
     with _lock:
-        if key not in _loaded:
-            path, text, origin = _find(kernel, package)
-            # The text that was checked is the text that runs. Triton reads the file as well, so one must exist.
-            namespace: dict[str, Any] = {"__name__": f"convgen.generated.{kernel.name}"}
-            exec(compile(text, str(path), "exec"), namespace)
-            function = namespace[kernel.name]
-            _loaded[key] = Loaded(function, triton_internals.parameter_names(function), origin)
-        return _loaded[key]
+        return _load(kernel, package, settings.cache_dir())
+
+
+@lru_cache(maxsize=1024)
+def _load(kernel: Kernel, package: Path | None, _: Path) -> Loaded:
+    path, text, origin = _find(kernel, package)
+    # Triton reads a kernel's source through linecache. So the text that was checked is the text that runs, whatever
+    # becomes of the file.
+    linecache.cache[str(path)] = (len(text), None, text.splitlines(keepends=True), str(path))
+    namespace: dict[str, Any] = {"__name__": f"convgen.generated.{kernel.name}"}
+    exec(compile(text, str(path), "exec"), namespace)
+    function = namespace[kernel.name]
+    return Loaded(function, triton_internals.parameter_names(function), origin)
 
 
 def _find(kernel: Kernel, package: Path | None) -> tuple[Path, str, str]:
-    for folder, origin in ((package, "package"), (GENERATED, "generated")):
+    cached = cache_folder.path("kernels", f"{kernel.name}.{kernel.key}.py")
+    places = {"package": package and package / f"{kernel.name}.py", "generated": GENERATED / f"{kernel.name}.py"}
+    for origin, path in (*places.items(), ("cache", cached)):
+        text = cache_folder.read(path) if path else ""
         # The header holds the key, so a kernel from another version of the templates is passed over.
-        if folder and (text := _read(path := folder / f"{kernel.name}.py")).startswith(kernel.header):
+        if not (path and text.startswith(kernel.header)):
+            continue
+        # A package that was built before kernels had seals is compared with what it should hold.
+        if files.is_sealed(text) or (origin == "package" and text == kernel.render()):
             return path, text, origin
-
-    path = settings.cache_dir() / "kernels" / f"{kernel.name}.{kernel.key}.py"
-    text = _read(path)
-    if text.startswith(kernel.header) and text == _sealed(text.rpartition(_SEAL)[0]):
-        return path, text, "cache"
-    text = _sealed(kernel.render())
-    if not store(path, text):
-        path = _spare_folder() / path.name
-        files.write_all({path: text})
-    return path, text, "rendered"
-
-
-def _sealed(source: str) -> str:
-    """With its digest as a last line, by which a damaged file is known. In front, it would move Triton's cache key."""
-    return f"{source}{_SEAL}{hashlib.sha256(source.encode()).hexdigest()}\n"
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except (OSError, UnicodeDecodeError):
-        return ""
-
-
-@cache
-def _spare_folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="convgen-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+    text = files.sealed(kernel.render())
+    cache_folder.store(cached, text)
+    return cached, text, "rendered"

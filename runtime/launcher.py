@@ -1,5 +1,9 @@
 """Runs a plan. Calls, the tuner and `convgen compile` all launch through here."""
 
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +14,17 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from convgen.codegen.plan import Boxes, Launch, Plan, Type
 from convgen.codegen.view import View
-from convgen.runtime import kernels, triton_internals
+from convgen.runtime import cache_folder, kernels, triton_internals
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, memory_of
+
+_first_launch = threading.Lock()  # Triton loads a binary in several steps, which another thread must not see half done
 
 
 class Launcher:
-    """A plan with its kernels loaded and its arguments in order, so that a call only fills in the tensors."""
+    """A plan with its kernels loaded and its arguments in order, so that a call only fills in the tensors.
+
+    It serves one device.
+    """
 
     def __init__(self, plan: Plan, package: Path | None = None) -> None:
         self.plan = plan
@@ -24,12 +33,20 @@ class Launcher:
         self._scratch = [(name, view.span, TORCH_DTYPES[view.dtype]) for name, view in plan.scratch.items()]
         self.origin = self._launches[plan.launches.index(plan.main)].origin
 
-    def __call__(self, tensors: Tensors) -> list[Any]:
-        """`tensors` maps the plan's buffers to memory, results included. Returns Triton's compiled kernels."""
-        if self._scratch:
-            like = next(iter(tensors.values()))
-            tensors = {name: like.new_empty(size, dtype=dtype) for name, size, dtype in self._scratch} | tensors
-        return [launch(tensors) for launch in self._launches]
+    def __call__(self, tensors: Tensors) -> None:
+        """`tensors` maps the plan's buffers to memory, results included."""
+        tensors = self._with_scratch(tensors) if self._scratch else tensors
+        for launch in self._launches:
+            launch(tensors)
+
+    def compile(self, tensors: Tensors) -> list[Any]:
+        """Launches through Triton's own lookup, and returns its compiled kernels."""
+        tensors = self._with_scratch(tensors)
+        return [launch.through_triton(launch.values(tensors)) for launch in self._launches]
+
+    def _with_scratch(self, tensors: Tensors) -> Tensors:
+        like = next(iter(tensors.values()))
+        return {name: like.new_empty(size, dtype=dtype) for name, size, dtype in self._scratch} | tensors
 
 
 class _Bound:
@@ -37,12 +54,28 @@ class _Bound:
         loaded = kernels.load(launch.kernel, package)
         arguments = [launch.arguments[name] for name in loaded.parameters]
         self.launch, self.origin = launch, loaded.origin
-        self._run = loaded.function[(launch.programs,)]
+        self._function = loaded.function[(launch.programs,)]
         self._values: list[Any] = [getattr(tl, value.name) if isinstance(value, Type) else value for value in arguments]
         self._pointers = [(index, value.buffer) for index, value in enumerate(arguments) if isinstance(value, View)]
         self._boxes = [(index, value) for index, value in enumerate(arguments) if isinstance(value, Boxes)]
+        self._binary: Callable[..., None] | None = None
 
-    def __call__(self, tensors: Tensors) -> Any:
+    def __call__(self, tensors: Tensors) -> None:
+        if self._binary is not None:
+            self._binary(*self.values(tensors))
+            return
+        with _first_launch:
+            try:
+                compiled = self.through_triton(self.values(tensors))
+            except triton_internals.CACHE_ERRORS as error:
+                remedy = "Set TRITON_CACHE_DIR to an empty, writable folder, or each process will compile again."
+                cache_folder.warn_once(f"convgen cannot use Triton's cache ({error}). {remedy}")
+                with triton_internals.cache_in(_spare_folder().name):
+                    compiled = self.through_triton(self.values(tensors))
+        # A plan fixes every size and alignment, so Triton need not search for the binary again.
+        self._binary = triton_internals.relaunch(compiled, self.launch.programs)
+
+    def values(self, tensors: Tensors) -> list[Any]:
         values = self._values.copy()
         for index, buffer in self._pointers:
             values[index] = tensors[buffer]
@@ -51,14 +84,23 @@ class _Bound:
             values[index] = TensorDescriptor(
                 tensors[view.buffer], list(view.shape), list(view.strides), list(boxes.box)
             )
+        return values
+
+    def through_triton(self, values: list[Any]) -> Any:
         # Triton has announced that it will stop fusing multiplies with adds unless asked.
-        return self._run(*values, num_warps=self.launch.warps, num_stages=self.launch.stages, enable_fp_fusion=True)
+        options = {"num_warps": self.launch.warps, "num_stages": self.launch.stages, "enable_fp_fusion": True}
+        return self._function(*values, **options)
+
+
+@cache
+def _spare_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="convgen-", ignore_cleanup_errors=True)
 
 
 class _Interpreted(_Bound):
     """The interpreter computes garbage from bfloat16 and truncates to it, so such tensors pass through float32."""
 
-    def __call__(self, tensors: Tensors) -> Any:
+    def __call__(self, tensors: Tensors) -> None:
         widened = {}
         for view in sorted(self.launch.views(), key=lambda view: view.span):
             # The interpreter writes every argument back, so it gets aliases whose version counters nobody watches.
@@ -66,7 +108,7 @@ class _Interpreted(_Bound):
             widened[view.buffer] = memory_of(tensor, view).float() if tensor.dtype == torch.bfloat16 else tensor
         # A GPU does not warn of overflow or NaN either.
         with triton_internals.interpreter_turn(), numpy.errstate(all="ignore"):
-            super().__call__(widened)
+            self.through_triton(self.values(widened))
         for view in self.launch.writes:
             if view.dtype == "bfloat16":
                 memory_of(tensors[view.buffer].data, view).copy_(widened[view.buffer][: view.span])

@@ -17,14 +17,15 @@ class Record:
     config: Mapping[str, int]
     choice: str  # heuristic, tuned or cache
     origin: str | None  # of the main kernel: package, generated, cache or rendered
-    spec: Spec = field(repr=False)  # of this call alone, with its channels, dtype, layout and shape
+    spec: Spec | None = field(repr=False)  # of this call alone, with its channels, dtype, layout and shape
+    reason: str | None = None  # why PyTorch ran it
 
 
 class Trace(list[Record]):
     def to_spec(self) -> str:
         """The text of a spec file with every op and shape that ran."""
         shapes: dict[Spec, dict[tuple[int, ...], None]] = {}
-        for spec in dict.fromkeys(record.spec for record in self):
+        for spec in dict.fromkeys(record.spec for record in self if record.spec):
             shapes.setdefault(replace(spec, shapes=(), name=None), {})[spec.shapes[0]] = None
         specs: list[Spec] = []
         for spec, seen in shapes.items():

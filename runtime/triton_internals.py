@@ -1,6 +1,7 @@
 """Every use of something that Triton does not promise. tests/runtime/test_triton_internals.py fails when one moves."""
 
 import importlib.util
+import json
 import re
 import subprocess
 import tempfile
@@ -14,6 +15,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from convgen.codegen.target import Target
+
+# What Triton raises where its cache is on a full or read-only disk, or holds a file that was cut short.
+CACHE_ERRORS = (OSError, json.JSONDecodeError)
 
 _interpreter_lock = threading.Lock()
 
@@ -77,6 +81,21 @@ def interpreter_turn() -> Iterator[None]:
             yield
         finally:
             builder.options = options
+
+
+@contextmanager
+def cache_in(folder: str) -> Iterator[None]:
+    """Inside, Triton keeps its binaries there."""
+    from triton import knobs
+
+    with knobs.cache.scope():
+        knobs.cache.dir = folder
+        yield
+
+
+def relaunch(compiled: Any, programs: int) -> Callable[..., None] | None:
+    """Launches what a launch returned, on the current stream. It takes all of the kernel's arguments, in order."""
+    return None if compiled is None else compiled[(programs, 1, 1)]
 
 
 def parameter_names(function: Any) -> list[str]:

@@ -43,6 +43,13 @@ def cache(monkeypatch, tmp_path):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def scripted(monkeypatch, cache):  # noqa: ARG001 - it tunes, so it needs a cache of its own
+    from tests import scripted
+
+    return scripted.install(monkeypatch)
+
+
 @pytest.fixture(params=["triton", "torch"])
 def backend(request, monkeypatch):
     monkeypatch.setenv("CONVGEN_BACKEND", request.param)
@@ -51,7 +58,7 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def compiler():
-    from convgen.tools.cross_compiler import CrossCompiler
+    from convgen.runtime.cross_compiler import CrossCompiler
 
     with CrossCompiler(workers=1) as shared:
         yield shared

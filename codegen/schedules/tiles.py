@@ -70,6 +70,8 @@ def tiles(
     """For an (m, k) by (k, n) product. `vectors` gives each operand's elements per load, unless TMA brings them."""
     itemsize, tensor_cores = problem.x.itemsize, problem.matrix_unit in ("tensor", "tf32")
     for rows, columns, warps in _ON_TENSOR_CORES if tensor_cores else _OFF_TENSOR_CORES:
+        if target.only_tile not in (None, (rows, columns)):
+            continue
         if rows > max(power_of_two(m), 64) or columns > max(power_of_two(n), 16):
             continue
         if itemsize == 8 and rows * columns > 1024 * warps:

@@ -16,8 +16,9 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.runtime import device, dispatch, trial
+from convgen.runtime import device, dispatch
 from convgen.runtime.tensors import Tensors
+from convgen.runtime.tuning import trial
 from convgen.tools import contenders, machine, plot, report, samples
 from convgen.tools.contenders import Contender
 from convgen.tools.report import Report

@@ -1,7 +1,7 @@
 """`convgen compile`: the binaries that each op and shape would launch on a target, and a report on them."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from convgen.codegen.problem import Problem
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import Target
-from convgen.runtime import cache
+from convgen.runtime.cross_compiler import CrossCompiler
+from convgen.runtime.device import Device
 from convgen.runtime.triton_internals import Binary
+from convgen.runtime.tuning import cache, tuner
 from convgen.tools import machine, report
-from convgen.tools.cross_compiler import CrossCompiler
 from convgen.tools.report import Report
 
 KIND = "convgen compile 1"
@@ -38,7 +39,8 @@ def compile_specs(
     machine.need_triton()
     machine.need_shapes(specs)
     ours = _earlier_files(folder) if folder else set()
-    jobs = [job for spec in specs for step in steps(spec, tf32) for job in step_jobs(step, target, passes)]
+    tuned = tuned_gpus(target)
+    jobs = [job for spec in specs for step in steps(spec, tf32) for job in step_jobs(step, target, passes, tuned)]
     launches: list[dict[str, Any]] = []
     binaries: dict[str, bytes] = {}
     failures = []
@@ -63,17 +65,28 @@ def compile_specs(
     )
 
 
-def step_jobs(step: Step, target: Target, passes: Sequence[str] = PASSES) -> Iterator[Job]:
+def tuned_gpus(target: Target) -> dict[str, Target]:
+    """The models of this architecture that the cache has entries for. Plans depend on their sizes."""
+    found = [entry for entry in cache.read_all() if entry and entry.device != Device.model]
+    found.sort(key=lambda entry: (entry.device, entry.target is not None))  # format 1 does not describe its GPU
+    gpus = {entry.device: entry.target or target for entry in found}
+    return {model: gpu for model, gpu in gpus.items() if gpu.name == target.name}
+
+
+def step_jobs(
+    step: Step, target: Target, passes: Sequence[str] = PASSES, tuned: Mapping[str, Target] | None = None
+) -> Iterator[Job]:
     training = set(passes) != {"forward"}
     for pass_name in (name for name in passes if name in step.spec.passes):
-        if helper := step.epilogue_grad(pass_name, target):
-            yield Job(step, pass_name, helper)
-        problem = step.problem(pass_name, training)
+        for index, gpu in enumerate(dict.fromkeys([target, *(tuned or {}).values()])):
+            if helper := step.epilogue_grad(pass_name, gpu):
+                yield Job(step, pass_name, helper, listed=index == 0)
         with blame(step.spec.subject):
-            chosen = _chosen(problem, target)
-        yield Job(step, pass_name, *chosen)
-        if problem.with_extra and pass_name == "forward":
-            yield Job(step, pass_name, *_chosen(step.problem(pass_name, training=False), target), listed=False)
+            chosen = [
+                one for problem in step.problems(pass_name, training) for one in _chosen(problem, target, tuned or {})
+            ]
+        for index, (plan, choice) in enumerate(chosen):
+            yield Job(step, pass_name, plan, choice, listed=index == 0)
 
 
 def compiled(jobs: Sequence[Job], target: Target) -> Iterator[tuple[Job, list[Binary] | str]]:
@@ -82,12 +95,15 @@ def compiled(jobs: Sequence[Job], target: Target) -> Iterator[tuple[Job, list[Bi
         yield from report.progress(zip(jobs, results, strict=True), f"Compiling for {target.name}", len(jobs))
 
 
-def _chosen(problem: Problem, target: Target) -> tuple[Plan, str]:
-    plans = planner.candidates(problem, target)
-    for entry in cache.read_any(cache.key(problem, plans, target.name)):
-        if plan := entry.winner(plans):
-            return plan, "cache"
-    return plans[0], "heuristic"
+def _chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> list[tuple[Plan, str]]:
+    """What each tuned model of GPU would launch, or else the heuristic's choice."""
+    chosen = []
+    for model, gpu in tuned.items():
+        entry = tuner.find(cache.Keys(problem, gpu.name), model, gpu)
+        plans = (planner.plan_like(problem, gpu, one.schedule, one.config) for one in (entry.ranking if entry else ()))
+        if plan := next(filter(None, plans), None):
+            chosen.append((plan, "cache"))
+    return chosen or [(planner.candidates(problem, target)[0], "heuristic")]
 
 
 def _entry(job: Job, launch: Launch, binary: Binary, name: str) -> dict[str, Any]:

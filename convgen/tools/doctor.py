@@ -45,7 +45,7 @@ def doctor() -> Report:
         **({} if on_gpu else {"kernels in the interpreter": kernels}),
         "compiling for sm_90": cannot_run or _command_problem("compile", "--target", "sm_90", "--passes", "forward"),
     }
-    variables = ("CONVGEN_BACKEND", "CONVGEN_TUNE", "TRITON_INTERPRET")
+    variables = ("CONVGEN_BACKEND", "CONVGEN_TUNE", "CONVGEN_TUNE_BUDGET", "TRITON_INTERPRET")
     facts = {**versions, "gpus": ", ".join(gpus) or "none", "cache": str(settings.cache_dir())}
     facts |= {name: os.environ[name] for name in variables if name in os.environ}
     lines = report.table(("", ""), facts.items())[1:]
@@ -82,6 +82,7 @@ def _settings_problem() -> str | None:
     try:
         settings.current_backend()
         settings.tuning(default=True)
+        settings.tuning_budget()
     except SpecError as error:
         return str(error)
     return None

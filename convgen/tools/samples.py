@@ -11,7 +11,7 @@ from convgen.codegen.step import Step
 from convgen.runtime import entry
 from convgen.runtime.call import Call
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, allocate
-from convgen.runtime.trial import random_operands
+from convgen.runtime.tuning.trial import random_operands
 
 _POSITIONS = 100  # per sample: more than the smaller tiles hold
 _KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "elu": (0,), "hardswish": (-3, 3)}
@@ -120,13 +120,13 @@ def call(step: Step, place: torch.device) -> Call:
     views = {name: view for name, view in views.items() if name not in ("y", "extra")}
     views["x"] = replace(problem.source, dtype=step.dtype)
     given = {name: (torch.Size(v.shape), v.strides, TORCH_DTYPES[v.dtype], place) for name, v in views.items()}
-    return entry.make_call(step.spec, None, 1, given)
+    return entry.make_call(step.spec, None, 1, given, step.spec.weight_layout == "channels_last" or None)
 
 
 def options(spec: Spec) -> dict[str, Any]:
     """The spec as keyword arguments of its public function, or of the reference."""
     implied = {"op", "dims", "in_channels", "out_channels", "dtype", "layout", "shapes", "bias", "residual"}
-    implied |= set() if spec.pool else {"kernel_size"}
+    implied |= set() if spec.pool else {"kernel_size", "weight_layout"}
     return {key: value for key, value in spec.table().items() if key not in implied}
 
 

@@ -11,8 +11,9 @@ from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.runtime import device, dispatch, settings, tracing, trial
+from convgen.runtime import device, dispatch, settings, tracing
 from convgen.runtime.package import BoundOp
+from convgen.runtime.tuning import trial
 from convgen.tools import machine, reference, report, samples
 from convgen.tools.report import Report
 

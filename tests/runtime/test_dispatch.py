@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import convgen
 from convgen.codegen import specfile
-from convgen.runtime import dispatch, kernels
+from convgen.runtime import dispatch, entry, kernels
 from tests.support import DEVICE, python, tensor, write_spec
 
 
@@ -90,23 +90,23 @@ def test_the_catalogues_kernels_come_from_generated():
     assert [call.origin for call in calls] == ["generated"] * 3
 
 
-def forget(monkeypatch):
+def forget():
     """As a new process would."""
-    monkeypatch.setattr(kernels, "_loaded", {})
-    convgen.runtime.entry._resolved.cache_clear()
+    kernels._load.cache_clear()
+    entry.forget()
 
 
 @pytest.mark.parametrize(
     "damage", [lambda text: text[: len(text) // 2], lambda text: text.replace("tl.dot(x,", "tl.dot(-x,")]
 )
-def test_a_new_kernel_is_rendered_then_cached_and_never_run_damaged(monkeypatch, cache, damage):
+def test_a_new_kernel_is_rendered_then_cached_and_never_run_damaged(cache, damage):
     assert origin() == "rendered"
-    forget(monkeypatch)
+    forget()
     assert origin() == "cache"
     (path,) = cache.glob("kernels/gemm*.py")
     intact = path.read_text()
     path.write_text(damage(intact))
-    forget(monkeypatch)
+    forget()
     assert origin() == "rendered" and path.read_text() == intact
 
 

@@ -23,7 +23,7 @@ plan = planner.candidates(problem, TARGETS["sm_80"])[0]
 launcher, grids, seen = Launcher(plan), [], {}
 for name in ("sm_80", "sm_90"):
     internals.use_stand_in_driver(TARGETS[name], grids.append)
-    (compiled,) = launcher({view.buffer: allocate(view, torch.device("meta")) for view in problem.views})
+    (compiled,) = launcher.compile({view.buffer: allocate(view, torch.device("meta")) for view in problem.views})
     binary = internals.binary(compiled)
     listing = internals.cuobjdump("-sass", binary.code)
     seen[name] = [name in listing, binary.registers > 0, binary.shared > 0, internals.shared_memory_limit(0)]
@@ -48,3 +48,20 @@ def test_the_interpreters_options_are_changed_for_one_turn_only():
     with triton_internals.interpreter_turn():
         assert not interpreter_builder.options.sanitize_overflow
     assert interpreter_builder.options.sanitize_overflow
+
+
+WITHOUT_A_CACHE = """
+import warnings
+internals.use_stand_in_driver(TARGETS["sm_80"], grids.append)
+with warnings.catch_warnings(record=True) as warned:
+    for _ in range(2):
+        launcher({view.buffer: allocate(view, torch.device("meta")) for view in problem.views})
+print(grids == [(plan.main.programs, 1, 1)] * 2, [str(one.message)[:33] for one in warned])
+"""
+
+
+def test_launches_go_on_where_tritons_cache_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    program = STAND_IN.partition("for name in")[0] + WITHOUT_A_CACHE
+    done = python("-c", program, without=["TRITON_INTERPRET"], TRITON_CACHE_DIR=tmp_path / "file" / "cache")
+    assert done.stdout == """True ["convgen cannot use Triton's cache"]\n""", done.stderr

@@ -8,9 +8,9 @@ from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.step import Step
 from convgen.codegen.target import TARGETS
-from convgen.runtime import trial
 from convgen.runtime.launcher import Launcher
 from convgen.runtime.tensors import allocate
+from convgen.runtime.tuning import trial
 from convgen.tools import reference, samples
 from tests import random_specs
 from tests.support import DEVICE, assert_close, tensor

@@ -11,9 +11,10 @@ from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.geometry import PASSES, RESULT_OF
 from convgen.codegen.step import Step
-from convgen.runtime import device, launcher, trial
+from convgen.runtime import device, launcher
 from convgen.runtime.launcher import Launcher
 from convgen.runtime.tensors import allocate
+from convgen.runtime.tuning import trial
 from convgen.tools import reference, samples
 from tests import random_specs
 from tests.support import DEVICE, assert_close

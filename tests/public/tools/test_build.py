@@ -3,6 +3,7 @@ import os
 import sys
 
 import pytest
+import torch
 
 import convgen
 from convgen.cli import main
@@ -150,3 +151,19 @@ def test_a_package_of_format_1_still_opens():
     )
     with pytest.raises(convgen.SpecError, match="Upgrade convgen"):
         convgen.runtime.package.bind(namespace["__file__"], format=2, ops={})
+
+
+def test_a_kernel_cut_short_in_a_package_is_never_run(tmp_path, monkeypatch):
+    spec = '[ops.a]\nop = "conv"\ndims = 1\nkernel_size = 6\nin_channels = 2\nout_channels = 20\n'
+    assert main(["build", str(write_spec(tmp_path, spec)), "-o", str(tmp_path / "cut_ops")]) == 0
+    monkeypatch.syspath_prepend(tmp_path)
+    op, x, weight = importlib.import_module("cut_ops").a, tensor(1, 2, 9), tensor(20, 2, 6)
+    # Without its seal it is whole, as in packages that predate seals. Without its store it would still parse.
+    for end, origins in (("\n\n# sha256", {"package"}), ("        tl.store(y_ptr", {"rendered", "cache"})):
+        for path in (tmp_path / "cut_ops").glob("gemm_forward*.py"):
+            path.write_text(path.read_text().rpartition(end)[0])
+        convgen.runtime.kernels._load.cache_clear()
+        convgen.runtime.entry.forget()
+        with convgen.trace() as calls:
+            torch.testing.assert_close(op(x, weight), torch.nn.functional.conv1d(x, weight))
+        assert calls[0].origin in origins

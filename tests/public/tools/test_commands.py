@@ -8,10 +8,6 @@ import torch
 
 import convgen
 from convgen.cli import main
-from convgen.codegen import planner, specfile
-from convgen.codegen.step import steps
-from convgen.codegen.target import TARGETS
-from convgen.runtime import cache as entries
 from convgen.runtime import launcher
 from tests.support import DEVICE, WORKLOADS, python, tensor, write_spec
 
@@ -68,15 +64,6 @@ def test_compile_writes_binaries_and_their_report_and_replaces_only_its_own(run,
     (out / "mine.cubin").write_text("mine")
     assert "registers" in run("compile", "--target", "sm_80", "-o", out, "--passes", "forward")
     assert sorted(path.name for path in out.iterdir()) == ["down.0.forward.0.cubin", "mine.cubin", "report.json"]
-
-
-def test_compile_takes_the_cached_choice(run, tmp_path, cache):
-    problem = steps(specfile.load(write_spec(tmp_path, SPEC))[0])[0].problem("forward", training=False)
-    plans = planner.candidates(problem, TARGETS["sm_90"])
-    entry = entries.Entry("", "an H100", plans[-1].schedule, dict(plans[-1].config), 1.0, None, [])
-    entries.write(entries.key(problem, plans, "sm_90"), entry)
-    launch = run("compile", "--passes", "forward", "--json")["launches"][-1]
-    assert (launch["choice"], launch["config"]) == ("cache", plans[-1].config) and cache.exists()
 
 
 def test_compile_refuses_before_it_starts(run, tmp_path):

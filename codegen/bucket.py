@@ -1,0 +1,59 @@
+"""Problems that differ only a little in their sizes share one tuned choice, so that variable-length input settles."""
+
+from collections.abc import Iterator
+
+from convgen.codegen import planner
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.problem import ConvProblem, PoolProblem, Problem
+from convgen.codegen.schedules.base import power_of_two
+from convgen.codegen.view import View
+
+_WIDE_LOAD = 8  # bytes
+
+
+def size_class(size: int, small: tuple[int, ...] = (16, 64)) -> int:
+    """The largest size that shares a bucket with `size`: a power of two, with fewer of them among small sizes."""
+    return next((limit for limit in small if size <= limit), power_of_two(size))
+
+
+def bucket(problem: Problem) -> tuple[object, ...]:
+    """Plain data with a stable repr: all of the problem, but for the exact batch and spatial sizes."""
+    activations = [view for view in problem.views if len(view.shape) > 1 and view.buffer != "weight"]
+    largest = max(activations, key=lambda view: sum(size > 1 for size in view.shape[2:]))
+    # With one position, a tensor's strides do not tell its layout.
+    layouts = [(view, _layout(view if max(view.shape[2:]) > 1 else largest)) for view in activations]
+    whole_rows = all(view.vector(-1) * view.itemsize >= _WIDE_LOAD for view, layout in layouts if layout == "rows")
+    tensors = [(view.buffer, view.shape[1], view.dtype, view.aligned, layout) for view, layout in layouts]
+    # Under a stride y is the smaller, so its classes are the wider for either direction's input.
+    counted = (
+        problem.x
+        if isinstance(problem, PoolProblem) and (problem.pool.adaptive or problem.pool.kind == "unpool")
+        else problem.y
+    )
+    sizes = (size_class(counted.shape[0], (1, 4, 16, 64)), *map(size_class, counted.shape[2:]))
+    if isinstance(problem, PoolProblem):
+        outputs = [size_class(size, (1, 16, 64)) for size in problem.y.shape[2:]]
+        own: tuple[object, ...] = (problem.pool, problem.pool.adaptive and outputs)
+    else:
+        assert isinstance(problem, ConvProblem)
+        own = (problem.groups, problem.weight, problem.bias)
+    how = (problem.pass_name, problem.window, problem.epilogue, problem.tf32)
+    return (*how, *own, sizes, *tensors, whole_rows)
+
+
+def kernels(problem: Problem) -> Iterator[Kernel]:
+    """Every kernel that a problem in this one's bucket could launch."""
+    if isinstance(problem, PoolProblem):
+        return planner.pool_kernels(problem.pass_name, problem.window, problem.pool)
+    assert isinstance(problem, ConvProblem)
+    return planner.kernels(problem.task)
+
+
+def _layout(view: View) -> str:
+    """Which way a tensor can be loaded."""
+    long_axes = [axis for axis in range(2, len(view.shape)) if view.shape[axis] > 1]
+    if any(size > 1 and not stride for size, stride in zip(view.shape, view.strides, strict=True)):
+        return "broadcast"
+    if long_axes and view.channels_last:
+        return f"channels in runs of {view.vector(1)}"
+    return "rows" if not long_axes or view.strides[long_axes[-1]] == 1 else "scattered"

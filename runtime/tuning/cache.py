@@ -1,0 +1,96 @@
+"""The tuner's entries on disk: one JSON file each, renamed into place, so that readers need no lock."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.metadata import version
+from pathlib import Path
+
+from convgen.codegen import bucket
+from convgen.codegen.kernel import Kernel
+from convgen.codegen.plan import Plan
+from convgen.codegen.problem import Problem
+from convgen.runtime import cache_folder
+from convgen.runtime.tuning import entries
+from convgen.runtime.tuning.entries import Entry, digest
+
+_MAX_UNWRITTEN = 4096
+_unwritten: dict[Path, Entry] = {}  # what a full or read-only disk did not take, oldest first
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Each covers the problem, the source of its kernels, the architecture, and the libraries that run them."""
+
+    problem: Problem
+    architecture: str
+
+    @cached_property
+    def bucket(self) -> str:
+        sources = _sources(bucket.kernels(self.problem))
+        return digest(repr((entries.FORMAT, bucket.bucket(self.problem), self.architecture, sources, versions())))
+
+    @property
+    def exact(self) -> str:
+        """For a shape that `convgen tune` timed by itself."""
+        return digest(repr((self.bucket, self.problem.x.shape)))
+
+    def of_format_1(self, plans: Sequence[Plan]) -> str:
+        """Those entries serve one shape each."""
+        sources = _sources(launch.kernel for plan in plans for launch in plan.launches)
+        return digest(repr((1, self.problem, self.architecture, sources, tuple(versions().values()))))
+
+
+def name(key: str, device: str) -> str:
+    return f"{key}.{digest(device)[:8]}"
+
+
+def path(key: str, device: str) -> Path:
+    return cache_folder.path("tuning", f"{name(key, device)}.json")
+
+
+def read(key: str, device: str) -> Entry | None:
+    return _unwritten.get(file := path(key, device)) or _parse(file)
+
+
+def read_all() -> Iterator[Entry | None]:
+    """None for each file that is damaged or foreign."""
+    return map(_parse, cache_folder.own_files("tuning"))
+
+
+def write(entry: Entry) -> None:
+    file = path(entry.key, entry.device)
+    _unwritten.pop(file, None)
+    if not cache_folder.store(file, text(entry)):
+        _unwritten[file] = entry
+        for oldest in list(_unwritten)[:-_MAX_UNWRITTEN]:
+            _unwritten.pop(oldest, None)
+
+
+def text(entry: Entry) -> str:
+    return json.dumps(entry.table(), indent=1)
+
+
+@cache
+def versions() -> dict[str, str]:
+    """Without PyTorch's build, so that a machine with no GPU finds the entries of one that has."""
+    installed = {"torch": version("torch").partition("+")[0]}
+    with contextlib.suppress(ImportError):  # a cache can be listed and carried where Triton does not exist
+        import triton
+
+        installed["triton"] = triton.__version__
+    return installed
+
+
+def _parse(file: Path) -> Entry | None:
+    try:
+        entry = entries.from_table(json.loads(cache_folder.read(file)), file.name.partition(".")[0])
+    except (ValueError, RecursionError):
+        return None
+    return entry if file == path(entry.key, entry.device) else None
+
+
+def _sources(kernels: Iterable[Kernel]) -> list[str]:
+    return sorted({kernel.key for kernel in kernels})
