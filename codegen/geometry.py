@@ -1,4 +1,8 @@
-"""A spec applied to one input shape: every size, with the checks that need sizes."""
+"""A spec applied to one input shape: every size, with the checks that need sizes.
+
+Under `torch.compile` sizes are symbols, and each comparison becomes a condition for reusing the compiled code. So
+nothing here compares one size with another, or branches on a remainder.
+"""
 
 from __future__ import annotations
 
@@ -33,10 +37,11 @@ class Geometry:
     weight: Shape
     y: Shape
     transposed: bool = False
+    prefix: int = 0  # cells of x's first spatial axis that come in a tensor of their own, in place of padding
 
     @property
     def input_shape(self) -> Shape:
-        return self.y if self.transposed else self.x
+        return self.y if self.transposed else (*self.x[:2], self.x[2] - self.prefix, *self.x[3:])
 
     @property
     def result_shape(self) -> Shape:
@@ -52,8 +57,14 @@ class Geometry:
         return "grad_input" if pass_name == "forward" else "forward"
 
 
-def resolve(spec: Spec, shape: Shape, weight: Shape | None = None, channel_axis: int = 1) -> Geometry:
-    """`shape` is (batch, channels, *spatial); `channel_axis` only makes messages show it as the caller has it."""
+def resolve(
+    spec: Spec, shape: Shape, weight: Shape | None = None, channel_axis: int = 1, wanted: Shape | None = None
+) -> Geometry:
+    """`shape` is (batch, channels, *spatial); `channel_axis` only makes messages show it as the caller has it.
+
+    `wanted` stands in for the spec's `output_size`, which cannot hold symbols.
+    """
+    wanted = wanted or spec.output_size
     shown = shape if channel_axis == 1 or len(shape) < 2 else (shape[0], *shape[2:], shape[1])
     if len(shape) != spec.dims + 2:
         raise SpecError(
@@ -61,9 +72,9 @@ def resolve(spec: Spec, shape: Shape, weight: Shape | None = None, channel_axis:
             "Give a batch axis, a channel axis and the spatial axes."
         )
     batch, channels, *sizes = shape
-    if min(shape[1:]) < 1 or batch < 0:
+    if any(size < 1 for size in shape[1:]) or batch < 0:
         raise SpecError(f"input {shown} has no channel or an empty spatial axis. Only the batch may be empty.")
-    if max(shape) > values.MAX_EXTENT:
+    if any(map(_is_too_long, shape)):
         raise SpecError(f"input {shown} has an axis past {values.MAX_EXTENT} cells. Split it.")
     groups, out_channels = _channels(spec, channels, weight, shown)
 
@@ -71,10 +82,10 @@ def resolve(spec: Spec, shape: Shape, weight: Shape | None = None, channel_axis:
     for index, size in enumerate(sizes):
         place = _Place(spec, index, shown, index + (2 if channel_axis == 1 else 1))
         if spec.kernel_size is None:
-            pair, cells = (0, 0), spec.output_size[index]
+            pair, cells = (0, 0), wanted[index]
         else:
-            pair, cells = _transposed_axis(place, size) if spec.transposed else _direct_axis(place, size)
-        if cells > values.MAX_EXTENT:
+            pair, cells = _transposed_axis(place, size, wanted) if spec.transposed else _direct_axis(place, size)
+        if _is_too_long(cells):
             raise SpecError(
                 f"input {shown} gives {cells} cells on axis {place.number}, past {values.MAX_EXTENT}. "
                 "Use a smaller input, stride or padding."
@@ -82,9 +93,10 @@ def resolve(spec: Spec, shape: Shape, weight: Shape | None = None, channel_axis:
         pads.append(pair)
         result.append(cells)
     result_shape = (batch, out_channels, *result)
-    x, y = (result_shape, shape) if spec.transposed else (shape, result_shape)
+    joined = (batch, channels, sizes[0] + spec.prefix, *sizes[1:])
+    x, y = (result_shape, shape) if spec.transposed else (joined, result_shape)
     weight = () if spec.pool else weight_shape(spec, channels, out_channels)
-    return Geometry(spec.window, tuple(pads), groups, x, weight, y, spec.transposed)
+    return Geometry(spec.window, tuple(pads), groups, x, weight, y, spec.transposed, spec.prefix)
 
 
 def weight_shape(spec: Spec, in_channels: int, out_channels: int) -> Shape:
@@ -110,6 +122,20 @@ def check_groups(spec: Spec, in_channels: int | None, out_channels: int | None) 
             )
 
 
+def check_prefix(cells: int, before: int) -> int:
+    if cells and cells > before:
+        raise SpecError(
+            f"a prefix of {cells} cells is more than the padding that it replaces, which is {max(before, 0)} before "
+            'the first spatial axis. Pass only its last cells, or pad more, as with padding = "causal".'
+        )
+    return cells
+
+
+def _is_too_long(size: int) -> bool:
+    """A symbol may be unbounded, so it is held to the limit only when the op runs."""
+    return isinstance(size, int) and size > values.MAX_EXTENT
+
+
 def _channels(spec: Spec, channels: int, weight: Shape | None, shown: Shape) -> tuple[int, int]:
     """The groups and the result's channels."""
     if spec.in_channels not in (None, channels):
@@ -117,7 +143,9 @@ def _channels(spec: Spec, channels: int, weight: Shape | None, shown: Shape) -> 
             f"input {shown} has {channels} channels, but in_channels = {spec.in_channels}. Make them agree."
         )
     if spec.pool:
-        return 1, values.integer("in_channels", channels, most=values.MAX_CHANNELS)
+        if isinstance(channels, int):
+            values.integer("in_channels", channels, most=values.MAX_CHANNELS)
+        return 1, channels
     groups = channels if spec.groups == "depthwise" else spec.groups
     layout = "(in, out / groups, *kernel)" if spec.transposed else "(out, in / groups, *kernel)"
     if weight is not None and (len(weight) != spec.dims + 2 or 0 in weight):
@@ -133,8 +161,8 @@ def _channels(spec: Spec, channels: int, weight: Shape | None, shown: Shape) -> 
         out_channels = channels
     else:
         raise SpecError(f"out_channels is missing, and input {shown} needs it. Add it to the spec.")
-    values.integer("in_channels", channels, most=values.MAX_CHANNELS)
-    values.integer("out_channels", out_channels, most=values.MAX_CHANNELS)
+    channels = values.integer("in_channels", channels, most=values.MAX_CHANNELS)
+    out_channels = values.integer("out_channels", out_channels, most=values.MAX_CHANNELS)
     check_groups(spec, channels, out_channels)
 
     expected = weight_shape(spec, channels, out_channels)
@@ -143,7 +171,7 @@ def _channels(spec: Spec, channels: int, weight: Shape | None, shown: Shape) -> 
             f"weight {weight} does not suit input {shown} with {channels} channels and groups = {groups}. "
             f"Its layout is {layout}: use {expected}."
         )
-    return groups, out_channels
+    return int(groups), out_channels
 
 
 @dataclass(frozen=True)
@@ -168,17 +196,18 @@ class _Place:
 def _direct_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
     axis, form = place.axis, place.form
     pair = padding.fixed(form, axis.extent, axis.stride) or padding.same(form, size, axis.extent, axis.stride)
+    if place.spec.prefix and not place.spatial:
+        pair, size = (pair[0] - check_prefix(place.spec.prefix, pair[0]), pair[1]), size + place.spec.prefix
     widest = {"reflect": size - 1, "circular": size}.get(axis.mode, values.MAX_EXTENT)
-    if max(pair) > widest:
+    if any(cells > widest for cells in pair):
         raise SpecError(
             f'padding {pair} is too wide for padding_mode = "{axis.mode}" on input {place.shown}: '
             f"axis {place.number} has {size} cells. Pad by at most {widest}, or use another mode."
         )
-    cells = output_size(size, axis, *pair)
-    # Ceil mode adds a window if cells remain, and if it starts on a real cell or before one.
-    remain = (size + sum(pair) - axis.extent) % axis.stride
-    if place.spec.ceil_mode and remain and cells * axis.stride < size + pair[0] + min(pair[1], 0):
-        cells += 1
+    after = pair[1]
+    if place.spec.ceil_mode:  # a window is added if cells remain, and if it starts on a real cell or before one
+        after = max(after, min(after + axis.stride, min(after, 0) + axis.extent) - 1)
+    cells = output_size(size, axis, pair[0], after)
     if cells < 1:
         raise SpecError(
             f"kernel {place.spec.kernel_size} does not fit input {place.shown}: axis {place.number} has "
@@ -188,12 +217,12 @@ def _direct_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
     return pair, cells
 
 
-def _transposed_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
+def _transposed_axis(place: _Place, size: int, sizes: Shape | None) -> tuple[padding.Pair, int]:
     axis, form, spec = place.axis, place.form, place.spec
     full = covered_size(size, axis)
     before, after = padding.crop(form, axis.extent, axis.stride)
     cells = full - before - after
-    if spec.output_size is None:
+    if sizes is None:
         extra = spec.output_padding[place.spatial]
         if cells + extra < 1:
             raise SpecError(
@@ -205,12 +234,11 @@ def _transposed_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
     # The sizes that convolve back: under a word as the forward op reads it, or under the crop taken as padding.
     least = cells - axis.stride + 1 if form in padding.SIZE_FIXING else cells
     most = cells if form in padding.SAME else cells + axis.stride - 1
-    wanted = spec.output_size[place.spatial]
+    wanted = sizes[place.spatial]
     if not least <= wanted <= most:
         remedy = f"Use {max(least, 1)} to {most} there." if most > 0 else "Use less padding."
         raise SpecError(
-            f"output_size = {spec.output_size} does not convolve back to input {place.shown} "
-            f"on axis {place.number}. {remedy}"
+            f"output_size = {sizes} does not convolve back to input {place.shown} on axis {place.number}. {remedy}"
         )
     if form in padding.SAME:
         before, _ = padding.same(form, wanted, axis.extent, axis.stride)

@@ -46,7 +46,8 @@ def fixed(padding: Padding, extent: int, stride: int) -> Pair | None:
 
 def same(word: Padding, size: int, extent: int, stride: int) -> Pair:
     """What gives ceil(size / stride) outputs."""
-    total = max((size - 1) // stride * stride + extent - size, 0)
+    total = (size - 1) // stride * stride + extent - size
+    total = total if extent >= stride else max(total, 0)  # a symbolic size is compared only where it must be
     return _split(word, total // 2, total)
 
 

@@ -12,7 +12,7 @@ from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Config, Launch, Plan
 from convgen.codegen.pooling import Pool
 from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task
-from convgen.codegen.schedules import ALL, helpers, pool, pool_wide
+from convgen.codegen.schedules import for_task, helpers, pool, pool_wide
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
 from convgen.codegen.window import Window
@@ -94,7 +94,7 @@ def _conv_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     bias_sum: tuple[Launch, ...] = ()
     if problem.pass_name == "grad_weight" and problem.extra:
         bias_sum = helpers.epilogue_grad(problem.y, None, None, problem.extra, target).launches
-    for plan in ALL.plans(problem, target):
+    for plan in for_task(problem.task).plans(problem, target):
         if bias_sum and not any(view.buffer == "extra" for launch in plan.launches for view in launch.writes):
             plan = replace(plan, launches=(*bias_sum, *plan.launches))
         yield plan
@@ -105,7 +105,7 @@ def kernels(task: Task) -> Iterator[Kernel]:
     if task.pass_name == "grad_input" and task.window.has_modes:
         yield helpers.fold_kernel(_modes(task.window))
         task = replace(task, window=_without_modes(task.window))
-    yield from ALL.kernels(task)
+    yield from for_task(task).kernels(task)
 
 
 def pool_kernels(pass_name: str, window: Window, kind: Pool) -> Iterator[Kernel]:

@@ -23,6 +23,7 @@ class Task:
     epilogue: Epilogue
     # (groups, in / groups, out / groups) where they are known. It only rules schedules out.
     channels: tuple[int | None, int | None, int | None] = (None, None, None)
+    prefix: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +87,8 @@ class ConvProblem(Problem):
     weight: View
     bias: View | None = None
     residual: View | None = None
+    # Cells before x's on the first axis. The window and pads are then those of the two joined.
+    prefix: View | None = field(default=None, repr=False)  # the repr is the key of cache entries in format 1
 
     @classmethod
     def dense(cls, geometry: Geometry, pass_name: str, dtype: str, channels_last: bool, tf32: bool) -> Self:
@@ -98,7 +101,8 @@ class ConvProblem(Problem):
 
     @cached_property
     def task(self) -> Task:
-        return Task(self.pass_name, self.window, self.epilogue, (self.groups, self.in_per_group, self.out_per_group))
+        channels = (self.groups, self.in_per_group, self.out_per_group)
+        return Task(self.pass_name, self.window, self.epilogue, channels, self.prefix is not None)
 
     @property
     def extra(self) -> View | None:
@@ -109,7 +113,7 @@ class ConvProblem(Problem):
 
     @property
     def views(self) -> tuple[View, ...]:
-        optional = (self.bias, self.residual, self.extra)
+        optional = (self.bias, self.residual, self.prefix, self.extra)
         return (self.x, self.weight, self.y, *(view for view in optional if view))
 
     @property
@@ -128,6 +132,17 @@ class ConvProblem(Problem):
     def matrix_unit(self) -> str:
         """Which arithmetic `tl.dot` gets, by `Target.peak`'s names."""
         return "tensor" if self.x.itemsize == 2 else "tf32" if self.tf32 else self.dtype
+
+    def with_prefix(self, cells: int) -> Self:
+        """With x's first `cells` as a dense tensor of their own. The input gradient is one tensor for both."""
+        if not cells or self.transposed:
+            return self
+        (batch, channels, joined, *rest), last = self.x.shape, self.x.channels_last
+        prefix, x = (
+            View.dense(name, (batch, channels, size, *rest), self.dtype, last)
+            for name, size in (("prefix", cells), ("x", joined - cells))
+        )
+        return replace(self, x=x, prefix=prefix)
 
     def with_epilogue(self, epilogue: Epilogue, training: bool) -> Self:
         """With a dense bias, and a residual that lies like the result."""

@@ -23,7 +23,7 @@ _POOL = (*_WINDOW, "ceil_mode")
 KEYS = {
     op: (*_COMMON, *keys)
     for op, keys in {
-        "conv": (*_CONV, "padding_mode"),
+        "conv": (*_CONV, "padding_mode", "prefix"),
         "conv_transpose": (*_CONV, "output_padding", "output_size"),
         "max_pool": (*_POOL, "return_indices"),
         "min_pool": (*_POOL, "return_indices"),
@@ -62,6 +62,7 @@ class Spec:
     flip: bool = False
     bias: bool = False
     residual: bool = False
+    prefix: int = 0  # its cells; true is all of the first axis's padding before
     activation: Any = None
     ceil_mode: bool = False
     return_indices: bool = False
@@ -194,6 +195,7 @@ class Spec:
     def _read_options(self) -> None:
         for key in ("flip", "bias", "residual", "ceil_mode", "return_indices", "count_include_pad"):
             self._convert(key, values.flag)
+        self._convert("prefix", self._read_prefix)
         self._convert("activation", lambda _, value: read_activation(value))
         self._convert("divisor_override", _read_divisor, optional=True)
         self._convert("p", _read_power)
@@ -201,6 +203,18 @@ class Spec:
         for key in ("layout", "weight_layout"):
             self._convert(key, partial(values.word, known=LAYOUTS), optional=True)
         self._convert("name", _read_name, optional=True)
+
+    def _read_prefix(self, key: str, value: Any) -> int:
+        if self.op != "conv" or value is False:
+            return int(value) if isinstance(value, bool) else values.integer(key, value, least=0)
+        fixed = padding.fixed(self.padding[0], extent(self.kernel_size[0], self.dilation[0]), self.stride[0])
+        if value is True and (fixed is None or fixed[0] < 1):
+            raise SpecError(
+                "prefix = true needs a fixed amount of padding before the first spatial axis, which "
+                f'{self.padding[0]!r} does not give. Use a padding such as "causal", or give a number of cells.'
+            )
+        cells = fixed[0] if fixed and value is True else values.integer(key, value, least=0)
+        return cells if fixed is None else geometry.check_prefix(cells, fixed[0])
 
     def _check_keys(self) -> None:
         for key, value in self._given().items():
@@ -263,6 +277,7 @@ class Spec:
         after: int | None
         if not self.transposed:
             before, after = padding.fixed(pad, extent(size, dilation), stride) or (None, None)
+            before = before and before - (0 if index else self.prefix)
         elif self.output_size and pad in padding.SAME:
             before, after = None, None
         else:

@@ -51,7 +51,7 @@ class Step:
         layouts = {"x": results_last, "y": results_last} | ({} if pass_name == "grad_input" else {given: last})
         problem = problem.replacing(
             **{name: View.dense(name, sizes.shape_of(name), self.dtype, layout) for name, layout in layouts.items()}
-        )
+        ).with_prefix(sizes.prefix)
         if pass_name == "grad_weight":
             return replace(problem, with_extra=self.spec.epilogue.sums_bias_with_weight(self.spec.transposed))
         return problem.with_epilogue(self.spec.epilogue, training) if pass_name == "forward" else problem
@@ -88,9 +88,10 @@ def kernels(spec: Spec) -> Iterator[Kernel]:
             yield from planner.pool_kernels(pass_name, spec.window, spec.pool)
             continue
         own = pass_name == ("grad_input" if spec.transposed else "forward")
-        # Second derivatives run the op's own pass without its epilogue.
+        # Second derivatives run the op's own pass without its epilogue, and on a prefix and x that are one tensor.
         for epilogue in {spec.epilogue, Epilogue()} if own else {Epilogue()}:
-            yield from planner.kernels(Task(pass_name, spec.window, epilogue, _channels(spec)))
+            for prefix in {False, bool(spec.prefix) and pass_name != "grad_input"}:
+                yield from planner.kernels(Task(pass_name, spec.window, epilogue, _channels(spec), prefix))
     if spec.activation or spec.bias:
         yield helpers.epilogue_grad_kernel(spec.activation)
 

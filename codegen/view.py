@@ -94,5 +94,5 @@ def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the channel stride is the smallest. Other axes that have one cell, or repeat one, do not count."""
     others = [strides[axis] for axis in range(len(shape)) if axis != 1 and shape[axis] > 1 and strides[axis]]
     if not others:
-        return shape[1] > 1 and strides[1] > 0 and math.prod(shape[2:]) == 1
-    return 0 < strides[1] <= min(others)
+        return bool(shape[1] > 1) and bool(strides[1] > 0) and math.prod(shape[2:]) == 1
+    return bool(strides[1] > 0) and all(strides[1] <= stride for stride in others)

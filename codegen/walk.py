@@ -91,12 +91,13 @@ def _backwards(name: str, axis: Axis) -> Walk:
     )
 
 
-def label(window: Window, epilogue: Epilogue | None = None) -> str:
+def label(window: Window, epilogue: Epilogue | None = None, prefix: bool = False) -> str:
     """A few letters for a kernel's name, such as "k3x3_s2_bias_relu"."""
     words = ["k" + "x".join(map(str, window.sizes))]
     for letter, numbers in (("s", [a.stride for a in window.axes]), ("d", [a.dilation for a in window.axes])):
         if max(numbers) > 1:
             words.append(letter + "x".join(map(str, numbers if len(set(numbers)) > 1 else numbers[:1])))
+    words += ["prefix"] * prefix
     if epilogue:
         words += ["bias"] * epilogue.bias + ["residual"] * epilogue.residual
         words += [epilogue.activation.name] if epilogue.activation else []

@@ -1,5 +1,6 @@
 """Convolution and pooling of any rank for PyTorch, compiled from specs into Triton kernels."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,9 @@ if TYPE_CHECKING:
     from convgen import compat, functional, nn
     from convgen.codegen.errors import SpecError
     from convgen.codegen.spec import Spec
+    from convgen.conversion import convert, revert
     from convgen.convolutions import conv, conv_transpose
+    from convgen.fusion import fusing
     from convgen.pools import (
         adaptive_avg_pool,
         adaptive_max_pool,
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
         min_pool,
         sum_pool,
     )
+    from convgen.rerouting import override
     from convgen.runtime.settings import backend
     from convgen.runtime.tracing import trace
 
@@ -32,12 +36,16 @@ __all__ = [
     "compat",
     "conv",
     "conv_transpose",
+    "convert",
     "functional",
+    "fusing",
     "lp_pool",
     "max_pool",
     "max_unpool",
     "min_pool",
     "nn",
+    "override",
+    "revert",
     "sum_pool",
     "trace",
 ]
@@ -49,6 +57,10 @@ _HOMES = {
     "backend": "runtime.settings",
     "conv": "convolutions",
     "conv_transpose": "convolutions",
+    "convert": "conversion",
+    "fusing": "fusion",
+    "override": "rerouting",
+    "revert": "conversion",
     "trace": "runtime.tracing",
 } | {name: "pools" for name in __all__ if name.endswith("pool")}
 
@@ -64,3 +76,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+if sys.modules.get("torch"):  # so that an exported program finds its operators
+    import_module("convgen.runtime.operators")

@@ -2,22 +2,25 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import SymFloat, SymInt, Tensor
+from torch.compiler import is_dynamo_compiling
 
 from convgen.codegen import values
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
-from convgen.runtime import entry
+from convgen.runtime import entry, graphs
 from convgen.runtime.call import Call, Facts
+
+_OPTIONAL = ("bias", "residual", "prefix")
 
 
 def call(
     op: str, tensors: dict[str, Any], channel_axis: Any = 1, channels_last: bool | None = None, **keys: Any
 ) -> Any:
     """Runs `op` with a spec's `keys`. `channels_last` overrides the rule for the result's layout."""
-    given: dict[str, Tensor] = {
-        name: tensor for name, tensor in tensors.items() if tensor is not None or name not in ("bias", "residual")
-    }
+    if is_dynamo_compiling():
+        return graphs.add_call("convgen.calling:call", op, tensors, channel_axis, channels_last, **keys)
+    given: dict[str, Tensor] = {name: one for name, one in tensors.items() if one is not None or name not in _OPTIONAL}
     return entry.run(op, _resolve, _Options(op, channel_axis, channels_last, keys), given)
 
 
@@ -57,12 +60,30 @@ def _resolve(options: _Options, given: dict[str, Facts]) -> Call:
                 "if it has none."
             )
         keys = {**keys, "kernel_size": weight[2:], "bias": "bias" in given, "residual": "residual" in given}
-    if op.startswith("adaptive") and values.is_sequence(wanted := keys["output_size"]) and len(wanted) == dims:
+    if "prefix" in given:
+        keys["prefix"] = given["prefix"][0][2 if channel_axis == 1 else 1] if len(given["prefix"][0]) > 2 else 0
+    wanted = keys.get("output_size")
+    if op.startswith("adaptive") and values.is_sequence(wanted) and len(wanted) == dims:
         sizes = shape[2:] if channel_axis == 1 else shape[1:-1]
-        keys = {
-            **keys,
-            "output_size": [size if cells is None else cells for cells, size in zip(wanted, sizes, strict=True)],
-        }
-    return entry.make_call(
-        Spec(op, dims=dims, _channel_axis=channel_axis, **keys), None, channel_axis, given, channels_last
-    )
+        wanted = [size if cells is None else cells for cells, size in zip(wanted, sizes, strict=True)]
+    keys = {key: _specialised(value) for key, value in keys.items()}
+    symbolic = None
+    if wanted is not None:
+        keys["output_size"], symbolic = _without_symbols(wanted, dims)
+    spec = Spec(op, dims=dims, _channel_axis=channel_axis, **keys)
+    return entry.make_call(spec, None, channel_axis, given, channels_last, symbolic)
+
+
+def _specialised(value: Any) -> Any:
+    """A number that Dynamo has made symbolic is part of a kernel's source."""
+    if isinstance(value, list | tuple) and any(isinstance(one, SymFloat) for one in value):
+        return [_specialised(one) for one in value]
+    return float(value) if isinstance(value, SymFloat) else value
+
+
+def _without_symbols(sizes: Any, dims: int) -> tuple[Any, tuple[int, ...] | None]:
+    """An `output_size` that a spec can hold, and the true one if that is symbolic."""
+    listed = list(sizes) if isinstance(sizes, list | tuple) else [sizes] * dims
+    if not any(isinstance(size, SymInt) for size in listed):
+        return sizes, None
+    return [1 if isinstance(size, SymInt) else size for size in listed], tuple(listed)

@@ -23,6 +23,7 @@ def conv(
     padding_mode: str | Sequence[str] = "zeros",
     flip: bool = False,
     channel_axis: int = 1,
+    prefix: Tensor | None = None,
     residual: Tensor | None = None,
     activation: Activation = None,
 ) -> Tensor:
@@ -39,13 +40,14 @@ def conv(
         padding_mode: "zeros", "reflect", "replicate" or "circular", for all axes or for each.
         flip: True convolution. The default is cross-correlation, as in PyTorch.
         channel_axis: 1 or -1. The result has its channels there too.
+        prefix: For streaming: the cells just before x on the first spatial axis. They replace that much padding.
         residual: Of the result's shape and dtype.
         activation: A name such as "relu" or "silu", or a pair such as ("leaky_relu", 0.2).
 
     Raises:
         SpecError: The arguments do not fit together.
     """
-    tensors = {"x": x, "weight": weight, "bias": bias, "residual": residual}
+    tensors = {"x": x, "weight": weight, "bias": bias, "residual": residual, "prefix": prefix}
     result: Tensor = call(
         "conv",
         tensors,

@@ -16,6 +16,7 @@ from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.padding import crop
 from convgen.codegen.spec import Spec
+from convgen.runtime import graphs
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
@@ -33,6 +34,8 @@ Function = Callable[..., Any]
 
 def call_as_torch(op: str, dims: int, tensors: dict[str, Any], **keys: Any) -> Any:
     """`op` by PyTorch's conventions: an optional batch axis, one entry for all axes, and its memory formats."""
+    if torch.compiler.is_dynamo_compiling():
+        return graphs.add_call("convgen.functional:call_as_torch", op, dims, tensors, **keys)
     x = tensors["x"]
     if not isinstance(x, Tensor) or x.ndim not in (dims + 1, dims + 2):
         given = f"has shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
@@ -45,7 +48,9 @@ def call_as_torch(op: str, dims: int, tensors: dict[str, Any], **keys: Any) -> A
             keys[key] = list(keys[key]) * dims or None  # an empty stride is the kernel's size
     batched = x.ndim == dims + 2
     if not batched:
-        tensors = {name: _batched(value) if name in ("x", "indices") else value for name, value in tensors.items()}
+        tensors = {
+            name: _batched(value) if name in ("x", "indices", "residual") else value for name, value in tensors.items()
+        }
     if "weight" in tensors:  # in 1-D, PyTorch convolves a contiguous copy
         last = any(_seems_channels_last(tensors[name]) for name in ("x", "weight"))
     else:
@@ -224,6 +229,9 @@ def _max_unpool(dims: int, twin: Function) -> Function:
     ) -> Any:
         if _is_pytorchs(input):
             return twin(input, indices, kernel_size, stride, padding, output_size)
+        if torch.compiler.is_dynamo_compiling():
+            given = (input, indices, kernel_size, stride, padding, output_size)
+            return graphs.add_call(f"convgen.functional:max_unpool{dims}d", *given)
         sizes = None
         if isinstance(input, Tensor) and input.ndim > dims:
             with blame(f"max_unpool{dims}d"):
@@ -231,6 +239,10 @@ def _max_unpool(dims: int, twin: Function) -> Function:
         return call_as_torch("max_unpool", dims, {"x": input, "indices": indices}, output_size=sizes)
 
     return function
+
+
+def _size(key: str, value: Any) -> Any:
+    return value if isinstance(value, torch.SymInt) else values.integer(key, value)
 
 
 def _unpooled_sizes(sizes: tuple[int, ...], kernel_size: Any, stride: Any, padding: Any, output_size: Any) -> list[int]:
@@ -244,8 +256,10 @@ def _unpooled_sizes(sizes: tuple[int, ...], kernel_size: Any, stride: Any, paddi
     if output_size is None:
         return usual
     whole = values.is_sequence(output_size) and len(output_size) in (dims + 1, dims + 2)
-    wanted = values.per_axis("output_size", output_size[-dims:] if whole else output_size, dims, values.integer)
-    if any(abs(size - own) >= step for size, own, step in zip(wanted, usual, spec.stride, strict=True)):
+    wanted = values.per_axis("output_size", output_size[-dims:] if whole else output_size, dims, _size)
+    if any(
+        size >= own + step or size <= own - step for size, own, step in zip(wanted, usual, spec.stride, strict=True)
+    ):
         raise SpecError(
             f"output_size = {wanted} cannot have been pooled to {tuple(sizes)}. Stay within a stride of {usual}."
         )

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,8 +39,20 @@ class Job(NamedTuple):
     tf32: bool
 
 
+class Pass(NamedTuple):
+    job: Job
+    name: str  # of the convolution's own pass: a transposed op's forward pass is its "grad_input"
+    epilogue: Epilogue = Epilogue()
+    with_extra: bool = False  # also gives `Problem.extra`
+
+
+Results = tuple[Tensor, Tensor | None]  # a pass's result, and its extra
+
+
 class Call(ABC):
     keeps_layout = True
+    # Records a pass for autograd. It takes the pass, what runs it, and then tensors by `operand_names`.
+    function: ClassVar[type[torch.autograd.Function]]
 
     def __init__(
         self,
@@ -49,20 +61,25 @@ class Call(ABC):
         channel_axis: int,
         given: dict[str, Facts],
         channels_last: bool | None = None,
+        output_size: geometry.Shape | None = None,
     ) -> None:
-        """`given` describes the tensors as the caller has them. `channels_last` overrides the result's layout."""
+        """`given` describes the tensors as the caller has them.
+
+        `channels_last` overrides the result's layout, and `output_size` the spec's, which cannot be symbolic.
+        """
         self.spec, self.package, self.channel_axis = spec, package, channel_axis
         shape, strides, self.dtype, self.place = given["x"]
         sizes, steps = self._channels_second(shape), self._channels_second(strides)
         with blame(spec.subject):
             self._check_types(given)
             weight = tuple(given["weight"][0]) if "weight" in given else None
-            self.geometry = geometry.resolve(spec, sizes, weight, channel_axis)
+            self.geometry = geometry.resolve(spec, sizes, weight, channel_axis, output_size)
             self._prepare(given)
         # Results and gradients lie as the input does. With one channel, only the axis can tell.
-        self._input_last = is_channels_last(sizes, steps) or (channel_axis == -1 and sizes[1] == 1)
-        self.channels_last = self._input_last if channels_last is None else channels_last
+        self.input_last = is_channels_last(sizes, steps) or bool(channel_axis == -1 and sizes[1] == 1)
+        self.channels_last = self.input_last if channels_last is None else channels_last
         self.won_a_pass = False  # whether a generated kernel has been chosen for any
+        self.lost_passes: set[object] = set()  # those that PyTorch keeps, with the settings under which it does
         self.choices: dict[object, Any] = {}  # the dispatcher's, by what else a plan depends on
 
     @abstractmethod
@@ -76,6 +93,25 @@ class Call(ABC):
     @abstractmethod
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
         """One pass on PyTorch's operators: its result and, if asked, `Problem.extra`."""
+
+    @abstractmethod
+    def operand_names(self, pass_name: str) -> tuple[str, ...]:
+        """Of every tensor that the pass can take, optional ones too."""
+
+    @abstractmethod
+    def takes(self, pass_name: str, tensors: Tensors) -> bool:
+        """Whether these are all that the pass needs, with the shapes, dtypes and device that it expects."""
+
+    @abstractmethod
+    def saves_extra(self, one: Pass) -> bool:
+        """Whether the pass's gradient needs its extra."""
+
+    @abstractmethod
+    def with_tangents(self, one: Pass, tensors: Tensors) -> Results:
+        """The pass on dual tensors, for forward-mode derivatives."""
+
+    def check_values(self, tensors: Tensors) -> None:  # noqa: B027 - most ops take any values
+        """Refuses what no shape can tell."""
 
     @abstractmethod
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> Problem:
@@ -107,7 +143,7 @@ class Call(ABC):
         shape, last = self.geometry.input_shape, self.channels_last
         weight_layout = None
         if not self.spec.pool and min(math.prod(self.geometry.weight[2:]), self.geometry.weight[1]) > 1:
-            last = self._input_last and last
+            last = self.input_last and last
             weight_layout = LAYOUTS[not last] if self.is_channels_last("weight") != last else None
         return replace(
             self.spec,

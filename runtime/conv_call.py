@@ -1,29 +1,37 @@
 """A call of a convolution or its transpose."""
 
+import torch
 from torch import Tensor
+from torch.autograd.forward_ad import make_dual, unpack_dual
 
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
-from convgen.codegen.geometry import RESULT_OF
+from convgen.codegen.geometry import OPERANDS_OF, RESULT_OF, Shape
 from convgen.codegen.problem import ConvProblem
 from convgen.codegen.view import is_channels_last
-from convgen.runtime import conv_autograd, torch_convs
-from convgen.runtime.call import Call, Facts, Job
+from convgen.runtime import conv_autograd, passes, torch_convs
+from convgen.runtime.call import Call, Facts, Job, Pass, Results
 from convgen.runtime.tensors import Tensors, in_layout
 
 
 class ConvCall(Call):
+    function = conv_autograd.Convolution
+
     def _prepare(self, given: dict[str, Facts]) -> None:
-        result = self.geometry.result_shape
-        shown = result if self.channel_axis == 1 else (result[0], *result[2:], result[1])
-        for name, declared, shape in (("bias", self.spec.bias, result[1:2]), ("residual", self.spec.residual, shown)):
-            if declared and name not in given:
-                raise SpecError(f"{name} is None, but the spec has {name} = true. Pass a tensor of shape {shape}.")
-            if declared and given[name][0] != shape:
-                raise SpecError(f"{name} has shape {tuple(given[name][0])}, but the result is {shown}. Use {shape}.")
-        self._pass_name, self._epilogue = self.geometry.swap("forward"), self.spec.epilogue
+        spec, x, result = self.spec, self.geometry.input_shape, self.geometry.result_shape
+        shown, prefix = self._as_given(result), self._as_given((*x[:2], spec.prefix, *x[3:]))
+        for name, shape in (("bias", result[1:2]), ("residual", shown), ("prefix", prefix)):
+            if getattr(spec, name) and name not in given:
+                raise SpecError(f"{name} is None, but the spec declares one. Pass a tensor of shape {shape}.")
+            if name in given and given[name][0] != shape:
+                other = f"x is {self._as_given(x)}" if name == "prefix" else f"the result is {shown}"
+                raise SpecError(f"{name} has shape {tuple(given[name][0])}, but {other}. Use {shape}.")
+        self._pass_name, self._epilogue = self.geometry.swap("forward"), spec.epilogue
         self._weight_channels_last = is_channels_last(*given["weight"][:2])
         self._passes = torch_convs.TorchConvs(self.geometry)
+
+    def _as_given(self, shape: Shape) -> Shape:
+        return shape if self.channel_axis == 1 else (shape[0], *shape[2:], shape[1])
 
     @property
     def torch_has_it(self) -> bool:
@@ -33,10 +41,48 @@ class ConvCall(Call):
         if self.geometry.transposed:
             tensors = {"y" if name == "x" else name: tensor for name, tensor in tensors.items()}
         if job is None:
-            return self.on_torch(self._pass_name, tensors, self._epilogue, with_extra=False)
-        return (conv_autograd.apply(job, self._pass_name, tensors, self._epilogue),)
+            return self.on_torch(self._pass_name, tensors, self._epilogue, False)
+        if "prefix" in tensors and not self.geometry.prefix:  # one of no cells, as before a stream's first chunk
+            tensors = {name: tensor for name, tensor in tensors.items() if name != "prefix"}
+        return passes.run(Pass(job, self._pass_name, self._epilogue), tensors)[:1]
+
+    def operand_names(self, pass_name: str) -> tuple[str, ...]:
+        return (*OPERANDS_OF[pass_name], "bias", "residual", "prefix")
+
+    def takes(self, pass_name: str, tensors: Tensors) -> bool:
+        sizes = self.geometry
+        result = sizes.shape_of(RESULT_OF[pass_name])
+        shapes = {"x": sizes.x, "weight": sizes.weight, "y": sizes.y, "bias": result[1:2], "residual": result}
+        if "prefix" in tensors and "x" in tensors and sizes.prefix:
+            shapes |= {"x": sizes.input_shape, "prefix": (*sizes.x[:2], sizes.prefix, *sizes.x[3:])}
+        return set(OPERANDS_OF[pass_name]) <= tensors.keys() and all(
+            (tensor.shape, tensor.dtype, tensor.device) == (shapes.get(name), self.dtype, self.place)
+            for name, tensor in tensors.items()
+        )
+
+    def saves_extra(self, one: Pass) -> bool:
+        return one.epilogue.activation is not None and one.epilogue.activation.needs_input
+
+    def with_tangents(self, one: Pass, tensors: Tensors) -> Results:
+        tensors, plain = _joined(tensors), Pass(one.job, one.name)
+        duals = {name: unpack_dual(tensors[name]) for name in OPERANDS_OF[one.name]}
+        primals = {name: dual.primal for name, dual in duals.items()}
+        total = passes.run(plain, primals)[0]
+        terms = [
+            passes.run(plain, primals | {name: dual.tangent})[0]
+            for name, dual in duals.items()
+            if dual.tangent is not None
+        ]
+        if terms:
+            total = make_dual(total, sum(terms[1:], start=terms[0]))
+        if one.name == "grad_weight":
+            return total, None
+        result, total = self._finish(torch_convs.add_bias(total, tensors.get("bias")), tensors, one.epilogue, True)
+        return result, total if one.with_extra else None
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
+        if "prefix" in tensors:
+            tensors = _joined(tensors)
         if pass_name == "grad_weight":
             y = tensors["y"]
             weight = in_layout(self._passes.grad_weight(tensors["x"], y), self._weight_channels_last)
@@ -45,6 +91,9 @@ class ConvCall(Call):
             total = self._passes.forward(tensors["x"], tensors["weight"], tensors.get("bias"))
         else:
             total = self._passes.grad_input(tensors["y"], tensors["weight"], tensors.get("bias"))
+        return self._finish(total, tensors, epilogue, with_extra)
+
+    def _finish(self, total: Tensor, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
         if epilogue.residual:
             total = total + tensors["residual"]
         total = self.laid_out(total)
@@ -56,3 +105,11 @@ class ConvCall(Call):
 
     def is_channels_last(self, tensor: str) -> bool:
         return self._weight_channels_last if tensor == "weight" else self.channels_last
+
+
+def _joined(tensors: Tensors) -> Tensors:
+    """With the prefix as a part of x, for what cannot read it where it lies."""
+    if "prefix" not in tensors:
+        return tensors
+    rest = {name: tensor for name, tensor in tensors.items() if name != "prefix"}
+    return rest | {"x": torch.cat([tensors["prefix"], tensors["x"]], 2)}

@@ -131,7 +131,9 @@ def device_for(place: torch.device) -> Device:
 @cache
 def kernels_can_race(place: torch.device) -> bool:
     """Whether `auto` has generated kernels to consider."""
-    if place.type != "cuda" or not triton_internals.installed() or triton_internals.interpreting():
+    if place.type != "cuda" or not torch.cuda.is_available():  # a fake tensor can name a GPU that is not there
+        return False
+    if not triton_internals.installed() or triton_internals.interpreting():
         return False
     try:
         device_for(place)

@@ -5,71 +5,90 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from convgen.codegen.epilogue import Epilogue
-from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.errors import blame
 from convgen.codegen.problem import Problem
 from convgen.codegen.schedules import helpers
 from convgen.codegen.view import View
-from convgen.runtime import device, settings, tracing
-from convgen.runtime.call import Call, Job
-from convgen.runtime.tensors import Tensors, is_aligned, view_of
+from convgen.runtime import device, settings, torch_internals, tracing
+from convgen.runtime.call import Call, Job, Pass, Results
+from convgen.runtime.tensors import Tensors, is_aligned, is_known, view_of
 from convgen.runtime.tuning import tuner
+
+_TORCH = tuner.Choice(None, "heuristic")
 
 
 def tf32_allowed() -> bool:
     return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
 
 
-def run_pass(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> list[Tensor]:
-    """The pass's result and, if asked, `Problem.extra`."""
-    call, choice, like = job.call, tuner.Choice(None, "heuristic"), next(iter(tensors.values()))
-    if call.geometry.x[0] == 0:
-        results = [tensor.zero_() for tensor in call.results(pass_name, like, with_extra).values()]
+def run_pass(one: Pass, tensors: Tensors) -> Results:
+    """On tensors with memory, and unseen by autograd."""
+    choice = _TORCH
+    if one.job.backend != "torch" and one.job.call.geometry.x[0]:
+        tensors = {name: tensor.resolve_neg() if tensor.is_neg() else tensor for name, tensor in tensors.items()}
+        choice = _choice(one, tensors)
+    if torch_internals.is_profiling():
+        with torch.profiler.record_function(f"convgen::{operator_name(one)} ({_record(one, choice).schedule})"):
+            results = _launch(one, choice, tensors)
     else:
-        if job.backend == "triton":
-            require_plain(call.spec.subject, tensors)
-        if job.backend == "triton" or are_plain(tensors):
-            tensors = {name: tensor.resolve_neg() for name, tensor in tensors.items()}
-            choice = _choice(job, pass_name, tensors, epilogue, with_extra)
-        if choice.launcher is None:
-            with torch.autocast(call.place.type, enabled=False):  # a backward pass may run inside someone's autocast
-                # Detached, because a view that a Function returns could not be changed in place later.
-                results = [tensor.detach() for tensor in call.on_torch(pass_name, tensors, epilogue, with_extra)]
-        else:
-            written = call.results(pass_name, like, with_extra)
-            with device.device_for(call.place).guard():
-                choice.launcher(tensors | written)
-            results = list(written.values())
+        results = _launch(one, choice, tensors)
     if tracing.active:
-        tracing.record(_record(job, pass_name, choice))
+        tracing.record(_record(one, choice))
     return results
 
 
-def are_plain(tensors: Tensors) -> bool:
-    """Whether kernels can read them, unlike those of `torch.func`, export, tracing or forward mode."""
-    try:
-        for tensor in tensors.values():
-            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or unpack_dual(tensor)[1] is not None:
-                return False
-            tensor.data_ptr()
-    except RuntimeError:
+def _launch(one: Pass, choice: tuner.Choice, tensors: Tensors) -> Results:
+    call = one.job.call
+    if choice.launcher is None and call.geometry.x[0]:
+        # Detached, because a view that a Function returns could not be changed in place later.
+        result, extra = run_on_torch(one, tensors)
+        return result.detach(), None if extra is None else extra.detach()
+    written = call.results(one.name, next(iter(tensors.values())), one.with_extra)
+    if choice.launcher is None:
+        for tensor in written.values():
+            tensor.zero_()
+    else:
+        with device.device_for(call.place).guard():
+            choice.launcher(tensors | written)
+    return next(iter(written.values())), written.get("extra")
+
+
+def run_on_torch(one: Pass, tensors: Tensors) -> Results:
+    call = one.job.call
+    # A backward pass may run inside someone's autocast.
+    with torch.autocast(call.place.type, enabled=False), settings.own_operators.raised():
+        result, *extra = call.on_torch(one.name, tensors, one.epilogue, one.with_extra)
+    return result, extra[0] if extra else None
+
+
+def operator_name(one: Pass) -> str:
+    op, own_name = one.job.call.spec.op, one.job.call.geometry.swap(one.name)
+    return op if own_name == "forward" else f"{op}_{own_name}"
+
+
+def torch_keeps_all(job: Job, given: Tensors) -> bool:
+    """Whether PyTorch has won each pass that this call needs."""
+    call = job.call
+    if call.won_a_pass or not call.lost_passes:
         return False
-    return not torch.jit.is_tracing()  # type: ignore[attr-defined]
+    backward = [call.geometry.swap(name) for name in _backward_passes(given)] if torch.is_grad_enabled() else []
+    forward = Pass(job, call.geometry.swap("forward"), call.spec.epilogue)
+    with_extra = call.spec.return_indices or (bool(backward) and call.saves_extra(forward))
+    state = (job.tf32, settings.tuning_state())
+    return call.lost_passes.issuperset(
+        [(forward.name, with_extra, state), *((name, False, state) for name in backward)]
+    )
 
 
-def require_plain(subject: str, tensors: Tensors) -> None:
-    if not are_plain(tensors):
-        raise SpecError(
-            f"{subject}: generated kernels cannot run under torch.func, torch.export or torch.jit.trace, or on "
-            'dual tensors and those that wrap others. Use the "auto" or the "torch" backend there.'
-        )
+def _backward_passes(given: Tensors) -> list[str]:
+    needing = {name for name, tensor in given.items() if tensor.requires_grad}
+    return [name for name, own in (("grad_input", {"x", "prefix"}), ("grad_weight", {"weight"})) if own & needing]
 
 
 def uses_helpers(job: Job) -> bool:
     """Helpers do not race, so under `auto` they run only beside a generated kernel that has won a pass."""
-    return job.backend == "triton" or (job.call.won_a_pass and not settings.deterministic())
+    return job.backend == "triton" or (job.backend == "auto" and job.call.won_a_pass and not settings.deterministic())
 
 
 def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
@@ -81,13 +100,11 @@ def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
                 tracing.Record(call.spec.op, name, "torch", "torch", {}, "heuristic", None, call.traced_spec)
             )
 
+    if not is_known(call.geometry.x + call.geometry.y):
+        return
     record("forward")
     if result.requires_grad:
-        passes = [
-            own
-            for name, own in (("x", "grad_input"), ("weight", "grad_weight"))
-            if name in given and given[name].requires_grad
-        ]
+        passes = _backward_passes(given)
         result.register_hook(lambda _: record(*passes))
 
 
@@ -112,29 +129,31 @@ def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) 
     return tensors.get("grad_sum", grad), tensors.get("grad_bias")
 
 
-def _choice(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuner.Choice:
-    call = job.call
+def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:
+    (call, backend, tf32), state = one.job, settings.tuning_state()
     layouts = [(name, tensor.stride(), tensor.dtype, is_aligned(tensor)) for name, tensor in tensors.items()]
-    key = (job.backend, job.tf32, pass_name, epilogue, with_extra, settings.tuning_state(), *layouts)
+    key = (backend, tf32, *one[1:], state, *layouts)
     choice: tuner.Choice | None = call.choices.get(key)
     if choice is None:
-        with blame(call.spec.subject):
-            choice = tuner.choose(call, _problem(job, pass_name, tensors, epilogue, with_extra), job.backend == "auto")
-        call.won_a_pass |= choice.launcher is not None
+        views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
+        with blame(call.spec.subject), settings.own_operators.raised():
+            choice = tuner.choose(call, problem(one, views), backend == "auto")
+        call.won_a_pass |= choice.launcher is not None and backend == "auto"
         if not choice.provisional:
             call.choices[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
+            if choice.launcher is None:
+                call.lost_passes.add((one.name, one.with_extra, (tf32, state)))
     return choice
 
 
-def _problem(job: Job, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> Problem:
-    views: dict[str, Any] = {name: view_of(name, tensor) for name, tensor in tensors.items()}
-    dense = job.call.dense_problem(pass_name, next(iter(views.values())).dtype, job.tf32)
-    return replace(dense, **views, epilogue=epilogue, with_extra=with_extra)
+def problem(one: Pass, views: dict[str, Any]) -> Problem:
+    dense = one.job.call.dense_problem(one.name, next(iter(views.values())).dtype, one.job.tf32)
+    return replace(dense, **views, epilogue=one.epilogue, with_extra=one.with_extra)
 
 
-def _record(job: Job, pass_name: str, choice: tuner.Choice) -> tracing.Record:
-    call, launcher = job.call, choice.launcher
-    op, own_name, spec = call.spec.op, call.geometry.swap(pass_name), call.traced_spec
+def _record(one: Pass, choice: tuner.Choice) -> tracing.Record:
+    job, call, launcher = one.job, one.job.call, choice.launcher
+    op, own_name, spec = call.spec.op, call.geometry.swap(one.name), call.traced_spec
     if launcher is not None:
         plan = launcher.plan
         return tracing.Record(

@@ -1,80 +1,94 @@
 """Where a call enters the runtime, from a public function or a built package."""
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache
-from pathlib import Path
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
-from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
-from convgen.runtime import device, dispatch, settings, tracing
+from convgen.codegen.errors import SpecError, blame
+from convgen.runtime import device, dispatch, distributed, operator_format, passes, settings, torch_internals, tracing
 from convgen.runtime.call import Call, Facts, Job, facts
-from convgen.runtime.conv_call import ConvCall
-from convgen.runtime.pool_call import PoolCall
+from convgen.runtime.operators import make_call
+from convgen.runtime.tensors import Tensors, autocast, have_memory, is_known
+
+__all__ = ["forget", "make_call", "run"]
 
 Resolver = Callable[[Any, dict[str, Facts]], Call]
 
-
-def make_call(
-    spec: Spec, package: Path | None, channel_axis: int, given: dict[str, Facts], channels_last: bool | None = None
-) -> Call:
-    return (PoolCall if spec.pool else ConvCall)(spec, package, channel_axis, given, channels_last)
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter))
 
 
-def run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Tensor]) -> Any:
+def run(subject: str, resolve: Resolver, options: Hashable, given: Tensors) -> Any:
     """The op's result, or with `return_indices` a pair.
 
     `resolve(options, facts)` checks the call. It runs once for each set of options, shapes, strides and dtypes.
     """
-    if torch.compiler.is_compiling():
-        # Dynamo cannot trace a launch, so the call runs between its graphs.
-        return torch.compiler.disable(_run)(subject, resolve, options, given)
-    return _run(subject, resolve, options, given)
-
-
-def _run(subject: str, resolve: Resolver, options: Hashable, given: dict[str, Tensor]) -> Any:
+    x = given["x"]
+    if has_torch_function_unary(x) and not settings.own_operators.is_raised():
+        with settings.own_operators.raised():
+            return run(subject, resolve, options, given)
+    ordinary = _ORDINARY.issuperset(map(type, given.values()))
     try:
-        described = [(name, facts(name, tensor)) for name, tensor in given.items()]
-        backend, kind = settings.current_backend(), given["x"].device.type
-        if "weight" in given and kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
-            given = {name: _cast(tensor, torch.get_autocast_dtype(kind)) for name, tensor in given.items()}
-            described = [(name, facts(name, tensor)) for name, tensor in given.items()]
-        if backend == "triton" and kind != "meta":
-            device.device_for(given["x"].device)
+        described = [facts(name, tensor) for name, tensor in given.items()]
+        backend, kind = settings.current_backend(), "cpu" if x.is_cpu else x.device.type
     except SpecError as error:
         raise SpecError(f"{subject}: {error}") from None
-    if backend == "triton" and kind != "meta":
-        dispatch.require_plain(subject, given)
-    call = _resolved(resolve, options, *described)
-    # With nothing to choose, PyTorch differentiates its own operators.
-    direct = backend == "torch" or kind == "meta"
-    direct |= backend == "auto" and not (device.kernels_can_race(call.place) and dispatch.are_plain(given))
-    job = None if direct else Job(call, backend, call.dtype == torch.float32 and dispatch.tf32_allowed())
+    if not ordinary and distributed.is_split_by_batch(subject, given, backend):
+        return distributed.run(given, partial(run, subject, resolve, options))
+    if "weight" in given and kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+        given = {name: autocast(tensor, torch.get_autocast_dtype(kind)) for name, tensor in given.items()}
+        described = [facts(name, tensor) for name, tensor in given.items()]
+    # A symbolic size belongs to one graph. While one is built, `torch.func` can hide it in an ordinary tensor.
+    may_be_symbolic = not ordinary or torch_internals.has_dispatch_mode()
+    if may_be_symbolic and not all(is_known(shape) and is_known(strides) for shape, strides, _, _ in described):
+        call = resolve(options, dict(zip(given, described, strict=True)))
+    else:
+        call = _resolved(resolve, options, *given, *described)
+
+    job = None if kind == "meta" else _job(call, backend, given)
     if call.channel_axis == 1:
         results = call.run(given, job)
     else:
-        moved = {
-            name: tensor if name in ("weight", "bias") else tensor.movedim(-1, 1) for name, tensor in given.items()
-        }
+        moved = {name: one if name in ("weight", "bias") else one.movedim(-1, 1) for name, one in given.items()}
         results = tuple(result.movedim(1, -1) for result in call.run(moved, job))
-    if direct and tracing.active:
+    if job is None and tracing.active:
         dispatch.record_on_torch(call, given, results[0])
     return results if len(results) > 1 else results[0]
 
 
+def _job(call: Call, backend: str, given: Tensors) -> Job | None:
+    """None where there is nothing to choose, so that PyTorch runs and differentiates its own operators."""
+    if backend == "triton" and not passes.are_traced(given.values()):
+        with blame(call.spec.subject):
+            device.device_for(call.place)
+    hooked = torch_internals.saved_tensor_hook() is not None
+    if hooked:
+        settings.repeat_backend_in_recomputation()
+    if backend == "auto" and not device.kernels_can_race(call.place):
+        backend = "torch"
+    # Only convgen's operator can tell a trace that compiled code has run it.
+    if backend == "torch" and not (tracing.active and settings.for_dynamo.is_raised()):
+        return None
+    job = Job(call, backend, call.dtype == torch.float32 and not call.spec.pool and dispatch.tf32_allowed())
+    if backend != "auto":
+        return job
+    if torch_internals.is_transforming() or not (have_memory(given.values()) or passes.are_traced(given.values())):
+        return None
+    # A recomputation must save what the first run saved, and a trace wants to know why PyTorch ran.
+    steady = not (hooked or tracing.active)
+    return None if steady and dispatch.torch_keeps_all(job, given) else job
+
+
 @lru_cache(maxsize=4096)
-def _resolved(resolve: Resolver, options: Hashable, *described: tuple[str, Facts]) -> Call:
-    return resolve(options, dict(described))
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """As autocast does for PyTorch's convolutions."""
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+def _resolved(resolve: Resolver, options: Hashable, *names_and_facts: Any) -> Call:
+    count = len(names_and_facts) // 2
+    return resolve(options, dict(zip(names_and_facts[:count], names_and_facts[count:], strict=True)))
 
 
 def forget() -> None:
     """Drops every check and choice that was remembered."""
     _resolved.cache_clear()
+    operator_format.forget()

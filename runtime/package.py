@@ -1,15 +1,18 @@
 """The one call that a built package makes into convgen."""
 
+import json
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from convgen.codegen import specfile
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
-from convgen.runtime import entry
+from convgen.runtime import entry, graphs, operator_format
 from convgen.runtime.call import Call, Facts
 
 FORMATS = (1,)
@@ -20,6 +23,7 @@ def bind(file: str, *, format: int, ops: Mapping[str, Any]) -> dict[str, Callabl
     folder = Path(file).resolve().parent
     if format not in FORMATS:
         raise SpecError(f"{folder} has package format {format}, which this convgen does not read. Upgrade convgen.")
+    operator_format.packages[folder.name] = folder
     return {name: BoundOp(specfile.from_table(name, table, folder.name), folder) for name, table in ops.items()}
 
 
@@ -28,6 +32,7 @@ class BoundOp:
 
     def __init__(self, spec: Spec, package: Path | None = None) -> None:
         self.spec, self.package, self._subject = spec, package, spec.subject
+        self._text = json.dumps([spec.table(), spec.name, package and package.name])
         self._second = "indices" if spec.op == "max_unpool" else None if spec.pool else "weight"
 
     def __call__(self, x: Tensor, second: Tensor | None = None, **declared: Tensor | None) -> Any:
@@ -36,7 +41,20 @@ class BoundOp:
         return self.on(given | {name: tensor for name, tensor in declared.items() if tensor is not None})
 
     def on(self, given: dict[str, Tensor]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return graphs.add_call(f"{__name__}:call_described", self._text, given)
         return entry.run(self._subject, BoundOp.resolve, self, given)
 
     def resolve(self, given: dict[str, Facts]) -> Call:
         return entry.make_call(self.spec, self.package, 1, given)
+
+
+def call_described(text: str, given: dict[str, Tensor]) -> Any:
+    """A bound op as a graph can hold it."""
+    return _described(text).on(given)
+
+
+@lru_cache(maxsize=4096)
+def _described(text: str) -> BoundOp:
+    table, name, package = json.loads(text)
+    return BoundOp(Spec(**table, name=name), operator_format.packages.get(package))

@@ -6,18 +6,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import make_dual, unpack_dual
 
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
 from convgen.codegen.problem import PoolProblem
-from convgen.runtime import device, dispatch, torch_pools
-from convgen.runtime.call import Call, Facts, Job
-from convgen.runtime.tensors import Tensors, widened
+from convgen.runtime import device, passes, torch_pools
+from convgen.runtime.call import Call, Facts, Job, Pass, Results
+from convgen.runtime.tensors import TORCH_DTYPES, Tensors, widened
 
 _PLAIN = Epilogue()
 
 
+class Pooling(torch.autograd.Function):
+    """Given the choices, both passes are linear, and each is the other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, one: Pass, run: passes.Runner, operand: Tensor, choices: Tensor | None) -> Results:
+        result, made = run(one, passes.named(one, (operand, choices)))
+        ctx.one = one
+        ctx.save_for_backward(choices if made is None else made)
+        if made is not None:
+            ctx.mark_non_differentiable(made)
+        ctx.set_materialize_grads(False)
+        return result, made
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        (choices,), job = ctx.saved_tensors, ctx.one.job
+        other = Pass(job, "grad_input" if ctx.one.name == "forward" else "forward")
+        return None, None, None if grad is None else job.call.linear_pass(other, grad, choices), None
+
+
 class PoolCall(Call):
+    function = Pooling
+
     def _prepare(self, given: dict[str, Facts]) -> None:
         assert self.spec.pool is not None
         self.pool = self.spec.pool
@@ -35,21 +58,54 @@ class PoolCall(Call):
 
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
         x, indices, power = tensors["x"], tensors.get("indices"), self.spec.p if self.spec.op == "lp_pool" else None
-        if indices is not None:
-            self._check_indices(indices)
         if power is not None:
             x = widened(x) if power == 1 else _raised(widened(x), power)
+        operands = {"x": x} if indices is None else {"x": x, "choices": indices}
+        if indices is not None and not indices.is_meta and passes.can_launch([indices]):
+            self.check_values(operands)
+        results: tuple[Any, ...]
         if job is None:
-            operands = {"x": x} if indices is None else {"x": x, "choices": indices}
             # On a CPU, autocast would widen some of PyTorch's pools.
             with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
                 results = self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)
         else:
-            remembers = self.pool.returns_indices or (self.pool.selects and x.requires_grad and torch.is_grad_enabled())
-            results = _Pass.apply(job, "forward", remembers, x, indices)[: 1 + self.pool.returns_indices]
+            results = passes.run(Pass(job, "forward", _PLAIN, self.pool.returns_indices), operands)
+            results = results[: 1 + self.pool.returns_indices]
         if power is not None:
             return (_raised(results[0] * self.geometry.window.taps, 1 / power).to(self.dtype),)
         return results
+
+    def operand_names(self, pass_name: str) -> tuple[str, ...]:
+        return ("x" if pass_name == "forward" else "y", "choices")
+
+    def takes(self, pass_name: str, tensors: Tensors) -> bool:
+        name, choices, unpools = self.operand_names(pass_name)[0], tensors.get("choices"), self.pool.kind == "unpool"
+        if tensors[name].shape != self.geometry.shape_of(name):
+            return False
+        if not (unpools or (self.pool.selects and pass_name == "grad_input")):
+            return choices is None
+        dtypes = (torch.int64, TORCH_DTYPES[self.pool.choice_dtype(self.geometry.window)])
+        shape = self.geometry.x if unpools else self.geometry.y
+        return (
+            choices is not None and (choices.shape, choices.device) == (shape, self.place) and choices.dtype in dtypes
+        )
+
+    def saves_extra(self, one: Pass) -> bool:
+        return self.pool.selects and one.name == "forward"
+
+    def linear_pass(self, one: Pass, operand: Tensor, choices: Tensor | None) -> Tensor:
+        """A pass with the cells that were chosen before."""
+        if self.saves_extra(one):  # only derivatives past the first need this, and no kernel does it
+            assert choices is not None
+            return torch_pools.gather(operand, self.passes.as_indices(choices), 0.0)
+        return passes.run(Pass(one.job, one.name), passes.named(one, (operand, choices)))[0]
+
+    def with_tangents(self, one: Pass, tensors: Tensors) -> Results:
+        name = self.operand_names(one.name)[0]
+        primal, tangent = unpack_dual(tensors[name])
+        result, made = passes.run(one._replace(with_extra=self.saves_extra(one)), tensors | {name: primal})
+        result = make_dual(result, self.linear_pass(one, tangent, tensors.get("choices", made)))
+        return result, made if one.with_extra else None
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:  # noqa: ARG002
         if pass_name == "forward":
@@ -61,10 +117,11 @@ class PoolCall(Call):
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> PoolProblem:  # noqa: ARG002
         return PoolProblem.dense(self.geometry, self.pool, pass_name, dtype, self.channels_last)
 
-    def _check_indices(self, indices: Tensor) -> None:
-        cells = math.prod(self.geometry.y[2:])
-        readable = indices.numel() and not indices.is_meta and dispatch.are_plain({"indices": indices})
-        if readable and not (indices.is_cuda and device.device_for(self.place).capturing()):
+    def check_values(self, tensors: Tensors) -> None:
+        if self.pool.kind != "unpool" or "x" not in tensors:
+            return
+        indices, cells = tensors["choices"], math.prod(self.geometry.y[2:])
+        if indices.numel() and not (indices.is_cuda and device.device_for(self.place).capturing()):
             least, most = torch.stack(indices.aminmax()).tolist()
             if least < -1 or most >= cells:
                 raise SpecError(
@@ -78,31 +135,3 @@ def _raised(x: Tensor, power: float) -> Tensor:
     if not 0 < power <= 1:
         return x**power
     return torch.where(x == 0, 0, torch.where(x == 0, 1, x) ** power)
-
-
-class _Pass(torch.autograd.Function):
-    """Given the choices, both passes are linear, and each is the other's gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, job: Job, pass_name: str, remembers: bool, operand: Tensor, choices: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        tensors = {"x" if pass_name == "forward" else "y": operand} | ({} if choices is None else {"choices": choices})
-        result, *extra = dispatch.run_pass(job, pass_name, tensors, _PLAIN, remembers)
-        ctx.job, ctx.pass_name = job, pass_name
-        ctx.save_for_backward(extra[0] if remembers else choices)
-        ctx.mark_non_differentiable(*extra)
-        ctx.set_materialize_grads(False)
-        return result, extra[0] if remembers else None
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        (choices,), call = ctx.saved_tensors, ctx.job.call
-        if grad is not None and ctx.pass_name == "grad_input" and call.pool.selects:
-            # A second derivative takes the cells that were chosen before, which no kernel does.
-            grad = torch_pools.gather(grad, call.passes.as_indices(choices), 0.0)
-        elif grad is not None:
-            grad = _Pass.apply(
-                ctx.job, "grad_input" if ctx.pass_name == "forward" else "forward", False, grad, choices
-            )[0]
-        return None, None, None, grad, None

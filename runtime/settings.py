@@ -1,10 +1,13 @@
 """What the environment and `convgen.backend` decide."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from convgen.codegen import values
 from convgen.codegen.errors import SpecError
@@ -12,14 +15,51 @@ from convgen.codegen.errors import SpecError
 BACKENDS = ("auto", "triton", "torch")
 DEFAULT_BUDGET = 120  # seconds of tuning per process
 
-_backend: ContextVar[str | None] = ContextVar("convgen_backend", default=None)
-_tracing = ContextVar("convgen_tracing", default=False)
+
+class Block:
+    """A `with` block of convgen's. A checkpointed region that starts inside it must be recomputed inside it too."""
+
+    def __init__(self, name: str, again: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._name, self._again, self._outer_hook = name, again, None
+        if "torch" in sys.modules:
+            from convgen.runtime import torch_internals
+
+            self._outer_hook = torch_internals.saved_tensor_hook()
+
+    def repeat_in_recomputation(self) -> None:
+        from convgen.runtime import torch_internals
+
+        if (hook := torch_internals.saved_tensor_hook()) not in (None, self._outer_hook):
+            torch_internals.repeat_in_recomputation(hook, self._name, self._again)
+
+
+class Flag:
+    """True inside `with flag.raised()`, for that thread or task."""
+
+    def __init__(self, name: str) -> None:
+        self._value = ContextVar(name, default=False)
+        self.is_raised = self._value.get
+
+    @contextmanager
+    def raised(self) -> Iterator[None]:
+        token = self._value.set(True)
+        try:
+            yield
+        finally:
+            self._value.reset(token)
+
+
+for_a_tracer = Flag("convgen_for_a_tracer")  # tensors run only for a graph's sake, so nothing is tuned
+for_dynamo = Flag("convgen_for_dynamo")  # the call is a node of `torch.compile`'s graph
+own_operators = Flag("convgen_own_operators")  # convgen itself is calling PyTorch, so nothing is rerouted
+
+_backend: ContextVar[tuple[str, Block] | None] = ContextVar("convgen_backend", default=None)
 
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
     """Inside, calls use this backend instead of CONVGEN_BACKEND's. A backward pass uses that of its forward pass."""
-    token = _backend.set(values.word("backend", name, BACKENDS))
+    token = _backend.set((values.word("backend", name, BACKENDS), Block("backend", partial(backend, name))))
     try:
         yield
     finally:
@@ -27,8 +67,22 @@ def backend(name: str) -> Iterator[None]:
 
 
 def current_backend() -> str:
-    name = _backend.get() or os.environ.get("CONVGEN_BACKEND") or "auto"
+    if chosen := _backend.get():
+        return chosen[0]
+    name = os.environ.get("CONVGEN_BACKEND") or "auto"
     return name if name in BACKENDS else values.word("CONVGEN_BACKEND", name, BACKENDS)
+
+
+def repeat_backend_in_recomputation() -> None:
+    if chosen := _backend.get():
+        chosen[1].repeat_in_recomputation()
+
+
+def __getattr__(name: str) -> str:
+    """Dynamo cannot read a context variable, but it reads a module's attribute again before it reuses a graph."""
+    if name == "guarded_backend":
+        return current_backend()
+    raise AttributeError(name)
 
 
 def tuning(default: bool) -> bool:
@@ -51,20 +105,6 @@ def deterministic() -> bool:
     import torch
 
     return torch.are_deterministic_algorithms_enabled() or bool(torch.backends.cudnn.deterministic)
-
-
-def is_tracing() -> bool:
-    return _tracing.get()
-
-
-@contextmanager
-def tracing() -> Iterator[None]:
-    """Inside, real tensors run only for a tracer's sake, so nothing is tuned."""
-    token = _tracing.set(True)
-    try:
-        yield
-    finally:
-        _tracing.reset(token)
 
 
 @contextmanager

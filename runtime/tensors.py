@@ -1,5 +1,6 @@
 """Between PyTorch's tensors and the planner's views."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 import torch
@@ -12,6 +13,28 @@ TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in I
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 _dense_strides = lru_cache(maxsize=4096)(dense_strides)
+
+
+def is_known(sizes: Iterable[int]) -> bool:
+    """Whether none is symbolic. A branch on one that is would make `torch.compile` compile again for other sizes."""
+    return all(isinstance(size, int) for size in sizes)
+
+
+def have_memory(tensors: Iterable[torch.Tensor]) -> bool:
+    """Unlike fake tensors, those that wrap others, and those of `torch.func`."""
+    try:
+        for tensor in tensors:
+            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                return False
+            tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """As autocast does for PyTorch's convolutions."""
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
 def view_of(buffer: str, tensor: torch.Tensor) -> View:

@@ -13,7 +13,7 @@ from convgen.codegen.epilogue import Activation
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.padding import Pair
 from convgen.codegen.window import Axis, covered_size
-from convgen.runtime.tensors import widened
+from convgen.runtime.tensors import is_known, widened
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
@@ -42,11 +42,11 @@ class TorchConvs:
         self._flipped = tuple(range(2, dims + 2)) if geometry.window.flip else ()
         self._strides_matter = geometry.groups > 1 and 1 in geometry.weight
         self._native = tuple(
-            max(min(pad), 0) if axis.mode == "zeros" and index >= dims - NATIVE_DIMS else 0
+            max(min(pad), 0) if axis.mode == "zeros" and index >= dims - NATIVE_DIMS and is_known(pad) else 0
             for index, (axis, pad) in enumerate(zip(self.axes, geometry.pads, strict=True))
         )
         self._rest = tuple((pad[0] - own, pad[1] - own) for pad, own in zip(geometry.pads, self._native, strict=True))
-        self._pads = any(pad != (0, 0) for pad in self._rest)
+        self._pads = any(not is_known(pad) or pad != (0, 0) for pad in self._rest)
         inner = self.axes[-NATIVE_DIMS:]
         self._stride, self._dilation = tuple(a.stride for a in inner), tuple(a.dilation for a in inner)
         self._padding = self._native[-NATIVE_DIMS:]
@@ -58,7 +58,7 @@ class TorchConvs:
         if len(self.axes) <= NATIVE_DIMS:
             y = self._conv(x, weight, bias)
         else:
-            y = _add_bias(self._by_taps(self._conv, x, weight), bias).to(x.dtype)
+            y = add_bias(self._by_taps(self._conv, x, weight), bias).to(x.dtype)
         # An output_padding of a stride or more adds windows that the transposed op never had.
         return _leading(y, self.geometry.y[2:]) if self.geometry.transposed else y
 
@@ -82,7 +82,7 @@ class TorchConvs:
             padded, pads = self._full_transpose(y, weight), self.geometry.pads
         for dim, (axis, pad, size) in enumerate(zip(self.axes, pads, sizes, strict=True), start=2):
             padded = _unpad(padded, dim, axis, pad, size)
-        return _add_bias(padded, bias).to(y.dtype)
+        return add_bias(padded, bias).to(y.dtype)
 
     def grad_weight(self, x: Tensor, y: Tensor) -> Tensor:
         weight = self._weight(self._pad(x) if self._pads else x, y, self.geometry.weight)
@@ -110,7 +110,7 @@ class TorchConvs:
         return x
 
     def _pad(self, x: Tensor) -> Tensor:
-        modes = {axis.mode for axis, pad in zip(self.axes, self._rest, strict=True) if pad != (0, 0)}
+        modes = {axis.mode for axis, pad in zip(self.axes, self._rest, strict=True) if not is_known(pad) or any(pad)}
         if len(modes) == 1 and modes != {"zeros"} and len(self.axes) <= NATIVE_DIMS:
             return F.pad(x, [cells for pad in reversed(self._rest) for cells in pad], modes.pop())
         zeros = []
@@ -179,12 +179,14 @@ def _out_of_batch(tensor: Tensor, cells: int) -> Tensor:
     return torch.unflatten(tensor, 0, (tensor.shape[0] // cells, cells)).movedim(1, 2)
 
 
-def _add_bias(tensor: Tensor, bias: Tensor | None) -> Tensor:
+def add_bias(tensor: Tensor, bias: Tensor | None) -> Tensor:
     return tensor if bias is None else tensor + bias.reshape(-1, *[1] * (tensor.ndim - 2))
 
 
 def _pad_zeros(x: Tensor, pads: Sequence[Pair]) -> Tensor:
     """Pads, then crops: a crop may take all of the input and some of the other end's padding."""
+    if not all(map(is_known, pads)):
+        return F.pad(x, [cells for pad in reversed(pads) for cells in pad])
     if any(max(pad) > 0 for pad in pads):
         x = F.pad(x, [max(cells, 0) for pad in reversed(pads) for cells in pad])
     for dim, (before, after) in enumerate(pads, start=2):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import NO_TAP, Pool
-from convgen.runtime.tensors import widened
+from convgen.runtime.tensors import is_known, widened
 
 # On a GPU, avg_pool2d's channels-last backward kernel ignored the padding until a fix in July 2026 (pytorch#188344).
 # The bound is the first release that is sure to have it.
@@ -25,7 +25,8 @@ class TorchPools:
         self.geometry, self.pool, self.axes = geometry, pool, geometry.window.axes
         self._ceil_mode, dims = ceil_mode, len(self.axes)
         sizes = list(zip(self.axes, geometry.pads, geometry.x[2:], strict=True))
-        plain = all(before == after and 0 <= before <= axis.size // 2 for axis, (before, after), _ in sizes)
+        known = all(map(is_known, geometry.pads))
+        plain = known and all(before == after and 0 <= before <= axis.size // 2 for axis, (before, after), _ in sizes)
         if pool.selects:
             # With a dilation, a window can miss every real cell, and PyTorch then leaks a gradient.
             agrees = all(axis.dilation == 1 or (pad == (0, 0) and size >= axis.extent) for axis, pad, size in sizes)
@@ -34,12 +35,15 @@ class TorchPools:
             agrees &= dims > 1 or not self._override  # the 1-D operator takes no divisor
         # On a CPU in 3-D, the average refuses 16-bit types, and the max sends a window of -inf to the first plane.
         agrees &= not (dims == 3 and dtype.itemsize == 2 and place.type == "cpu")
-        possible = dims <= 3 and pool.kind != "unpool" and geometry.x[0] > 0
+        possible = dims <= 3 and pool.kind != "unpool" and bool(geometry.x[0] > 0)
         self._agrees = possible and plain and agrees
         # With a real cell in every window, a max can run on a padded copy.
         self._can_pad = possible and not pool.adaptive
-        self._can_pad &= all(axis.dilation == 1 and min(pad) >= 0 and max(pad) < axis.size for axis, pad, _ in sizes)
-        padded = any(map(any, geometry.pads))
+        self._can_pad &= all(
+            axis.dilation == 1 and (not is_known(pad) or 0 <= min(pad) <= max(pad) < axis.size)
+            for axis, pad, _ in sizes
+        )
+        padded = not known or any(map(any, geometry.pads))
         self._needs_contiguous = place.type in _MISPLACES_PADDING and dims < 3 and padded and not pool.selects
 
     @property
@@ -129,8 +133,8 @@ class TorchPools:
         if self.pool.adaptive and indices is not None:
             operator = getattr(torch.ops.aten, f"adaptive_max_pool{len(kernel)}d_backward")
             grad = operator(y, like, indices.reshape(y.shape).contiguous())
-        elif self.pool.adaptive and max(y.shape[2:]) == 1:
-            grad = torch.div(y.expand(shape), math.prod(shape[2:]), out=like)
+        elif self.pool.adaptive and all(size == 1 for size in y.shape[2:]):
+            grad = (y / math.prod(shape[2:])).expand(shape)
         elif self.pool.adaptive:
             grad = getattr(torch.ops.aten, f"_adaptive_avg_pool{len(kernel)}d_backward")(y, like)
         elif indices is None:

@@ -31,6 +31,11 @@ def any_of(*schedules: Schedule) -> Schedule:
     )
 
 
+def prefix_context(prefix: bool) -> dict[str, bool]:
+    """Templates that can read a prefix ask whether this is defined."""
+    return {"prefix": True} if prefix else {}
+
+
 def cdiv(count: int, block: int) -> int:
     return -(-count // block)
 
@@ -82,8 +87,12 @@ def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -
     source = problem.source
     margins = (2 * (abs(pad[0]) + axis.extent) for axis, pad in zip(problem.window.axes, problem.pads, strict=True))
     padded = source.span + sum(margin * stride for margin, stride in zip(margins, source.strides[2:], strict=True))
-    index = index_type(*problem.views, *counts, padded, *reaches(problem, overhang))
+    prefix = problem.prefix if isinstance(problem, ConvProblem) else None
+    lead = prefix.shape[2] if prefix else 0
+    cells = (reach + 2 * lead for reach in reaches(problem, overhang))
+    index = index_type(*problem.views, *counts, padded + lead * source.strides[2], *cells)
     return {
+        **(strided("prefix", prefix) if prefix else {}),
         "GROUPS": problem.groups if isinstance(problem, ConvProblem) else None,
         "INDEX": index,
         "UNSIGNED": Type("u" + index.name),

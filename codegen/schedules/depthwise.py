@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Launch, Plan, Work
 from convgen.codegen.problem import ConvProblem, Task
@@ -77,17 +76,18 @@ def _across(window: Window, run: Run) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _kernel(pass_name: str, window: Window, epilogue: Epilogue, run: Run) -> Kernel:
-    backwards = pass_name == "grad_input"
-    context = {"axes": walks(window, backwards), "flip": window.flip, "run": run}
-    if pass_name == "grad_weight":
-        return Kernel.of("depthwise_weight", label(window), **context, across=_across(window, run))
-    return Kernel.of("depthwise", pass_name, label(window, epilogue), **context, backwards=backwards, epilogue=epilogue)
+def _kernel(task: Task, run: Run) -> Kernel:
+    window, backwards = task.window, task.pass_name == "grad_input"
+    context = {"axes": walks(window, backwards), "flip": window.flip, "run": run, **base.prefix_context(task.prefix)}
+    if task.pass_name == "grad_weight":
+        return Kernel.of("depthwise_weight", label(window, prefix=task.prefix), **context, across=_across(window, run))
+    words = (task.pass_name, label(window, task.epilogue, task.prefix))
+    return Kernel.of("depthwise", *words, **context, backwards=backwards, epilogue=task.epilogue)
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
     if is_depthwise(task) and (run := choose_run(task.window, task.pass_name == "grad_input")):
-        yield from (_kernel(task.pass_name, task.window, task.epilogue, run), helpers.REDUCE)
+        yield from (_kernel(task, run), helpers.REDUCE)
         yield from operands.staging_kernels(task)
 
 
@@ -120,6 +120,7 @@ def _run_count(problem: ConvProblem, run: Run, length: int) -> int:
 
 def _vector(problem: ConvProblem, *views: View) -> int:
     """Channels per load. A group with several channels on one side breaks the other side's contiguity."""
+    views += (problem.prefix,) if problem.prefix else ()
     return min(view.vector(1) for view in views) if problem.weight.shape[:2] == (problem.groups, 1) else 1
 
 
@@ -139,7 +140,7 @@ def _window_plans(staged: operands.Staged, run: Run) -> Iterator[Plan]:
     positions = problem.x.shape[0] * math.prod(base.positions_per_phase(problem)[index] for index in others)
     steps = summed * math.prod(problem.window.axes[index].size for index in others)  # of all phases together
     slab = slab_size(channels, len(others)) if result.channels_last else 1
-    kernel = _kernel(problem.pass_name, problem.window, problem.epilogue, run)
+    kernel = _kernel(problem.task, run)
     tensors = {**base.result_arguments(problem), **base.weight_arguments(problem)}
     scatter = 1 if source.channels_last == result.channels_last or source.shape[1] == 1 else 8
 
@@ -208,7 +209,7 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
     columns = window.axes[-1].size if _across(window, run) else 1
     held, channels_first = run.taps * columns, not (x.channels_last or y.channels_last)
     positions = math.prod(y.shape) // y.shape[1] // y.shape[run.index + 2]
-    kernel = _kernel("grad_weight", window, problem.epilogue, run)
+    kernel = _kernel(problem.task, run)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": problem.in_per_group, "OUT": problem.out_per_group}
     scatter = 1 if x.channels_last == y.channels_last or x.shape[1] == 1 else 4
 

@@ -19,11 +19,11 @@ from convgen.codegen.window import Window
 
 
 @lru_cache(maxsize=1024)
-def window_kernel(template: str, pass_name: str, window: Window, epilogue: Epilogue) -> Kernel:
+def window_kernel(template: str, pass_name: str, window: Window, epilogue: Epilogue, prefix: bool = False) -> Kernel:
     """The kernel of any template that walks the window towards a forward or input-gradient result."""
     backwards = pass_name == "grad_input"
     context = {"axes": walks(window, backwards), "flip": window.flip, "backwards": backwards, "epilogue": epilogue}
-    return Kernel.of(template, pass_name, label(window, epilogue), **context)
+    return Kernel.of(template, pass_name, label(window, epilogue, prefix), **context, **base.prefix_context(prefix))
 
 
 def taps_by_phase(problem: ConvProblem) -> Counter[int]:
@@ -41,7 +41,7 @@ def taps_by_phase(problem: ConvProblem) -> Counter[int]:
 
 def kernels(task: Task) -> Iterator[Kernel]:
     if task.pass_name != "grad_weight":
-        yield window_kernel("gemm", task.pass_name, task.window, task.epilogue)
+        yield window_kernel("gemm", task.pass_name, task.window, task.epilogue, task.prefix)
         yield from operands.staging_kernels(task)
 
 
@@ -59,7 +59,7 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
     depth = max(taps, default=1) * channels
     source, weight = operands.source_access(problem), operands.weight_access(problem)
-    kernel = window_kernel("gemm", problem.pass_name, problem.window, problem.epilogue)
+    kernel = window_kernel("gemm", problem.pass_name, problem.window, problem.epilogue, problem.task.prefix)
     shared = {
         **base.window_arguments(problem, rows, overhang=256),
         **base.result_arguments(problem),
@@ -99,7 +99,7 @@ def halvings(problem: ConvProblem, tile: Tile) -> int:
 def _kept(problem: ConvProblem, tile: Tile) -> float:
     """The share of steps left, at most, after tiles skip the first axis's taps that fall on padding."""
     walk = walks(problem.window, problem.transposed)[0]
-    size, count = problem.source.shape[2], problem.result.shape[2]
+    size, count = problem.source.shape[2] + (problem.prefix.shape[2] if problem.prefix else 0), problem.result.shape[2]
     if not walk.skips or count > 4096:
         return 1
     origin = problem.pads[0][0] * (1 if problem.transposed else -1)
@@ -117,6 +117,7 @@ def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_v
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
     axes, itemsize = walks(problem.window, problem.transposed), problem.x.itemsize
     mapped = sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)
+    mapped += 2 * problem.task.prefix
     masked = any(axis.bit is not None for axis in axes)
     # Loads of two bytes pass through registers. Those of four only miss the fastest path, which breaks ties.
     narrow = [{2: 3, 4: 0.15}.get(vector * itemsize, 0) for vector in (source_vector, weight_vector)]

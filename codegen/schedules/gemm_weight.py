@@ -17,9 +17,15 @@ from convgen.codegen.window import Window
 
 
 @lru_cache(maxsize=1024)
-def weight_kernel(template: str, window: Window) -> Kernel:
+def weight_kernel(template: str, window: Window, prefix: bool = False) -> Kernel:
     """The kernel of any template that walks the window towards a weight gradient."""
-    return Kernel.of(template, label(window), axes=walks(window, False), flip=window.flip)
+    return Kernel.of(
+        template,
+        label(window, prefix=prefix),
+        axes=walks(window, False),
+        flip=window.flip,
+        **base.prefix_context(prefix),
+    )
 
 
 def box_arguments(sizes: tuple[int, ...], shape: tuple[int, ...]) -> Arguments:
@@ -35,7 +41,11 @@ def box_arguments(sizes: tuple[int, ...], shape: tuple[int, ...]) -> Arguments:
 
 def kernels(task: Task) -> Iterator[Kernel]:
     if task.pass_name == "grad_weight":
-        yield from (weight_kernel("gemm_weight", task.window), helpers.REDUCE, *operands.staging_kernels(task))
+        yield from (
+            weight_kernel("gemm_weight", task.window, task.prefix),
+            helpers.REDUCE,
+            *operands.staging_kernels(task),
+        )
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -51,7 +61,7 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     x_first, y_first = (view.strides[-1] == 1 and not view.channels_last for view in (x, y))
     x_access, y_access = operands.position_access(problem, x, x_first), operands.position_access(problem, y, y_first)
     vectors = (x_access.vector, y_access.vector)
-    kernel = weight_kernel("gemm_weight", problem.window)
+    kernel = weight_kernel("gemm_weight", problem.window, problem.task.prefix)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": channels, "OUT": columns}
     for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors):
         if rows % 4 and tile.m * tile.n > 64 * 32 * tile.warps:
@@ -91,7 +101,7 @@ def _instructions(
     # A thread's loads share their tests on every axis along which the box has one cell.
     tests = sum(side > 1 and (axis.bounded or axis.mode != "zeros") for axis, side in zip(axes, shape[1:], strict=True))
     each = [2 + 4 * ragged + 4 * (vector * problem.x.itemsize < 4) for vector in vectors]
-    each[0] += 2 * tests + 3 * (tests > 0 and not ragged)
+    each[0] += 2 * tests + 3 * (tests > 0 and not ragged) + 7 * problem.task.prefix
     return 55 + 14 * len(axes) + tile.loads(tile.m, vectors[0]) * each[0] + tile.loads(tile.n, vectors[1]) * each[1]
 
 

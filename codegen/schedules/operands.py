@@ -32,6 +32,9 @@ def stagings(problem: ConvProblem) -> Iterator[Staged]:
                 staged.problem.replacing(**{name: packed[0]}), (*staged.launches, packed[1]), {"repack": level}
             )
             yield staged
+    # A load is only as wide as both of the tensors that it chooses from allow.
+    if problem.prefix and (packed := _packed(problem.prefix, problem.groups)):
+        yield Staged(staged.problem.replacing(prefix=packed[0]), (*staged.launches, packed[1]), {"repack": 3})
 
 
 def staging_kernels(task: Task) -> Iterator[Kernel]:
@@ -52,7 +55,9 @@ def source_access(problem: ConvProblem) -> Access:
     view, last = problem.source, problem.window.axes[-1]
     channels = view.shape[1] // problem.groups
     if view.channels_last:
-        return Access(view.vector(1, channels), _sector_cost(view, channels if problem.groups > 1 else 8 * channels))
+        return Access(
+            _channel_vector(problem, view), _sector_cost(view, channels if problem.groups > 1 else 8 * channels)
+        )
     run = min(view.vector(-1), problem.result.vector(-1)) if last.stride == 1 else 1
     if run == 1:
         return Access(1, 1 if channels == 1 and view.strides[-1] == 1 else 8)
@@ -77,12 +82,17 @@ def position_access(problem: ConvProblem, view: View, channels_first: bool) -> A
     if not view.channels_last:
         return Access(1, 1 if channels == 1 else 8)
     cost = _sector_cost(view, channels if problem.groups > 1 else 8 * channels)
-    return Access(view.vector(1, channels) if view.itemsize == 2 else 1, cost)
+    return Access(_channel_vector(problem, view) if view.itemsize == 2 else 1, cost)
+
+
+def _channel_vector(problem: ConvProblem, view: View) -> int:
+    parts = (view, problem.prefix) if problem.prefix and view is problem.x else (view,)
+    return min(part.vector(1, view.shape[1] // problem.groups) for part in parts)
 
 
 def _along_rows(problem: ConvProblem, view: View, run: int, shifted: bool, summed: bool = False) -> Access:
     """Along the last axis, where a tap or padding shifts a run off its alignment."""
-    aligned = not shifted or (problem.window.axes[-1].size == 1 and problem.pads[-1] == (0, 0))
+    aligned = not shifted or (problem.window.axes[-1].size == 1 and problem.pads[-1] == (0, 0) and not problem.prefix)
     return Access(run if aligned and (summed or view.itemsize == 2) else 1)
 
 

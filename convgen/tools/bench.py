@@ -32,7 +32,7 @@ _PARTS = {
     "forward": (),
     "grad_input": ("x",),
     "grad_weight": ("weight", "bias"),
-    "step": ("x", "weight", "bias", "residual"),
+    "step": ("x", "weight", "bias", "residual", "prefix"),
 }
 
 

@@ -62,6 +62,7 @@ def _conv(
     groups: Any = 1,
     padding_mode: Any = "zeros",
     flip: bool = False,
+    prefix: Tensor | None = None,
 ) -> Tensor:
     dims, kernel = x.ndim - 2, weight.shape[2:]
     groups = x.shape[1] if groups == "depthwise" else groups
@@ -70,6 +71,8 @@ def _conv(
     for axis, (form, mode) in enumerate(zip(_each(padding, dims), _each(padding_mode, dims), strict=True)):
         n, e = x.shape[axis + 2], (kernel[axis] - 1) * dilations[axis] + 1
         before, after = _padding(form, n, e, strides[axis])
+        if prefix is not None and axis == 0:
+            x, n, before = torch.cat([prefix.double(), x], 2), n + prefix.shape[2], before - prefix.shape[2]
         x = _take(x, axis + 2, [_source(cell, n, mode) for cell in range(-before, n + after)])
         outputs.append((n + before + after - e) // strides[axis] + 1)
 

@@ -19,7 +19,6 @@ from convgen.tools.report import Report
 
 _REFERENCE_ELEMENTS = 2**29  # the reference keeps a float64 copy of the input per tap
 _REFERENCE_CELLS = {"cpu": 2**22, "cuda": 2**30}
-_CHECKED = {"x": "grad_input", "weight": "grad_weight", "bias": "grad_bias", "residual": "grad_residual"}
 
 
 def verify(specs: Sequence[Spec]) -> Report:
@@ -83,7 +82,7 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
 
     schedules = {record.pass_name: record.schedule for record in calls}
     limit = trial.tolerance(step.dtype, place.type == "cuda" and dispatch.tf32_allowed())
-    names = ["forward", *(_CHECKED[name] for name in tensors)]
+    names = ["forward", *("grad_input" if name == "x" else f"grad_{name}" for name in tensors)]
     pairs = zip((result, *grads), (expected, *expected_grads), strict=True)
     errors = [trial.relative_error(got.detach(), want.detach(), trial.usual_size(spec)) for got, want in pairs]
     if spec.return_indices:

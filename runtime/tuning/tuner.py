@@ -50,7 +50,7 @@ def _choose(call: Call, problem: Problem, torch_races: bool, account: budget.Bud
     if settings.deterministic():
         return _untimed(call, problem, torch_races, "results must repeat, so no timing may choose")
     tuning, keys = account is not None, cache.Keys(problem, place.target.name)
-    paused = tuning and (place.capturing() or settings.is_tracing())
+    paused = tuning and (place.capturing() or settings.for_a_tracer.is_raised())
     entry, source = find(keys, place.model, place.target), "cache"
     if account and account.left and not paused and not _settles(entry, torch_races):
         entry, source = _tune_once(call, problem, torch_races, account)
@@ -72,6 +72,18 @@ def _choose(call: Call, problem: Problem, torch_races: bool, account: budget.Bud
         if plan and (not tuning or paused or _is_right(call, problem, plan, entry)):
             return Choice(_launcher(call, plan), source, provisional=paused)
     return _untimed(call, problem, torch_races, "the bucket's winner does not suit this shape", paused, entry)
+
+
+def foresee(call: Call, problem: Problem) -> bool | None:
+    """Whether `auto` would choose a generated kernel, with nothing run. None where only a race can tell."""
+    place = device.device_for(call.place)
+    if not settings.deterministic():
+        entry = find(cache.Keys(problem, place.target.name), place.model, place.target)
+        if entry and _settles(entry, torch_races=True):
+            return entry.seconds is not None and not entry.torch_wins
+        if settings.tuning(place.tunes_by_default):
+            return None
+    return not call.torch_has_it
 
 
 def find(keys: cache.Keys, model: str, target: Target) -> Entry | None:

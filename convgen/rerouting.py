@@ -1,0 +1,87 @@
+"""`convgen.override()`: inside it, PyTorch's convolutions and pools are convgen's."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from convgen import functional
+from convgen.codegen.errors import SpecError
+from convgen.runtime import graphs, settings, tracing
+
+Function = Callable[..., Any]
+
+
+def _table() -> dict[str, tuple[Function, Function]]:
+    """By a name that a graph can hold: PyTorch's function, and what stands in for it."""
+
+    def with_indices(ours: Function, before: int) -> Function:
+        return lambda *given, **keys: ours(*given[:before], **keys | {"return_indices": True})
+
+    table = {name: (getattr(F, name), getattr(functional, name)) for name in functional.__all__}
+    for dims in (1, 2, 3):
+        for name, before in ((f"max_pool{dims}d", 6), (f"adaptive_max_pool{dims}d", 2)):
+            table[f"{name}_with_indices"] = (getattr(F, f"{name}_with_indices"), with_indices(table[name][1], before))
+        table[f"torch.max_pool{dims}d"] = (getattr(torch, f"max_pool{dims}d"), table[f"max_pool{dims}d"][1])
+    for name, same in (("max_pool1d_with_indices",) * 2, ("adaptive_max_pool1d", "adaptive_max_pool1d_with_indices")):
+        table[f"torch.{name}"] = (getattr(torch, name), table[same][1])
+    return table
+
+
+FUNCTIONS = _table()
+_NAMES = {theirs: name for name, (theirs, _) in FUNCTIONS.items()}
+
+
+class Rerouting(TorchFunctionMode):
+    def __init__(self, block: settings.Block | None = None) -> None:
+        super().__init__()
+        self._block = block
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, keys = _NAMES.get(func), kwargs or {}
+        if name is None:
+            return func(*args, **keys)
+        if torch.compiler.is_dynamo_compiling():
+            return graphs.add_call("convgen.rerouting:reroute", name, args, keys)
+        if self._block:
+            self._block.repeat_in_recomputation()
+        return func(*args, **keys) if settings.own_operators.is_raised() else reroute(name, args, keys)
+
+
+@contextmanager
+def override() -> Iterator[None]:
+    """Inside, on this thread, the convolutions and pools of `torch.nn.functional` are `convgen.functional`'s."""
+    with Rerouting(settings.Block("override", override)):
+        yield
+
+
+def reroute(name: str, arguments: tuple[Any, ...], keys: dict[str, Any]) -> Any:
+    theirs, ours = FUNCTIONS[name]
+    x = arguments[0] if arguments else keys.get("input")
+    with settings.own_operators.raised():
+        return ours_or_theirs(name, x, lambda: ours(*arguments, **keys), lambda: theirs(*arguments, **keys))
+
+
+def ours_or_theirs(name: str, x: Any, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
+    """What convgen refuses goes to PyTorch, with the reason in any trace. Under `triton` the refusal stands."""
+    if not isinstance(x, Tensor):  # such as a proxy of `torch.fx`
+        return theirs()
+    if x.is_floating_point():
+        try:
+            return ours()
+        except SpecError as refusal:
+            if settings.current_backend() == "triton":
+                raise
+            reason = str(refusal)
+    else:
+        reason = f"convgen has no kernels for {x.dtype}"
+    result = theirs()
+    op = name.removeprefix("torch.").removesuffix("_with_indices")[:-2]
+    tracing.record(tracing.Record(op, "forward", "torch", "torch", {}, "heuristic", None, None, reason))
+    return result

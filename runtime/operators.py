@@ -1,0 +1,164 @@
+"""Every pass as a PyTorch operator, such as `torch.ops.convgen.conv_grad_input`, for whatever must see operators.
+
+Each has its own autograd kernel: `register_autograd` would refuse `torch.func.grad` and give zeros for `jvp`.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from convgen.codegen.epilogue import Epilogue
+from convgen.codegen.errors import SpecError
+from convgen.codegen.geometry import PASSES, RESULT_OF
+from convgen.codegen.spec import OPS, Spec
+from convgen.codegen.view import dense_strides
+from convgen.runtime import device, dispatch, operator_format, passes, settings, torch_internals, tracing
+from convgen.runtime.call import Call, Pass, Results
+from convgen.runtime.conv_call import ConvCall
+from convgen.runtime.operator_format import Arguments
+from convgen.runtime.pool_call import PoolCall
+from convgen.runtime.tensors import TORCH_DTYPES, Tensors, autocast
+
+Pair = tuple[Tensor, Tensor]  # the second has no element unless the extra is asked for
+
+
+def make_call(spec: Spec, *others: Any) -> Call:
+    return (PoolCall if spec.pool else ConvCall)(spec, *others)
+
+
+def _read(op: str, own_name: str, given: tuple[Any, ...]) -> tuple[Pass, Tensors]:
+    arguments = Arguments(*given)
+    like, shapes = arguments.first, (tuple(arguments.input_shape), tuple(arguments.result_shape))
+    job = operator_format.read(make_call, arguments.call, *shapes, like.dtype, like.device)
+    call, spec = job.call, job.call.spec
+    activation = spec.activation if arguments.activate else None
+    epilogue = Epilogue(arguments.bias is not None, arguments.residual is not None, activation)
+    one = Pass(job, call.geometry.swap(own_name), epilogue, arguments.with_extra)
+    tensors = passes.named(one, arguments.tensors)
+    # A kernel trusts its shapes, and anyone can call an operator.
+    fits = spec.op == op and len(tensors) == sum(tensor is not None for tensor in arguments.tensors)
+    fits &= (epilogue == Epilogue() or own_name == "forward") and (call.saves_extra(one) or not one.with_extra)
+    if not (fits and call.takes(one.name, tensors)):
+        described = {name: (tuple(tensor.shape), tensor.dtype, str(tensor.device)) for name, tensor in tensors.items()}
+        raise SpecError(f"{op}: {own_name} from {shapes[0]} to {shapes[1]} cannot take {described}. Call convgen.{op}.")
+    return one, tensors
+
+
+def _pair(results: Results, with_extra: bool) -> Pair:
+    result, extra = results
+    return result, extra if with_extra and extra is not None else result.new_empty(0)
+
+
+def _run(op: str, own_name: str, *given: Any) -> Pair:
+    one, tensors = _read(op, own_name, given)
+    call = one.job.call
+    if one.job.backend == "auto" and not device.kernels_can_race(call.place):
+        one = one._replace(job=one.job._replace(backend="torch"))
+    call.check_values(tensors)
+    result, extra = dispatch.run_pass(one, tensors)
+    if isinstance(call, PoolCall) and extra is not None and extra.dtype != _extra_dtype(one, result):
+        extra = call.passes.as_taps(extra)
+    return _pair((_as_promised(one, result), None if extra is None else _as_promised(one, extra)), one.with_extra)
+
+
+def _as_promised(one: Pass, tensor: Tensor) -> Tensor:
+    """With the very strides and offset of the fake result, on which compiled code relies."""
+    strides = dense_strides(tensor.shape, one.job.call.is_channels_last(RESULT_OF[one.name]))
+    if tensor.stride() == strides and not tensor.storage_offset():
+        return tensor
+    steps = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if tensor.storage_offset() or any(size > 1 and own != wanted for size, own, wanted in steps):
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return tensor.as_strided(tensor.shape, strides)
+
+
+def _extra_dtype(one: Pass, like: Tensor) -> torch.dtype:
+    spec = one.job.call.spec
+    return TORCH_DTYPES[spec.pool.choice_dtype(spec.window)] if spec.pool else like.dtype
+
+
+def _fake(op: str, own_name: str, *given: Any) -> Pair:
+    (one, _), like = _read(op, own_name, given), given[0]
+    call, name = one.job.call, RESULT_OF[one.name]
+    shape = call.geometry.shape_of(name)
+    empty = partial(like.new_empty_strided, shape, dense_strides(shape, call.is_channels_last(name)))
+    return _pair((empty(), empty(dtype=_extra_dtype(one, like)) if one.with_extra else None), one.with_extra)
+
+
+def _differentiate(op: str, own_name: str, *given: Any) -> Pair:
+    one, tensors = _read(op, own_name, given)
+    below = partial(_below_autograd, torch.is_grad_enabled())
+    if any(unpack_dual(tensor).tangent is not None for tensor in tensors.values()):
+        return _pair(one.job.call.with_tangents(one, tensors), one.with_extra)
+    if not passes.needs_grad(tensors):
+        with torch_internals.below_autograd(torch.is_grad_enabled()):
+            return _pair(passes.as_operator(one, tensors), one.with_extra)
+    arguments = passes.function_arguments(one, below, tensors)
+    results = torch_internals.apply_in_operator(one.job.call.function, *arguments)
+    return _pair(results, one.with_extra)
+
+
+def _below_autograd(grad_enabled: bool, one: Pass, tensors: Tensors) -> Results:
+    compiling = settings.for_dynamo.is_raised() and one.job.backend == "auto" and passes.are_traced(tensors.values())
+    if compiling and not tracing.active and passes.kernel_wins(one, tensors) is False:
+        return dispatch.run_on_torch(one, tensors)
+    with torch_internals.below_autograd(grad_enabled):
+        return passes.as_operator(one, tensors)
+
+
+def _map(operator: Any, own_name: str, info: Any, in_dims: tuple[Any, ...], *given: Any) -> tuple[Pair, Any]:
+    """The mapped axis joins the batch. Where each entry has a weight of its own, it joins the groups instead."""
+    arguments, count = Arguments(*given), info.batch_size
+    spec = operator_format.parse(arguments.call)[0]
+    # The positions of the weight and the bias, which have no batch axis.
+    shared = () if spec.pool else (2,) if own_name == "grad_weight" else (1, 2)
+    axis = int(own_name == "grad_weight" or any(in_dims[index] is not None for index in shared))
+
+    def joined(index: int, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or (index in shared and not axis):
+            return tensor
+        own = 0 if index in shared else axis
+        if in_dims[index] is None:
+            tensor = tensor.unsqueeze(own).expand(*tensor.shape[:own], count, *tensor.shape[own:])
+        else:
+            tensor = tensor.movedim(in_dims[index], own)
+        return tensor.flatten(own, own + 1)
+
+    shapes = ([size * (count if index == axis else 1) for index, size in enumerate(shape)] for shape in given[5:7])
+    call = operator_format.with_groups(arguments.call, count) if axis else arguments.call
+    tensors = (joined(index, tensor) for index, tensor in enumerate(arguments.tensors))
+    result, extra = operator(*tensors, *shapes, call, arguments.activate, arguments.with_extra)
+    own = 0 if own_name == "grad_weight" else axis
+    split = partial(torch.unflatten, dim=own, sizes=(count, result.shape[own] // max(count, 1)))
+    if arguments.with_extra:
+        return (split(result), split(extra)), (own, own)
+    return (split(result), extra), (own, None)
+
+
+def _cast(operator: Any, kind: str, *given: Any) -> Any:
+    """For an exported program that runs under autocast."""
+    dtype = torch.get_autocast_dtype(kind)
+    with torch.autocast(kind, enabled=False):
+        return operator(*(autocast(one, dtype) if isinstance(one, Tensor) else one for one in given))
+
+
+def _register(op: str, own_name: str) -> None:
+    name = op if own_name == "forward" else f"{op}_{own_name}"
+    _library.define(name + operator_format.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(torch.ops.convgen, name).default
+    _library.impl(name, partial(_run, op, own_name), "CompositeExplicitAutograd")
+    _library.impl(name, partial(_differentiate, op, own_name), "Autograd")
+    torch.library.register_fake(operator, partial(_fake, op, own_name), lib=_library)
+    torch.library.register_vmap(operator, partial(_map, operator, own_name), lib=_library)
+    if name in ("conv", "conv_transpose"):
+        _library.impl(name, partial(_cast, operator, "cpu"), "AutocastCPU")
+        _library.impl(name, partial(_cast, operator, "cuda"), "AutocastCUDA")
+
+
+_library = torch.library.Library("convgen", "DEF")
+for _op in OPS:
+    for _name in PASSES if _op.startswith("conv") else PASSES[:2]:
+        _register(_op, _name)

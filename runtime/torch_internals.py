@@ -1,0 +1,106 @@
+"""All that convgen needs of PyTorch and that PyTorch does not promise. Each has a test that fails if it moves."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import _C
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad, profiler
+from torch.utils import _python_dispatch
+
+# The types of tensors that have sizes, perhaps symbolic ones, and no memory.
+TRACED_TYPES = (FakeTensor, FunctionalTensor)
+# How `F.pad` appears in Dynamo's graphs.
+PADS = (torch.nn.functional.pad, _C._nn.pad)
+# The method by which DataParallel copies a module.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or `torch.jit.trace` is at work."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()  # type: ignore[attr-defined]
+
+
+def has_dispatch_mode() -> bool:
+    """Whether something watches operators, such as the FLOP counter, selective checkpointing or `make_fx`."""
+    return _C._len_torch_dispatch_stack() > 0 or _python_dispatch._is_in_torch_dispatch_mode
+
+
+def is_recording_a_graph() -> bool:
+    key = _C._TorchDispatchModeKey.PROXY
+    return _C._get_dispatch_mode(key) is not None or torch._ops._get_dispatch_mode_pre_dispatch(key) is not None
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def example_size(size: Any) -> int | None:
+    """What a symbolic size was in the call that is being traced, without making that a condition of the graph."""
+    hint: int | None = size.node.hint if isinstance(size, torch.SymInt) else size
+    return hint
+
+
+def apply_in_operator(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply` for an operator's autograd kernel, which runs once for each level of `torch.func`."""
+    with enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+@contextmanager
+def below_autograd(grad_enabled: bool) -> Iterator[None]:
+    """Inside, an operator skips this level's autograd. A Function has turned off what outer levels still need."""
+    with torch.set_grad_enabled(grad_enabled), forward_ad._set_fwd_grad_enabled(True), _C._AutoDispatchBelowAutograd():
+        yield
+
+
+def saved_tensor_hook() -> Callable[..., Any] | None:
+    """What packs the tensors that are saved for backward, as under activation checkpointing."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def repeat_in_recomputation(
+    hook: Callable[..., Any], name: str, context: Callable[[], AbstractContextManager[Any]]
+) -> None:
+    """If `hook` is that of `torch.utils.checkpoint`, its region will run again inside `context`, once for each name."""
+    if getattr(hook, "__qualname__", "") != "_checkpoint_hook.__init__.<locals>.pack_hook":
+        return
+    frame = inspect.getclosurevars(hook).nonlocals["frame"]
+    if vars(frame).setdefault(f"convgen_{name}", context) is context:
+        recompute = frame.recompute_fn
+
+        def within(*arguments: Any) -> Any:
+            with context():
+                return recompute(*arguments)
+
+        frame.recompute_fn = within
+
+
+def flop_tables() -> Iterator[dict[Any, Any]]:
+    """The formulas of the FLOP counters that are at work, which each copied when it was made."""
+    for mode in _python_dispatch._get_current_dispatch_mode_stack():
+        if table := getattr(getattr(mode, "counter", None), "flop_registry", None):
+            yield table
+
+
+def compiler_named(name: Any, mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """The backend that `torch.compile` would make of these arguments."""
+    if name == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, None)
+    return torch._TorchCompileWrapper(name, mode, options, None)
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """What a node of Dynamo's graph gave on fake tensors."""
+    return node.meta.get("example_value")
+
+
+def fake_mode_of(tensor: Any) -> AbstractContextManager[Any]:
+    mode: AbstractContextManager[Any] = tensor.fake_mode
+    return mode
