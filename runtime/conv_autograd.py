@@ -11,6 +11,7 @@ from convgen.codegen.epilogue import Activation
 from convgen.codegen.geometry import OPERANDS_OF, PASS_FOR, RESULT_OF
 from convgen.runtime import dispatch, passes, torch_internals
 from convgen.runtime.call import Pass, Results
+from convgen.runtime.graphs import untraced
 
 # What PyTorch's own autograd would run: one kernel, with no second evaluation of the activation.
 _OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -39,6 +40,7 @@ class Convolution(torch.autograd.Function):
         return result, total
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor | None, total_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         (job, pass_name, epilogue, _), (first, prefix, second, saved) = ctx.one, ctx.saved_tensors
         first_needs, second_needs, bias_needs, residual_needs, prefix_needs = ctx.needs_input_grad[2:]

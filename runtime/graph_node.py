@@ -9,7 +9,7 @@ from convgen.runtime import settings
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def run(function: str, backend: str, _traced: bool, arguments: tuple[Any, ...], keys: dict[str, Any]) -> Any:
+def run(function: str, backend: str, _has_trace: bool, arguments: tuple[Any, ...], keys: dict[str, Any]) -> Any:
     return _run(function, backend, arguments, keys)
 
 

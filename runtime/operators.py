@@ -18,6 +18,7 @@ from convgen.codegen.view import dense_strides
 from convgen.runtime import device, dispatch, operator_format, passes, settings, torch_internals, tracing
 from convgen.runtime.call import Call, Pass, Results
 from convgen.runtime.conv_call import ConvCall
+from convgen.runtime.graphs import untraced
 from convgen.runtime.operator_format import Arguments
 from convgen.runtime.pool_call import PoolCall
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, autocast
@@ -52,6 +53,7 @@ def _pair(results: Results, with_extra: bool) -> Pair:
     return result, extra if with_extra and extra is not None else result.new_empty(0)
 
 
+@untraced
 def _run(op: str, own_name: str, *given: Any) -> Pair:
     one, tensors = _read(op, own_name, given)
     call = one.job.call
@@ -88,6 +90,7 @@ def _fake(op: str, own_name: str, *given: Any) -> Pair:
     return _pair((empty(), empty(dtype=_extra_dtype(one, like)) if one.with_extra else None), one.with_extra)
 
 
+@untraced
 def _differentiate(op: str, own_name: str, *given: Any) -> Pair:
     one, tensors = _read(op, own_name, given)
     below = partial(_below_autograd, torch.is_grad_enabled())

@@ -13,6 +13,7 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.problem import PoolProblem
 from convgen.runtime import device, passes, torch_pools
 from convgen.runtime.call import Call, Facts, Job, Pass, Results
+from convgen.runtime.graphs import untraced
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, widened
 
 _PLAIN = Epilogue()
@@ -32,6 +33,7 @@ class Pooling(torch.autograd.Function):
         return result, made
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         (choices,), job = ctx.saved_tensors, ctx.one.job
         other = Pass(job, "grad_input" if ctx.one.name == "forward" else "forward")

@@ -78,13 +78,6 @@ def repeat_backend_in_recomputation() -> None:
         chosen[1].repeat_in_recomputation()
 
 
-def __getattr__(name: str) -> str:
-    """Dynamo cannot read a context variable, but it reads a module's attribute again before it reuses a graph."""
-    if name == "guarded_backend":
-        return current_backend()
-    raise AttributeError(name)
-
-
 def tuning(default: bool) -> bool:
     setting = os.environ.get("CONVGEN_TUNE")
     return values.word("CONVGEN_TUNE", setting, ("on", "off")) == "on" if setting else default

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -49,7 +50,13 @@ def example_size(size: Any) -> int | None:
 def apply_in_operator(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     """`function.apply` for an operator's autograd kernel, which runs once for each level of `torch.func`."""
     with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+        return _for_one_level(function).apply(*arguments)
+
+
+@cache
+def _for_one_level(function: type[torch.autograd.Function]) -> Any:
+    methods = {name: vars(function)[name] for name in ("forward", "backward")}
+    return type(function)(function.__name__, (torch.autograd.function._SingleLevelFunction,), methods)  # type: ignore[misc]
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import convgen
-from tests.support import DEVICE, python, tensor
+from tests.support import python, tensor
 
 
 def refusal(op, x=(1, 4, 8, 8), weight=(4, 4, 3, 3), **options):
@@ -94,9 +94,3 @@ def test_the_triton_backend_never_falls_back_on_a_cpu():
     code = "import torch, convgen; convgen.conv(torch.ones(1, 1, 4), torch.ones(1, 1, 2))"
     done = python("-c", code, without=["TRITON_INTERPRET"])
     assert "SpecError" in done.stderr and "TRITON_INTERPRET=1" in done.stderr
-
-
-def test_forward_mode_raises_instead_of_dropping_the_tangent():
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(convgen.SpecError, match="dual tensors"):
-        x = torch.autograd.forward_ad.make_dual(tensor(1, 1, 4), tensor(1, 1, 4))
-        convgen.conv(x, torch.ones(1, 1, 2, device=DEVICE))

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import convgen
 from tests.support import tensor
@@ -77,17 +76,16 @@ def test_the_result_can_be_changed_in_place_and_the_graph_used_twice():
 
 
 def test_pytorch_only_allocates_for_generated_kernels():
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, _types, arguments=(), keywords=None):
-            seen.add(function.overloadpacket.__name__)
-            return function(*arguments, **keywords or {})
-
-    seen, tensors = set(), inputs((2, 4, 6, 6), (4, 2, 3, 3), (4,))
-    grad = tensor(2, 4, 3, 3, dtype=torch.float64)
-    with Watch():
+    tensors, grad = inputs((2, 4, 6, 6), (4, 2, 3, 3), (4,)), tensor(2, 4, 3, 3, dtype=torch.float64)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         result = convgen.conv(
             *tensors, stride=2, padding=1, padding_mode="reflect", groups=2, flip=True, activation="silu"
         )
         torch.autograd.grad(result, tensors, grad)
+    seen = {event.name.removeprefix("aten::") for event in profile.events() if event.name.startswith("aten::")}
     # The interpreter itself aliases each argument and copies it back onto itself.
-    assert seen <= {"new_empty", "new_empty_strided", "empty", "detach", "alias", "set_", "copy_"}
+    assert (
+        {"new_empty_strided"}
+        < seen
+        <= {"new_empty", "new_empty_strided", "empty", "empty_strided", "set_", "copy_", "resolve_neg"}
+    )

@@ -65,7 +65,7 @@ def network(x, weight, bias, up):
 def test_one_graph_serves_every_size(backend):
     graphs, tensors = Graphs(), (wide(4, 3, 3, 3), wide(4), wide(4, 2, 3, 3))
     compiled = torch.compile(network, backend=graphs, fullgraph=True, dynamic=True)
-    for shape in [(2, 3, 9, 12), (3, 3, 14, 11), (2, 3, 10, 10)]:
+    for shape in [(5, 3, 9, 12), (3, 3, 14, 11), (2, 3, 10, 10)]:
         assert_same_step(compiled, network, wide(*shape), *tensors)
     assert graphs.compiles == 1
     assert bool(graphs.operators("convgen")) == (backend == "triton") != bool(graphs.operators("aten.convolution"))
