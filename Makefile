@@ -3,7 +3,7 @@ BIN := .venv/bin
 REPORT ?= reports/gpu.json
 CATALOGUE := $(BIN)/convgen build codegen/catalogue.toml -o generated --kernels-only
 
-.PHONY: test lint format demo generated sweep gauge gpu clean
+.PHONY: test lint format demo generated sweep gauge overhead models gpu clean
 
 test: .venv/.dev ## the test suite: on the GPU if there is one, else in Triton's interpreter
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -25,10 +25,16 @@ generated: .venv/.dev ## after a change to a template or a schedule
 	$(CATALOGUE)
 
 sweep: .venv/.dev ## the long checks: many more random specs, and every candidate of every workload compiled
-	$(BIN)/python -m pytest -q -n auto --dist worksteal --long -m long $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --long -m long --ignore tests/models $(ARGS)
 
 gauge: .venv/.dev ## static figures from the machine code for an H100; needs no GPU
 	$(BIN)/python -m benchmarks.gauge $(ARGS)
+
+overhead: .venv/.dev ## what convgen's own Python costs per call; needs no GPU
+	$(BIN)/python -m benchmarks.overhead
+
+models: .venv/.dev .venv/.models ## twenty timm models, Whisper and wav2vec2, before and after `convert`
+	$(BIN)/python -m pytest -q --long tests/models $(ARGS)
 
 gpu: ## values, tests and the benchmark on this machine's GPU, with the Python that is here; installs nothing
 	@for python in $(PYTHON) python $(BIN)/python; do \
@@ -45,6 +51,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # A stamp per extra, so that each is installed once, and again when the dependencies change.
-.venv/.dev .venv/.demo: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.dev .venv/.demo .venv/.models: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         sum_pool,
     )
     from convgen.rerouting import override
-    from convgen.runtime.settings import backend
+    from convgen.runtime.scopes import backend
     from convgen.runtime.tracing import trace
 
 __version__ = "0.1.0"
@@ -54,7 +54,7 @@ __all__ = [
 _HOMES = {
     "Spec": "codegen.spec",
     "SpecError": "codegen.errors",
-    "backend": "runtime.settings",
+    "backend": "runtime.scopes",
     "conv": "convolutions",
     "conv_transpose": "convolutions",
     "convert": "conversion",

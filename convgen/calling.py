@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import SymFloat, SymInt, Tensor
+from torch import SymFloat, SymInt
 from torch.compiler import is_dynamo_compiling
 
 from convgen.codegen import values
@@ -11,37 +11,30 @@ from convgen.codegen.spec import Spec
 from convgen.runtime import entry, graphs
 from convgen.runtime.call import Call, Facts
 
-_OPTIONAL = ("bias", "residual", "prefix")
 
-
-def call(
-    op: str, tensors: dict[str, Any], channel_axis: Any = 1, channels_last: bool | None = None, **keys: Any
-) -> Any:
-    """Runs `op` with a spec's `keys`. `channels_last` overrides the rule for the result's layout."""
+def call(op: str, tensors: dict[str, Any], channel_axis: Any, keys: dict[str, Any]) -> Any:
+    """Runs `op` with a spec's `keys`. `tensors` leaves out those that are optional and absent."""
     if is_dynamo_compiling():
-        return graphs.add_call("convgen.calling:call", op, tensors, channel_axis, channels_last, **keys)
-    given: dict[str, Tensor] = {name: one for name, one in tensors.items() if one is not None or name not in _OPTIONAL}
-    return entry.run(op, _resolve, _Options(op, channel_axis, channels_last, keys), given)
+        return graphs.add_call("convgen.calling:call", op, tensors, channel_axis, keys)
+    return entry.run(op, resolve, (op, channel_axis, None, keys), tensors)
 
 
-class _Options:
-    """Arguments as a key. They compare by their text, since lists have no hash and 1 == 1.0 == True."""
-
-    __slots__ = ("given", "text")
-
-    def __init__(self, *given: Any) -> None:
-        self.given, self.text = given, repr(given)
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __eq__(self, other: object) -> bool:
-        # An object without a repr of its own shows as <... at address>, which says nothing of its value.
-        return isinstance(other, _Options) and self.text == other.text and "<" not in self.text
+def operands(x: Any, weight: Any, bias: Any, residual: Any = None, prefix: Any = None) -> dict[str, Any]:
+    """A convolution's tensors, as `call` takes them."""
+    tensors = {"x": x, "weight": weight}
+    if bias is not None:
+        tensors["bias"] = bias
+    if residual is not None:
+        tensors["residual"] = residual
+    if prefix is not None:
+        tensors["prefix"] = prefix
+    return tensors
 
 
-def _resolve(options: _Options, given: dict[str, Facts]) -> Call:
-    op, channel_axis, channels_last, keys = options.given
+def resolve(
+    op: str, channel_axis: Any, channels_last: bool | None, keys: dict[str, Any], given: dict[str, Facts]
+) -> Call:
+    """`channels_last` overrides the rule for the result's layout."""
     shape = tuple(given["x"][0])
     dims = len(shape) - 2
     if not 1 <= dims <= values.MAX_DIMS:
@@ -62,7 +55,7 @@ def _resolve(options: _Options, given: dict[str, Facts]) -> Call:
         keys = {**keys, "kernel_size": weight[2:], "bias": "bias" in given, "residual": "residual" in given}
     if "prefix" in given:
         keys["prefix"] = given["prefix"][0][2 if channel_axis == 1 else 1] if len(given["prefix"][0]) > 2 else 0
-    wanted = keys.get("output_size")
+    wanted: Any = keys.get("output_size")
     if op.startswith("adaptive") and values.is_sequence(wanted) and len(wanted) == dims:
         sizes = shape[2:] if channel_axis == 1 else shape[1:-1]
         wanted = [size if cells is None else cells for cells, size in zip(wanted, sizes, strict=True)]

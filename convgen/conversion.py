@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from convgen import functional, reach, rerouting
+from convgen import calling, functional, reach, rerouting
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
-from convgen.runtime import graphs, settings, torch_internals
+from convgen.runtime import graphs, scopes, torch_internals
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -83,7 +83,7 @@ def _layer_forward(module: Any, _name: str, _earlier: None, /, input: Tensor) ->
     """PyTorch's own layer needs no mode, and its padding mode no padded copy."""
     if not isinstance(input, Tensor):
         return type(module).forward(module, input)
-    tensors = {"x": input, "weight": module.weight, "bias": module.bias}
+    tensors = calling.operands(input, module.weight, module.bias)
     keys = {key: getattr(module, key) for key in ("stride", "padding", "dilation", "groups", "padding_mode")}
     if torch.compiler.is_dynamo_compiling():
         return graphs.add_call("convgen.conversion:convolve", len(module.kernel_size), tensors, **keys)
@@ -92,13 +92,13 @@ def _layer_forward(module: Any, _name: str, _earlier: None, /, input: Tensor) ->
 
 def convolve(dims: int, tensors: dict[str, Any], **keys: Any) -> Any:
     def theirs() -> Any:
-        (x, weight, bias), padding = tensors.values(), keys["padding"]
+        x, weight, bias, padding = tensors["x"], tensors["weight"], tensors.get("bias"), keys["padding"]
         if keys["padding_mode"] != "zeros":
             window = {"kernel_size": weight.shape[2:], "dilation": keys["dilation"], "padding": padding}
             axes = Spec(dims=dims, **window).window.axes
             cells = [cells or 0 for axis in reversed(axes) for cells in (axis.before, axis.after)]
             x, padding = torch.nn.functional.pad(x, cells, keys["padding_mode"]), 0
-        with settings.own_operators.raised():
+        with scopes.own_operators.raised():
             return getattr(torch, f"conv{dims}d")(
                 x, weight, bias, keys["stride"], padding, keys["dilation"], keys["groups"]
             )

@@ -1,14 +1,17 @@
 """The convolutions, of any rank."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
-from convgen.calling import call
+from convgen.calling import call, operands
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | str | Sequence[int]]
 Activation = str | tuple[str, float] | None
+
+_ZEROS = "zeros"
 
 
 def conv(
@@ -20,7 +23,7 @@ def conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     groups: int | str = 1,
-    padding_mode: str | Sequence[str] = "zeros",
+    padding_mode: str | Sequence[str] = _ZEROS,
     flip: bool = False,
     channel_axis: int = 1,
     prefix: Tensor | None = None,
@@ -47,19 +50,10 @@ def conv(
     Raises:
         SpecError: The arguments do not fit together.
     """
-    tensors = {"x": x, "weight": weight, "bias": bias, "residual": residual, "prefix": prefix}
-    result: Tensor = call(
-        "conv",
-        tensors,
-        channel_axis,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        padding_mode=padding_mode,
-        flip=flip,
-        activation=activation,
-    )
+    keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if padding_mode is not _ZEROS or flip is not False or activation is not None:  # the usual call has a shorter key
+        keys |= {"padding_mode": padding_mode, "flip": flip, "activation": activation}
+    result: Tensor = call("conv", operands(x, weight, bias, residual, prefix), channel_axis, keys)
     return result
 
 
@@ -88,18 +82,7 @@ def conv_transpose(
         output_padding: Taken off the crop at the end of each axis. Below max(stride, dilation).
         output_size: The spatial sizes, in place of `output_padding`. They must convolve back to the input's.
     """
-    tensors = {"x": x, "weight": weight, "bias": bias, "residual": residual}
-    result: Tensor = call(
-        "conv_transpose",
-        tensors,
-        channel_axis,
-        stride=stride,
-        padding=padding,
-        output_padding=output_padding,
-        output_size=output_size,
-        dilation=dilation,
-        groups=groups,
-        flip=flip,
-        activation=activation,
-    )
+    keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    keys |= {"output_padding": output_padding, "output_size": output_size, "flip": flip, "activation": activation}
+    result: Tensor = call("conv_transpose", operands(x, weight, bias, residual), channel_axis, keys)
     return result

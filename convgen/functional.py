@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convgen.calling import call
+from convgen import calling
 from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.padding import crop
 from convgen.codegen.spec import Spec
-from convgen.runtime import graphs
+from convgen.runtime import entry, graphs
+from convgen.runtime.call import Call, Facts
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
@@ -36,31 +37,34 @@ def call_as_torch(op: str, dims: int, tensors: dict[str, Any], **keys: Any) -> A
     """`op` by PyTorch's conventions: an optional batch axis, one entry for all axes, and its memory formats."""
     if torch.compiler.is_dynamo_compiling():
         return graphs.add_call("convgen.functional:call_as_torch", op, dims, tensors, **keys)
-    x = tensors["x"]
+    x, last = tensors["x"], None
     if not isinstance(x, Tensor) or x.ndim not in (dims + 1, dims + 2):
         given = f"has shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
         raise SpecError(
             f"{op}{dims}d: the input {given}. Give a tensor with a channel axis and {dims} spatial "
             f"{'axis' if dims == 1 else 'axes'}, and a batch axis in front if you like."
         )
-    for key in ("kernel_size", "stride", "padding", "dilation", "output_padding"):
-        if values.is_sequence(keys.get(key)) and len(keys[key]) < 2:
-            keys[key] = list(keys[key]) * dims or None  # an empty stride is the kernel's size
     batched = x.ndim == dims + 2
     if not batched:
-        tensors = {
-            name: _batched(value) if name in ("x", "indices", "residual") else value for name, value in tensors.items()
-        }
-    if "weight" in tensors:  # in 1-D, PyTorch convolves a contiguous copy
-        last = any(_seems_channels_last(tensors[name]) for name in ("x", "weight"))
-    else:
+        tensors = {name: value if name in ("weight", "bias") else _batched(value) for name, value in tensors.items()}
+    if "weight" not in tensors:
         last = batched and _pools_channels_last(op, x, keys.get("return_indices", False))
         if _autocast_widens(op, dims, x, keys.get("return_indices", False)):
-            tensors["x"] = tensors["x"].float()
-    result = call(op, tensors, channels_last=last, **keys)
+            tensors = tensors | {"x": tensors["x"].float()}
+    result = entry.run(op, _resolve, (op, dims, last, keys), tensors)
     if batched:
         return result
     return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
+
+
+def _resolve(op: str, dims: int, last: bool | None, keys: dict[str, Any], given: dict[str, Facts]) -> Call:
+    keys = dict(keys)
+    for key in ("kernel_size", "stride", "padding", "dilation", "output_padding"):
+        if values.is_sequence(keys.get(key)) and len(keys[key]) < 2:
+            keys[key] = list(keys[key]) * dims or None  # an empty stride is the kernel's size
+    if last is None:  # in 1-D, PyTorch convolves a contiguous copy
+        last = any(_seems_channels_last(*given[name][:2]) for name in ("x", "weight"))
+    return calling.resolve(op, 1, last, keys, given)
 
 
 def _batched(value: Any) -> Any:
@@ -68,10 +72,14 @@ def _batched(value: Any) -> Any:
 
 
 def _pools_channels_last(op: str, x: Tensor, with_indices: bool) -> bool:
+    if x.layout != torch.strided or x.is_nested:
+        return False
     if x.ndim == 3:  # through a 2-D view, but for the CPU's own max pool in inference
         own = op == "max_pool" and x.is_cpu and not (with_indices or (x.requires_grad and torch.is_grad_enabled()))
-        return not own and op != "max_unpool" and _seems_channels_last(x.unsqueeze(2))
-    return (x.ndim != 5 or op in ("max_pool", "min_pool")) and _seems_channels_last(x)
+        (batch, channels, cells), (sample, channel, cell) = x.shape, x.stride()
+        view = (batch, channels, 1, cells), (sample, channel, cells * cell, cell)
+        return not own and op != "max_unpool" and _seems_channels_last(*view)
+    return (x.ndim != 5 or op in ("max_pool", "min_pool")) and _seems_channels_last(x.shape, x.stride())
 
 
 def _autocast_widens(op: str, dims: int, x: Tensor, with_indices: bool) -> bool:
@@ -80,15 +88,15 @@ def _autocast_widens(op: str, dims: int, x: Tensor, with_indices: bool) -> bool:
     return listed and x.is_cpu and x.itemsize == 2 and torch.is_autocast_enabled("cpu")
 
 
-def _seems_channels_last(tensor: Any) -> bool:
+def _seems_channels_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """PyTorch's test: strides grow from the channels, through the spatial axes from the last, to the batch."""
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.ndim < 4 or tensor.stride(1) == 0:
+    if len(shape) < 4 or strides[1] == 0:
         return False
     least = 0
-    for axis in (1, *reversed(range(2, tensor.ndim)), 0):
-        if tensor.size(axis) == 0 or tensor.stride(axis) < least or (axis == 0 and least == tensor.stride(1)):
+    for axis in (1, *reversed(range(2, len(shape))), 0):
+        if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
             return False
-        least = tensor.stride(axis) * tensor.size(axis)
+        least = strides[axis] * shape[axis]
     return True
 
 
@@ -117,7 +125,7 @@ def _conv(dims: int, twin: Function) -> Function:
     ) -> Any:
         if _is_pytorchs(input):
             return twin(input, weight, bias, stride, padding, dilation, groups)
-        tensors = {"x": input, "weight": weight, "bias": bias}
+        tensors = calling.operands(input, weight, bias)
         return call_as_torch("conv", dims, tensors, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
     return function
@@ -137,9 +145,7 @@ def _conv_transpose(dims: int, twin: Function) -> Function:
         if _is_pytorchs(input):
             return twin(input, weight, bias, stride, padding, output_padding, groups, dilation)
         keys = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
-        return call_as_torch(
-            "conv_transpose", dims, {"x": input, "weight": weight, "bias": bias}, groups=groups, **keys
-        )
+        return call_as_torch("conv_transpose", dims, calling.operands(input, weight, bias), groups=groups, **keys)
 
     return function
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from convgen import functional
+from convgen import calling, functional
 from convgen.codegen import padding
 from convgen.codegen.errors import SpecError
 from convgen.runtime import graph_node, torch_internals
@@ -47,14 +47,16 @@ class _Convolution:
 
     function: str
     settings: tuple[Any, ...]
-    before: tuple[Any, ...]  # the arguments in front of the tensors, of which the first is the op
+    op: str
     tensors: dict[str, Any]
-    after: tuple[Any, ...]
+    number: int  # the channel axis for `call`, and the rank for `call_as_torch`
     keys: dict[str, Any]
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        return (self.function, *self.settings, (*self.before, self.tensors, *self.after), self.keys)
+        if self.function == _CALL:
+            return (_CALL, *self.settings, (self.op, self.tensors, self.number, self.keys), {})
+        return (_AS_TORCH, *self.settings, (self.op, self.number, self.tensors), self.keys)
 
     def adding(self, tensors: dict[str, Any], **keys: Any) -> "_Convolution":
         return replace(self, tensors=self.tensors | tensors, keys=self.keys | keys)
@@ -84,17 +86,18 @@ def _read(node: fx.Node) -> _Convolution | None:
     elif function == "convgen.rerouting:reroute" and arguments[0].startswith("conv"):
         name, listed, named = arguments
         keys = dict(inspect.signature(getattr(functional, name)).bind(*listed, **named).arguments)
-        tensors = {"x": keys.pop("input"), "weight": keys.pop("weight"), "bias": keys.pop("bias", None)}
+        tensors = calling.operands(keys.pop("input"), keys.pop("weight"), keys.pop("bias", None))
         function, arguments = _AS_TORCH, (name[:-2], int(name[-2]), tensors)
     if function not in (_CALL, _AS_TORCH) or not arguments[0].startswith("conv"):
         return None
-    at = 1 if function == _CALL else 2
-    return _Convolution(function, settings, arguments[:at], dict(arguments[at]), arguments[at + 1 :], keys)
+    if function == _CALL:
+        return _Convolution(function, settings, arguments[0], dict(arguments[1]), arguments[2], dict(arguments[3]))
+    return _Convolution(function, settings, arguments[0], dict(arguments[2]), arguments[1], keys)
 
 
 def _fold_pad(convolution: _Convolution, node: fx.Node) -> Iterator[tuple[_Convolution, fx.Node]]:
     pad, keys = convolution.tensors["x"], convolution.keys
-    if pad.target not in torch_internals.PADS or convolution.before[0] != "conv" or convolution.after[:1] == (-1,):
+    if pad.target not in torch_internals.PADS or convolution.op != "conv" or convolution.number == -1:
         return
     given = _bound(pad, input=None, pad=(), mode="constant", value=None)
     dims, cells = _value(convolution.tensors["weight"]).ndim - 2, given["pad"]
@@ -184,7 +187,7 @@ def _gives_the_same(fused: _Convolution, last: fx.Node) -> bool:
     arguments = fx.node.map_arg(fused.arguments, _value)
     try:
         with torch_internals.fake_mode_of(expected), torch.no_grad():
-            got: Tensor = graph_node.run(*arguments)  # type: ignore[misc]
+            got: Tensor = graph_node.run(*arguments)
     except SpecError:
         return False
     steps = zip(got.shape, got.stride(), expected.stride(), strict=False)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
-from convgen import functional
+from convgen import calling, functional
 from convgen.codegen import values
 from convgen.codegen.spec import Spec
 from convgen.functional import call_as_torch
@@ -47,7 +47,7 @@ class _Convolves(nn.Module):
 
     def _run(self, op: str, input: Tensor, **keys: Any) -> Tensor:
         keys |= {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
-        tensors = {"x": input, "weight": self.weight, "bias": self.bias}
+        tensors = calling.operands(input, self.weight, self.bias)
         result: Tensor = call_as_torch(op, self.dims, tensors, **keys)
         return result
 

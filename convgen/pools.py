@@ -31,7 +31,7 @@ def max_pool(
     gives -inf and the index -1.
     """
     window = _window(kernel_size, stride, padding, dilation, ceil_mode)
-    return call("max_pool", {"x": x}, channel_axis, **window, return_indices=return_indices)
+    return call("max_pool", {"x": x}, channel_axis, window | {"return_indices": return_indices})
 
 
 def min_pool(
@@ -47,7 +47,7 @@ def min_pool(
 ) -> Any:
     """As `max_pool`, for the smallest cell."""
     window = _window(kernel_size, stride, padding, dilation, ceil_mode)
-    return call("min_pool", {"x": x}, channel_axis, **window, return_indices=return_indices)
+    return call("min_pool", {"x": x}, channel_axis, window | {"return_indices": return_indices})
 
 
 def avg_pool(
@@ -65,7 +65,7 @@ def avg_pool(
     """The mean of each window. Padding counts under `count_include_pad`; ceil mode's overhang never does."""
     window = _window(kernel_size, stride, padding, dilation, ceil_mode)
     divisor: dict[str, Any] = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
-    result: Tensor = call("avg_pool", {"x": x}, channel_axis, **window, **divisor)
+    result: Tensor = call("avg_pool", {"x": x}, channel_axis, window | divisor)
     return result
 
 
@@ -81,7 +81,7 @@ def sum_pool(
 ) -> Tensor:
     """The sum of each window."""
     result: Tensor = call(
-        "sum_pool", {"x": x}, channel_axis, **_window(kernel_size, stride, padding, dilation, ceil_mode)
+        "sum_pool", {"x": x}, channel_axis, _window(kernel_size, stride, padding, dilation, ceil_mode)
     )
     return result
 
@@ -99,13 +99,13 @@ def lp_pool(
 ) -> Tensor:
     """`(mean(x ** p) * taps) ** (1 / p)`, as in PyTorch. A window of zeros has zero gradient."""
     window = _window(kernel_size, stride, padding, dilation, ceil_mode)
-    result: Tensor = call("lp_pool", {"x": x}, channel_axis, **window, p=p)
+    result: Tensor = call("lp_pool", {"x": x}, channel_axis, window | {"p": p})
     return result
 
 
 def adaptive_avg_pool(x: Tensor, output_size: int | Sequence[int | None], *, channel_axis: int = 1) -> Tensor:
     """The mean over windows that divide each axis into `output_size` parts. None keeps an axis as it is."""
-    result: Tensor = call("adaptive_avg_pool", {"x": x}, channel_axis, output_size=output_size)
+    result: Tensor = call("adaptive_avg_pool", {"x": x}, channel_axis, {"output_size": output_size})
     return result
 
 
@@ -113,12 +113,14 @@ def adaptive_max_pool(
     x: Tensor, output_size: int | Sequence[int | None], *, channel_axis: int = 1, return_indices: bool = False
 ) -> Any:
     """As `max_pool`, over the windows of `adaptive_avg_pool`."""
-    return call("adaptive_max_pool", {"x": x}, channel_axis, output_size=output_size, return_indices=return_indices)
+    return call(
+        "adaptive_max_pool", {"x": x}, channel_axis, {"output_size": output_size, "return_indices": return_indices}
+    )
 
 
 def max_unpool(x: Tensor, indices: Tensor, output_size: PerAxis, *, channel_axis: int = 1) -> Tensor:
     """Zeros of the spatial sizes `output_size`, with each element of `x` at its flat index. -1 is skipped."""
-    result: Tensor = call("max_unpool", {"x": x, "indices": indices}, channel_axis, output_size=output_size)
+    result: Tensor = call("max_unpool", {"x": x, "indices": indices}, channel_axis, {"output_size": output_size})
     return result
 
 

@@ -18,7 +18,8 @@ _FUNCTIONS = frozenset(theirs for theirs, _ in rerouting.FUNCTIONS.values())
 
 def methods(module: nn.Module) -> set[str]:
     """Public ones by their own names. `forward` stands for private ones, and for functions kept as attributes."""
-    names = set(_reaching_methods(type(module)))
+    kind: type = type(module)
+    names = set(_reaching_methods(kind))
     if any(_reaches(value, set()) for value in vars(module).values()):
         names.add("forward")
     return names

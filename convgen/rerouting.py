@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from convgen import functional
 from convgen.codegen.errors import SpecError
-from convgen.runtime import graphs, settings, tracing
+from convgen.runtime import graphs, scopes, tracing
 
 Function = Callable[..., Any]
 
@@ -37,7 +37,7 @@ _NAMES = {theirs: name for name, (theirs, _) in FUNCTIONS.items()}
 
 
 class Rerouting(TorchFunctionMode):
-    def __init__(self, block: settings.Block | None = None) -> None:
+    def __init__(self, block: scopes.Block | None = None) -> None:
         super().__init__()
         self._block = block
 
@@ -51,20 +51,20 @@ class Rerouting(TorchFunctionMode):
             return graphs.add_call("convgen.rerouting:reroute", name, args, keys)
         if self._block:
             self._block.repeat_in_recomputation()
-        return func(*args, **keys) if settings.own_operators.is_raised() else reroute(name, args, keys)
+        return func(*args, **keys) if scopes.own_operators.is_raised() else reroute(name, args, keys)
 
 
 @contextmanager
 def override() -> Iterator[None]:
     """Inside, on this thread, the convolutions and pools of `torch.nn.functional` are `convgen.functional`'s."""
-    with Rerouting(settings.Block("override", override)):
+    with Rerouting(scopes.Block("override", override)):
         yield
 
 
 def reroute(name: str, arguments: tuple[Any, ...], keys: dict[str, Any]) -> Any:
     theirs, ours = FUNCTIONS[name]
     x = arguments[0] if arguments else keys.get("input")
-    with settings.own_operators.raised():
+    with scopes.own_operators.raised():
         return ours_or_theirs(name, x, lambda: ours(*arguments, **keys), lambda: theirs(*arguments, **keys))
 
 
@@ -76,7 +76,7 @@ def ours_or_theirs(name: str, x: Any, ours: Callable[[], Any], theirs: Callable[
         try:
             return ours()
         except SpecError as refusal:
-            if settings.current_backend() == "triton":
+            if scopes.current_backend() == "triton":
                 raise
             reason = str(refusal)
     else:

@@ -16,8 +16,9 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.problem import Problem
 from convgen.codegen.spec import LAYOUTS, Spec
 from convgen.codegen.values import either
-from convgen.codegen.view import DTYPES, is_channels_last
-from convgen.runtime.tensors import DTYPE_NAMES, Tensors, empty, in_layout
+from convgen.codegen.view import DTYPES, dense_strides, is_channels_last
+from convgen.runtime import device
+from convgen.runtime.tensors import DTYPE_NAMES, TORCH_DTYPES, Tensors, in_layout
 
 # A tensor's shape, strides, dtype and device: what a call's checks and plans depend on.
 Facts = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -78,6 +79,7 @@ class Call(ABC):
         # Results and gradients lie as the input does. With one channel, only the axis can tell.
         self.input_last = is_channels_last(sizes, steps) or bool(channel_axis == -1 and sizes[1] == 1)
         self.channels_last = self.input_last if channels_last is None else channels_last
+        self.on_meta, self.may_use_tf32 = self.place.type == "meta", self.dtype == torch.float32 and not spec.pool
         self.won_a_pass = False  # whether a generated kernel has been chosen for any
         self.lost_passes: set[object] = set()  # those that PyTorch keeps, with the settings under which it does
         self.choices: dict[object, Any] = {}  # the dispatcher's, by what else a plan depends on
@@ -125,11 +127,21 @@ class Call(ABC):
     def results(self, pass_name: str, like: Tensor, with_extra: bool) -> Tensors:
         """Uninitialised, by their buffers' names."""
         key = ("results", pass_name, with_extra, like.dtype)
-        if key not in self.choices:
+        if (wanted := self.choices.get(key)) is None:
             problem = replace(self.dense_problem(pass_name, DTYPE_NAMES[like.dtype], False), with_extra=with_extra)
-            self.choices[key] = [view for view in (problem.result, problem.extra) if view]
-        last = self.is_channels_last(geometry.RESULT_OF[pass_name])
-        return {view.buffer: empty(view, last and len(view.shape) > 1, like) for view in self.choices[key]}
+            last = self.is_channels_last(geometry.RESULT_OF[pass_name])
+            # Axes of one cell get PyTorch's usual strides.
+            self.choices[key] = wanted = [
+                (
+                    view.buffer,
+                    view.shape,
+                    dense_strides(view.shape, last and len(view.shape) > 1),
+                    TORCH_DTYPES[view.dtype],
+                )
+                for view in (problem.result, problem.extra)
+                if view
+            ]
+        return {name: like.new_empty_strided(shape, strides, dtype=dtype) for name, shape, strides, dtype in wanted}
 
     def laid_out(self, result: Tensor) -> Tensor:
         """A result of PyTorch's operators, in the layout that convgen promises."""
@@ -137,6 +149,15 @@ class Call(ABC):
 
     def is_channels_last(self, tensor: str) -> bool:  # noqa: ARG002 - a convolution's weight has its own layout
         return self.channels_last
+
+    @cached_property
+    def can_race(self) -> bool:
+        return device.kernels_can_race(self.place)
+
+    @cached_property
+    def kernel_device(self) -> device.Device:
+        with blame(self.spec.subject):
+            return device.device_for(self.place)
 
     @cached_property
     def traced_spec(self) -> Spec:

@@ -29,6 +29,8 @@ class ConvCall(Call):
         self._pass_name, self._epilogue = self.geometry.swap("forward"), spec.epilogue
         self._weight_channels_last = is_channels_last(*given["weight"][:2])
         self._passes = torch_convs.TorchConvs(self.geometry)
+        bare = not (spec.transposed or spec.residual or spec.activation or "prefix" in given)
+        self._operator = self._passes.single_operator() if bare else None
 
     def _as_given(self, shape: Shape) -> Shape:
         return shape if self.channel_axis == 1 else (shape[0], *shape[2:], shape[1])
@@ -38,6 +40,10 @@ class ConvCall(Call):
         return len(self.geometry.pads) <= torch_convs.NATIVE_DIMS
 
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
+        if job is None and self._operator:
+            function, options = self._operator
+            result = function(tensors["x"], tensors["weight"], tensors.get("bias"), *options)
+            return (result if not self.channels_last and result.is_contiguous() else self.laid_out(result),)
         if self.geometry.transposed:
             tensors = {"y" if name == "x" else name: tensor for name, tensor in tensors.items()}
         if job is None:

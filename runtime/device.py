@@ -31,6 +31,10 @@ class Device:
         """Makes this the device that Triton launches on."""
         return nullcontext()
 
+    def is_current(self) -> bool:
+        """Whether a launch can do without the guard."""
+        return True
+
     def capturing(self) -> bool:
         return False
 
@@ -72,6 +76,9 @@ class Gpu(Device):
                     torch.cuda.current_stream().query()
             self._thread.has_context = True
         return torch.cuda.device(self.index)
+
+    def is_current(self) -> bool:
+        return hasattr(self._thread, "has_context") and torch.cuda.current_device() == self.index
 
     def capturing(self) -> bool:
         with self.guard():

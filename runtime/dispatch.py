@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.errors import blame
+from convgen.codegen.geometry import RESULT_OF
 from convgen.codegen.problem import Problem
 from convgen.codegen.schedules import helpers
-from convgen.codegen.view import View
-from convgen.runtime import device, settings, torch_internals, tracing
+from convgen.codegen.view import VECTOR_BYTES, View
+from convgen.runtime import device, scopes, settings, torch_internals, tracing
 from convgen.runtime.call import Call, Job, Pass, Results
 from convgen.runtime.tensors import Tensors, is_aligned, is_known, view_of
 from convgen.runtime.tuning import tuner
@@ -19,14 +20,15 @@ _TORCH = tuner.Choice(None, "heuristic")
 
 
 def tf32_allowed() -> bool:
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+    return torch_internals.convolution_precision() == "tf32"
 
 
 def run_pass(one: Pass, tensors: Tensors) -> Results:
     """On tensors with memory, and unseen by autograd."""
     choice = _TORCH
     if one.job.backend != "torch" and one.job.call.geometry.x[0]:
-        tensors = {name: tensor.resolve_neg() if tensor.is_neg() else tensor for name, tensor in tensors.items()}
+        if any(map(Tensor.is_neg, tensors.values())):
+            tensors = {name: tensor.resolve_neg() for name, tensor in tensors.items()}
         choice = _choice(one, tensors)
     if torch_internals.is_profiling():
         with torch.profiler.record_function(f"convgen::{operator_name(one)} ({_record(one, choice).schedule})"):
@@ -48,16 +50,18 @@ def _launch(one: Pass, choice: tuner.Choice, tensors: Tensors) -> Results:
     if choice.launcher is None:
         for tensor in written.values():
             tensor.zero_()
+    elif call.kernel_device.is_current():
+        choice.launcher(tensors | written)
     else:
-        with device.device_for(call.place).guard():
+        with call.kernel_device.guard():
             choice.launcher(tensors | written)
-    return next(iter(written.values())), written.get("extra")
+    return written[RESULT_OF[one.name]], written.get("extra")
 
 
 def run_on_torch(one: Pass, tensors: Tensors) -> Results:
     call = one.job.call
     # A backward pass may run inside someone's autocast.
-    with torch.autocast(call.place.type, enabled=False), settings.own_operators.raised():
+    with torch.autocast(call.place.type, enabled=False), scopes.own_operators.raised():
         result, *extra = call.on_torch(one.name, tensors, one.epilogue, one.with_extra)
     return result, extra[0] if extra else None
 
@@ -75,7 +79,7 @@ def torch_keeps_all(job: Job, given: Tensors) -> bool:
     backward = [call.geometry.swap(name) for name in _backward_passes(given)] if torch.is_grad_enabled() else []
     forward = Pass(job, call.geometry.swap("forward"), call.spec.epilogue)
     with_extra = call.spec.return_indices or (bool(backward) and call.saves_extra(forward))
-    state = (job.tf32, settings.tuning_state())
+    state = _state(job)
     return call.lost_passes.issuperset(
         [(forward.name, with_extra, state), *((name, False, state) for name in backward)]
     )
@@ -88,7 +92,9 @@ def _backward_passes(given: Tensors) -> list[str]:
 
 def uses_helpers(job: Job) -> bool:
     """Helpers do not race, so under `auto` they run only beside a generated kernel that has won a pass."""
-    return job.backend == "triton" or (job.backend == "auto" and job.call.won_a_pass and not settings.deterministic())
+    return job.backend == "triton" or (
+        job.backend == "auto" and job.call.won_a_pass and not torch_internals.is_deterministic()
+    )
 
 
 def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
@@ -129,20 +135,26 @@ def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) 
     return tensors.get("grad_sum", grad), tensors.get("grad_bias")
 
 
+def _state(job: Job) -> tuple[object, ...]:
+    """Changes whenever a choice made under the earlier settings no longer stands."""
+    return job.tf32, settings.tuning_state(), torch_internals.is_deterministic()
+
+
 def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:
-    (call, backend, tf32), state = one.job, settings.tuning_state()
-    layouts = [(name, tensor.stride(), tensor.dtype, is_aligned(tensor)) for name, tensor in tensors.items()]
-    key = (backend, tf32, *one[1:], state, *layouts)
+    (call, backend, _), state = one.job, _state(one.job)
+    key: tuple[object, ...] = (backend, one.name, one.with_extra, one.epilogue.activation is None, state)
+    for name, tensor in tensors.items():  # their names tell the rest of the epilogue
+        key += (name, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
     choice: tuner.Choice | None = call.choices.get(key)
     if choice is None:
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
-        with blame(call.spec.subject), settings.own_operators.raised():
+        with blame(call.spec.subject), scopes.own_operators.raised():
             choice = tuner.choose(call, problem(one, views), backend == "auto")
         call.won_a_pass |= choice.launcher is not None and backend == "auto"
         if not choice.provisional:
             call.choices[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
             if choice.launcher is None:
-                call.lost_passes.add((one.name, one.with_extra, (tf32, state)))
+                call.lost_passes.add((one.name, one.with_extra, state))
     return choice
 
 

@@ -10,13 +10,20 @@ from convgen.runtime.tensors import Tensors
 _WHOLE = ("weight", "bias")
 
 
+def has_any(given: Tensors) -> bool:
+    return any(map(_is_distributed, given.values()))
+
+
+def _is_distributed(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
 def is_split_by_batch(subject: str, given: Tensors, backend: str) -> bool:
     """Any other split is left to PyTorch's operators and their rules."""
-    module = sys.modules.get("torch.distributed.tensor")
-    plain = [name for name, tensor in given.items() if not (module and isinstance(tensor, module.DTensor))]
-    if len(plain) == len(given):
+    if not has_any(given):
         return False
-    if plain:
+    if plain := [name for name, tensor in given.items() if not _is_distributed(tensor)]:
         raise SpecError(f"{subject}: {plain[0]} is not a DTensor, but others are. Use distribute_tensor on it too.")
     x: Any = given["x"]
     if all(place.is_replicate() or place.is_shard(0) for place in x.placements):

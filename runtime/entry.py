@@ -1,7 +1,8 @@
 """Where a call enters the runtime, from a public function or a built package."""
 
-from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
+import marshal
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,46 +10,60 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from convgen.codegen.errors import SpecError, blame
-from convgen.runtime import device, dispatch, distributed, operator_format, passes, settings, torch_internals, tracing
-from convgen.runtime.call import Call, Facts, Job, facts
+from convgen.runtime import (
+    dispatch,
+    distributed,
+    operator_format,
+    passes,
+    scopes,
+    torch_internals,
+    tracing,
+)
+from convgen.runtime.call import Call, Job, facts
 from convgen.runtime.operators import make_call
-from convgen.runtime.tensors import Tensors, autocast, have_memory, is_known
+from convgen.runtime.tensors import Tensors, autocast, have_memory
 
 __all__ = ["forget", "make_call", "run"]
 
-Resolver = Callable[[Any, dict[str, Facts]], Call]
+Resolver = Callable[..., Call]
 
-_ORDINARY = frozenset((Tensor, torch.nn.Parameter))
+MAX_CALLS = 4096
+_calls: dict[tuple[Any, ...], Call] = {}  # oldest first
 
 
-def run(subject: str, resolve: Resolver, options: Hashable, given: Tensors) -> Any:
+def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> Any:
     """The op's result, or with `return_indices` a pair.
 
-    `resolve(options, facts)` checks the call. It runs once for each set of options, shapes, strides and dtypes.
+    `resolve(*arguments, facts)` checks the call, once for each set of arguments, shapes, strides and dtypes. This
+    function is most of what a repeated call costs, so it is written for speed.
     """
-    x = given["x"]
-    if has_torch_function_unary(x) and not settings.own_operators.is_raised():
-        with settings.own_operators.raised():
-            return run(subject, resolve, options, given)
-    ordinary = _ORDINARY.issuperset(map(type, given.values()))
+    if has_torch_function_unary(given["x"]) and not scopes.own_operators.is_raised():
+        with scopes.own_operators.raised():
+            return run(subject, resolve, arguments, given)
+    if torch_internals.is_any_autocast_enabled() and "weight" in given:
+        given = _under_autocast(given)
+    key: Any
     try:
-        described = [facts(name, tensor) for name, tensor in given.items()]
-        backend, kind = settings.current_backend(), "cpu" if x.is_cpu else x.device.type
+        key = (resolve, marshal.dumps(arguments, 2))  # they cannot be their own key: 1 == 1.0 == True
+    except ValueError:
+        key = (resolve, None)
+    try:
+        for name, one in given.items():
+            key += (name, type(one), one.shape, one.stride(), one.dtype, one.device, one.layout)
+        call = _calls.get(key)
+    except (AttributeError, RuntimeError, TypeError):  # no dense tensor, or a symbolic size
+        call = key = None
+    try:
+        backend = scopes.backend_of_call()
     except SpecError as error:
         raise SpecError(f"{subject}: {error}") from None
-    if not ordinary and distributed.is_split_by_batch(subject, given, backend):
-        return distributed.run(given, partial(run, subject, resolve, options))
-    if "weight" in given and kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
-        given = {name: autocast(tensor, torch.get_autocast_dtype(kind)) for name, tensor in given.items()}
-        described = [facts(name, tensor) for name, tensor in given.items()]
-    # A symbolic size belongs to one graph. While one is built, `torch.func` can hide it in an ordinary tensor.
-    may_be_symbolic = not ordinary or torch_internals.has_dispatch_mode()
-    if may_be_symbolic and not all(is_known(shape) and is_known(strides) for shape, strides, _, _ in described):
-        call = resolve(options, dict(zip(given, described, strict=True)))
-    else:
-        call = _resolved(resolve, options, *given, *described)
+    if call is None:
+        if distributed.is_split_by_batch(subject, given, backend):
+            return distributed.run(given, partial(run, subject, resolve, arguments))
+        call = _resolve(subject, resolve, arguments, given, key)
 
-    job = None if kind == "meta" else _job(call, backend, given)
+    chooses = backend == "triton" or tracing.active or (backend == "auto" and call.can_race)
+    job = _job(call, backend, given) if chooses else None
     if call.channel_axis == 1:
         results = call.run(given, job)
     else:
@@ -59,36 +74,58 @@ def run(subject: str, resolve: Resolver, options: Hashable, given: Tensors) -> A
     return results if len(results) > 1 else results[0]
 
 
+def _under_autocast(given: Tensors) -> Tensors:
+    kind = given["x"].device.type if isinstance(given["x"], Tensor) else None
+    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
+        return given
+    dtype = torch.get_autocast_dtype(kind)
+    return {name: autocast(one, dtype) if isinstance(one, Tensor) else one for name, one in given.items()}
+
+
 def _job(call: Call, backend: str, given: Tensors) -> Job | None:
     """None where there is nothing to choose, so that PyTorch runs and differentiates its own operators."""
-    if backend == "triton" and not passes.are_traced(given.values()):
-        with blame(call.spec.subject):
-            device.device_for(call.place)
-    hooked = torch_internals.saved_tensor_hook() is not None
-    if hooked:
-        settings.repeat_backend_in_recomputation()
-    if backend == "auto" and not device.kernels_can_race(call.place):
+    if backend == "auto" and not call.can_race:
         backend = "torch"
     # Only convgen's operator can tell a trace that compiled code has run it.
-    if backend == "torch" and not (tracing.active and settings.for_dynamo.is_raised()):
+    if call.on_meta or (backend == "torch" and not (tracing.active and scopes.for_dynamo.is_raised())):
         return None
-    job = Job(call, backend, call.dtype == torch.float32 and not call.spec.pool and dispatch.tf32_allowed())
+    job = Job(call, backend, call.may_use_tf32 and dispatch.tf32_allowed())
+    if backend == "triton" and not call.choices and not passes.are_traced(given.values()):
+        _ = call.kernel_device  # it raises where kernels cannot run
     if backend != "auto":
         return job
     if torch_internals.is_transforming() or not (have_memory(given.values()) or passes.are_traced(given.values())):
         return None
     # A recomputation must save what the first run saved, and a trace wants to know why PyTorch ran.
-    steady = not (hooked or tracing.active)
-    return None if steady and dispatch.torch_keeps_all(job, given) else job
+    if not call.lost_passes or tracing.active or torch_internals.saved_tensor_hook() is not None:
+        return job
+    return None if dispatch.torch_keeps_all(job, given) else job
 
 
-@lru_cache(maxsize=4096)
-def _resolved(resolve: Resolver, options: Hashable, *names_and_facts: Any) -> Call:
-    count = len(names_and_facts) // 2
-    return resolve(options, dict(zip(names_and_facts[:count], names_and_facts[count:], strict=True)))
+def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any) -> Call:
+    with blame(subject):
+        described = {name: facts(name, tensor) for name, tensor in given.items()}
+    text = repr(arguments)
+    # An object without a repr of its own shows as <... at address>, which says nothing of its value.
+    if key is None or "<" in text or _has_symbols(arguments) or distributed.has_any(given):
+        return resolve(*arguments, described)
+    if key[1] is None or repr(marshal.loads(key[1])) != text:  # NumPy's values, for one, come back as bytes
+        key = (resolve, text, *key[2:])
+    if (call := _calls.get(key)) is None:
+        _calls[key] = call = resolve(*arguments, described)
+    if len(_calls) > MAX_CALLS:
+        for oldest in list(_calls)[: MAX_CALLS // 8]:
+            _calls.pop(oldest, None)
+    return call
+
+
+def _has_symbols(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_symbols, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, torch.SymInt | torch.SymFloat)
 
 
 def forget() -> None:
     """Drops every check and choice that was remembered."""
-    _resolved.cache_clear()
+    _calls.clear()
     operator_format.forget()

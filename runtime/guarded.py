@@ -3,7 +3,7 @@
 Dynamo cannot follow a context variable, but it reads a module's attribute again before it reuses a graph.
 """
 
-from convgen.runtime import settings, tracing
+from convgen.runtime import scopes, tracing
 
 backend: str
 has_trace: bool
@@ -11,7 +11,7 @@ has_trace: bool
 
 def __getattr__(name: str) -> object:
     if name == "backend":
-        return settings.current_backend()
+        return scopes.current_backend()
     if name == "has_trace":
         return bool(tracing.active)
     raise AttributeError(name)

@@ -86,10 +86,10 @@ def read(
     place: torch.device,
 ) -> Job:
     """`make` takes the arguments of `Call`."""
-    spec, table = parse(call)
+    table = parse(call)[1]
     build = _known_call if is_known(input_shape + result_shape) else _call
     made = build(make, call, input_shape, result_shape, dtype, place, packages.get(table["package"]))
-    return Job(made, table["backend"], not spec.pool and dtype == torch.float32 and dispatch.tf32_allowed())
+    return Job(made, table["backend"], made.may_use_tf32 and dispatch.tf32_allowed())
 
 
 @lru_cache(maxsize=4096)

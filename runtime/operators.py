@@ -15,7 +15,7 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import PASSES, RESULT_OF
 from convgen.codegen.spec import OPS, Spec
 from convgen.codegen.view import dense_strides
-from convgen.runtime import device, dispatch, operator_format, passes, settings, torch_internals, tracing
+from convgen.runtime import dispatch, operator_format, passes, scopes, torch_internals, tracing
 from convgen.runtime.call import Call, Pass, Results
 from convgen.runtime.conv_call import ConvCall
 from convgen.runtime.graphs import untraced
@@ -57,7 +57,7 @@ def _pair(results: Results, with_extra: bool) -> Pair:
 def _run(op: str, own_name: str, *given: Any) -> Pair:
     one, tensors = _read(op, own_name, given)
     call = one.job.call
-    if one.job.backend == "auto" and not device.kernels_can_race(call.place):
+    if one.job.backend == "auto" and not call.can_race:
         one = one._replace(job=one.job._replace(backend="torch"))
     call.check_values(tensors)
     result, extra = dispatch.run_pass(one, tensors)
@@ -105,7 +105,7 @@ def _differentiate(op: str, own_name: str, *given: Any) -> Pair:
 
 
 def _below_autograd(grad_enabled: bool, one: Pass, tensors: Tensors) -> Results:
-    compiling = settings.for_dynamo.is_raised() and one.job.backend == "auto" and passes.are_traced(tensors.values())
+    compiling = scopes.for_dynamo.is_raised() and one.job.backend == "auto" and passes.are_traced(tensors.values())
     if compiling and not tracing.active and passes.kernel_wins(one, tensors) is False:
         return dispatch.run_on_torch(one, tensors)
     with torch_internals.below_autograd(grad_enabled):

@@ -43,7 +43,7 @@ class BoundOp:
     def on(self, given: dict[str, Tensor]) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return graphs.add_call(f"{__name__}:call_described", self._text, given)
-        return entry.run(self._subject, BoundOp.resolve, self, given)
+        return entry.run(self._subject, self.resolve, (), given)
 
     def resolve(self, given: dict[str, Facts]) -> Call:
         return entry.make_call(self.spec, self.package, 1, given)

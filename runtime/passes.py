@@ -1,18 +1,21 @@
 """Runs a pass so that autograd can differentiate it: by a launch if nothing watches, and else as PyTorch's operator."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.view import View
-from convgen.runtime import device, dispatch, flop_counting, operator_format, settings, torch_internals, tracing
+from convgen.runtime import dispatch, flop_counting, operator_format, scopes, torch_internals, tracing
 from convgen.runtime.call import Pass, Results
 from convgen.runtime.tensors import DTYPE_NAMES, Tensors, have_memory
 from convgen.runtime.tuning import tuner
 
 Runner = Callable[[Pass, Tensors], Results]
+
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 def run(one: Pass, tensors: Tensors) -> Results:
@@ -43,7 +46,7 @@ def are_traced(tensors: Iterable[Tensor]) -> bool:
 
 
 def needs_grad(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+    return torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors.values()))
 
 
 def function_arguments(one: Pass, runner: Runner, tensors: Tensors) -> tuple[object, ...]:
@@ -62,7 +65,7 @@ def as_operator(one: Pass, tensors: Tensors) -> Results:
     if torch_internals.has_dispatch_mode():
         flop_counting.teach()
     if torch_internals.is_recording_a_graph():
-        with settings.for_a_tracer.raised():
+        with scopes.for_a_tracer.raised():
             result, extra = operator(*operator_format.write(one, tensors))
     else:
         result, extra = operator(*operator_format.write(one, tensors))
@@ -73,7 +76,7 @@ def _is_left_to_torch(one: Pass, tensors: Tensors) -> bool:
     """A compiler does better with PyTorch's own operator than with convgen's around it."""
     if not are_traced(tensors.values()):
         return not have_memory(tensors.values())
-    if not device.kernels_can_race(one.job.call.place):
+    if not one.job.call.can_race:
         return True
     if torch.compiler.is_exporting():  # such a program stays free of convgen unless it is known to gain
         return not kernel_wins(one, tensors)

@@ -65,14 +65,13 @@ class PoolCall(Call):
         operands = {"x": x} if indices is None else {"x": x, "choices": indices}
         if indices is not None and not indices.is_meta and passes.can_launch([indices]):
             self.check_values(operands)
-        results: tuple[Any, ...]
         if job is None:
             # On a CPU, autocast would widen some of PyTorch's pools.
             with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
                 results = self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)
         else:
-            results = passes.run(Pass(job, "forward", _PLAIN, self.pool.returns_indices), operands)
-            results = results[: 1 + self.pool.returns_indices]
+            result, made = passes.run(Pass(job, "forward", _PLAIN, self.pool.returns_indices), operands)
+            results = (result, made) if self.pool.returns_indices and made is not None else (result,)
         if power is not None:
             return (_raised(results[0] * self.geometry.window.taps, 1 / power).to(self.dtype),)
         return results

@@ -1,7 +1,6 @@
 """Between PyTorch's tensors and the planner's views."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 
 import torch
 
@@ -11,8 +10,6 @@ Tensors = dict[str, torch.Tensor]
 
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-
-_dense_strides = lru_cache(maxsize=4096)(dense_strides)
 
 
 def is_known(sizes: Iterable[int]) -> bool:
@@ -45,11 +42,6 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def empty(view: View, channels_last: bool, like: torch.Tensor) -> torch.Tensor:
-    """Dense, with PyTorch's usual strides on axes of one cell."""
-    return like.new_empty_strided(view.shape, _dense_strides(view.shape, channels_last), dtype=TORCH_DTYPES[view.dtype])
-
-
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """In the type of its sums."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -59,6 +51,8 @@ def in_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
     """Dense in that layout, at any rank, and copied only if it is not."""
     if not channels_last:
         return tensor.contiguous()
+    if tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
+        return tensor
     moved = tensor.movedim(1, -1)
     return tensor if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
 

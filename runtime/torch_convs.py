@@ -51,6 +51,16 @@ class TorchConvs:
         self._stride, self._dilation = tuple(a.stride for a in inner), tuple(a.dilation for a in inner)
         self._padding = self._native[-NATIVE_DIMS:]
 
+    def single_operator(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]] | None:
+        """If `forward` is one call of PyTorch's: the function, and its arguments after the bias."""
+        if self._pads or self._flipped or self._strides_matter or len(self.axes) > NATIVE_DIMS:
+            return None
+        options = [self._stride, self._padding, self._dilation, self.geometry.groups]
+        defaults = [(1,) * len(self.axes), (0,) * len(self.axes), (1,) * len(self.axes), 1]
+        while options and options[-1] == defaults[len(options) - 1]:  # each takes time to parse
+            options.pop()
+        return _CONV[len(self.axes)], tuple(options)
+
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = self._prepared(weight)
         if self._pads:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,9 +22,19 @@ PADS = (torch.nn.functional.pad, _C._nn.pad)
 REPLICATE = "_replicate_for_data_parallel"
 
 
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+# `torch.backends.cudnn.conv.fp32_precision`, without the microsecond that it takes to get here.
+convolution_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
+
+
+def is_deterministic() -> bool:
+    """Whether the program has asked for results that repeat. The public way takes six times as long."""
+    return _C._get_deterministic_algorithms() or _C._get_cudnn_deterministic()
+
+
 def is_transforming() -> bool:
     """Whether `torch.func`, forward-mode differentiation or `torch.jit.trace` is at work."""
-    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()  # type: ignore[attr-defined]
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()
 
 
 def has_dispatch_mode() -> bool:
@@ -43,8 +53,8 @@ def is_profiling() -> bool:
 
 def example_size(size: Any) -> int | None:
     """What a symbolic size was in the call that is being traced, without making that a condition of the graph."""
-    hint: int | None = size.node.hint if isinstance(size, torch.SymInt) else size
-    return hint
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return hint if isinstance(hint, int) else None
 
 
 def apply_in_operator(function: type[torch.autograd.Function], *arguments: Any) -> Any:

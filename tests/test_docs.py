@@ -30,7 +30,7 @@ def test_the_spec_in_the_manual_is_valid(tmp_path):
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w/.]+)(?:#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.M)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
 def test_the_picture_of_padding_shows_todays_rules():

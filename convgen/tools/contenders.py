@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.step import Step
-from convgen.runtime import settings
+from convgen.runtime import scopes
 from convgen.runtime.package import BoundOp
 from convgen.runtime.tensors import Tensors
 from convgen.tools import samples
@@ -19,7 +19,7 @@ def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Con
 
     def on_backend(name: str) -> Contender:
         def run(tensors: Tensors) -> Tensor:
-            with settings.backend(name):
+            with scopes.backend(name):
                 return samples.result(op.on(tensors))
 
         return run

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import convgen
 from convgen.codegen.errors import SpecError
-from convgen.runtime import settings, triton_internals
+from convgen.runtime import scopes, settings, triton_internals
 from convgen.tools import machine, report
 from convgen.tools.report import Report
 
@@ -71,7 +71,7 @@ def _gpus() -> tuple[list[str], str | None]:
     try:
         import torch
 
-        with settings.backend("torch"):
+        with scopes.backend("torch"):
             convgen.conv(torch.ones(1, 1, 3), torch.ones(1, 1, 2))
         return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())], None
     except Exception as error:  # whatever is broken is what the user came to find out
@@ -80,7 +80,7 @@ def _gpus() -> tuple[list[str], str | None]:
 
 def _settings_problem() -> str | None:
     try:
-        settings.current_backend()
+        scopes.current_backend()
         settings.tuning(default=True)
         settings.tuning_budget()
     except SpecError as error:

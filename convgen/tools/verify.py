@@ -11,7 +11,7 @@ from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.runtime import device, dispatch, settings, tracing
+from convgen.runtime import device, dispatch, scopes, settings, tracing
 from convgen.runtime.package import BoundOp
 from convgen.runtime.tuning import trial
 from convgen.tools import machine, reference, report, samples
@@ -74,7 +74,7 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     total = samples.result(reference_returned)
     expected = total if activation is None else reference.activate(activation, total)
 
-    with settings.backend("triton"), tracing.trace() as calls:
+    with scopes.backend("triton"), tracing.trace() as calls:
         returned = BoundOp(spec).on(given)
         result, grad = samples.result(returned), samples.result_grad(step, total)
         grads = torch.autograd.grad(result, list(tensors.values()), grad)

@@ -12,7 +12,7 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import Problem
 from convgen.codegen.target import Target
-from convgen.runtime import cache_folder, device, settings
+from convgen.runtime import cache_folder, device, scopes, settings, torch_internals
 from convgen.runtime.call import Call
 from convgen.runtime.tuning import budget, cache
 from convgen.runtime.tuning.entries import Entry, digest
@@ -47,10 +47,10 @@ def choose(call: Call, problem: Problem, torch_races: bool) -> Choice:
 def _choose(call: Call, problem: Problem, torch_races: bool, account: budget.Budget | None) -> Choice:
     """With no `account`, tuning is off."""
     place = device.device_for(call.place)
-    if settings.deterministic():
+    if torch_internals.is_deterministic():
         return _untimed(call, problem, torch_races, "results must repeat, so no timing may choose")
     tuning, keys = account is not None, cache.Keys(problem, place.target.name)
-    paused = tuning and (place.capturing() or settings.for_a_tracer.is_raised())
+    paused = tuning and (place.capturing() or scopes.for_a_tracer.is_raised())
     entry, source = find(keys, place.model, place.target), "cache"
     if account and account.left and not paused and not _settles(entry, torch_races):
         entry, source = _tune_once(call, problem, torch_races, account)
@@ -77,7 +77,7 @@ def _choose(call: Call, problem: Problem, torch_races: bool, account: budget.Bud
 def foresee(call: Call, problem: Problem) -> bool | None:
     """Whether `auto` would choose a generated kernel, with nothing run. None where only a race can tell."""
     place = device.device_for(call.place)
-    if not settings.deterministic():
+    if not torch_internals.is_deterministic():
         entry = find(cache.Keys(problem, place.target.name), place.model, place.target)
         if entry and _settles(entry, torch_races=True):
             return entry.seconds is not None and not entry.torch_wins

@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import runpy
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import convgen
 from convgen.cli import main
 from convgen.tools import reference
-from tests.support import assert_close, tensor, write_spec
+from tests.support import ROOT, assert_close, tensor, write_spec
 
 WIDE = {"dtype": torch.float64}
 
@@ -106,3 +107,10 @@ def test_a_spec_with_a_prefix_is_built_verified_and_traced(tmp_path, monkeypatch
         result = importlib.import_module("streaming_ops").step(x[..., 3:], weight, x[..., :3])
     assert_close(result, torch.nn.functional.conv1d(x, weight, groups=8))
     assert calls[0].origin == "package" and "prefix = 3\n" in calls.to_spec() and "[[2, 8, 5]]" in calls.to_spec()
+
+
+def test_the_examples_stream_on_generated_kernels(capsys):
+    with convgen.trace() as calls:
+        runpy.run_path(ROOT / "examples" / "streaming.py", run_name="__main__")
+    assert capsys.readouterr().out.count("equals the whole run") == 2
+    assert {(call.backend, call.spec.prefix) for call in calls} == {("triton", cells) for cells in range(4)}

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import convgen
 from convgen.runtime.tuning import budget, race, trial
@@ -283,10 +284,35 @@ def test_a_backward_pass_on_pytorch_ignores_an_outer_autocast(scripted):
 
 
 @pytest.mark.usefixtures("scripted")
-def test_under_a_transform_auto_uses_pytorch_and_triton_refuses():
+@pytest.mark.parametrize(("name", "ran"), [("auto", "torch"), ("triton", "triton")])
+def test_under_a_transform_auto_uses_pytorch(scripted, name, ran):
     x, weight = tensor(1, 3, 9), tensor(4, 3, 3)
-    ours = torch.func.grad(lambda x: convgen.conv(x, weight).square().sum())
-    with convgen.backend("auto"):
-        torch.testing.assert_close(ours(x), torch.func.grad(lambda x: F.conv1d(x, weight).square().sum())(x))
-    with pytest.raises(convgen.SpecError, match=r"torch\.func"):
-        ours(x)
+    with convgen.backend(name), convgen.trace() as calls:
+        got = torch.func.grad(lambda x: convgen.conv(x, weight).square().sum())(x)
+    torch.testing.assert_close(got, torch.func.grad(lambda x: F.conv1d(x, weight).square().sum())(x))
+    assert {call.backend for call in calls} == {ran} and bool(scripted.timed) == (name == "triton")
+
+
+@pytest.mark.parametrize(
+    ("winners", "node"), [([9.0] * 3, "ConvolutionBackward0"), ([9.0, 9.0, 1.0], "ConvolutionBackward")]
+)
+def test_once_pytorch_has_won_every_pass_its_own_autograd_runs(scripted, monkeypatch, winners, node):
+    monkeypatch.setenv("CONVGEN_BACKEND", "auto")
+    x, weight, scripted.winners = tensor(1, 3, 9).requires_grad_(), tensor(4, 3, 3).requires_grad_(), list(winners)
+    with torch.no_grad():
+        convgen.conv(x, weight)
+    first = convgen.conv(x, weight)  # the backward passes are still to race
+    first.sum().backward()
+    assert (first.grad_fn.name(), convgen.conv(x, weight).grad_fn.name()) == ("ConvolutionBackward", node)
+
+
+def test_a_race_between_a_checkpoint_and_its_recomputation_changes_nothing_that_is_saved(scripted, monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", "auto")
+    x, scripted.torch_seconds = tensor(1, 3, 9).requires_grad_(), 0.5
+
+    def pool(x):
+        return convgen.max_pool(x, 2).sin()
+
+    results = [checkpoint(pool, x, use_reentrant=False).sum() for _ in range(2)]
+    for result in results:
+        torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (result, F.max_pool1d(x, 2).sin().sum())))

@@ -1,0 +1,74 @@
+"""Each unpromised part of PyTorch that convgen uses still means what it did.
+
+Those that only make sense inside an operator or a compiler are held by tests/public/pytorch/.
+"""
+
+import os
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
+
+from convgen.runtime import settings, torch_internals
+
+X = torch.ones(2, 3)
+
+
+def inside(context):
+    def run(function):
+        with context():
+            function(X)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("question", "run"),
+    [
+        ("is_transforming", lambda f: torch.vmap(f)(X)),
+        ("is_transforming", inside(torch.autograd.forward_ad.dual_level)),
+        ("is_transforming", lambda f: torch.jit.trace(f, X, check_trace=False)),
+        ("has_dispatch_mode", inside(lambda: FlopCounterMode(display=False))),
+        ("has_dispatch_mode", inside(FakeTensorMode)),
+        ("has_dispatch_mode", lambda f: make_fx(f, pre_dispatch=True)(X)),
+        ("is_recording_a_graph", lambda f: make_fx(f)(X)),
+        ("is_recording_a_graph", lambda f: make_fx(f, pre_dispatch=True)(X)),
+        ("is_profiling", inside(lambda: torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]))),
+        ("is_any_autocast_enabled", inside(lambda: torch.autocast("cpu"))),
+        ("saved_tensor_hook", inside(torch.autograd.graph.save_on_cpu)),
+    ],
+)
+def test_a_state_shows_only_while_it_holds(question, run):
+    answers, ask = [], getattr(torch_internals, question)
+    run(lambda x: answers.append(ask()) or x)
+    assert answers and all(answers) and not ask()
+
+
+def test_the_quick_settings_are_the_public_ones(monkeypatch):
+    for precision in ("tf32", "ieee"):
+        torch.backends.cudnn.conv.fp32_precision = precision
+        assert torch_internals.convolution_precision() == precision
+    assert not torch_internals.is_deterministic()
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    assert torch_internals.is_deterministic()
+
+
+def test_the_quick_environment_is_the_real_one(monkeypatch):
+    for value, expected in (("torch", "torch"), (" Triton", "triton"), ("", "auto")):
+        monkeypatch.setenv("CONVGEN_BACKEND", value)
+        assert settings.default_backend() == expected
+    del os.environ["CONVGEN_BACKEND"]
+    assert settings.default_backend() == "auto"
+
+
+def test_an_example_size_is_no_condition_of_the_graph():
+    seen = []
+    graph = make_fx(lambda x: seen.append(torch_internals.example_size(x.shape[1])) or x, tracing_mode="symbolic")(X)
+    assert seen == [3] and not graph.shape_env.guards
+
+
+def test_data_parallel_copies_modules_by_that_method():
+    assert type(getattr(torch.nn.ReLU(), torch_internals.REPLICATE)()) is torch.nn.ReLU
+    assert torch_internals.REPLICATE in torch.nn.parallel.replicate.__code__.co_names
