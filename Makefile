@@ -3,7 +3,7 @@ BIN := .venv/bin
 REPORT ?= reports/gpu.json
 CATALOGUE := $(BIN)/convgen build codegen/catalogue.toml -o generated --kernels-only
 
-.PHONY: test lint format demo generated sweep gauge overhead models gpu clean
+.PHONY: test lint format demo generated sweep gauge overhead sparse models gpu clean
 
 test: .venv/.dev ## the test suite: on the GPU if there is one, else in Triton's interpreter
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -33,6 +33,9 @@ gauge: .venv/.dev ## static figures from the machine code for an H100; needs no 
 overhead: .venv/.dev ## what convgen's own Python costs per call; needs no GPU
 	$(BIN)/python -m benchmarks.overhead
 
+sparse: .venv/.dev .venv/.rivals ## a table and a sparse layer on one CPU thread, beside spconv
+	$(BIN)/python -m benchmarks.sparse
+
 models: .venv/.dev .venv/.models ## twenty timm models, Whisper and wav2vec2, before and after `convert`
 	$(BIN)/python -m pytest -q --long tests/models $(ARGS)
 
@@ -51,6 +54,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # A stamp per extra, so that each is installed once, and again when the dependencies change.
-.venv/.dev .venv/.demo .venv/.models: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.dev .venv/.demo .venv/.models .venv/.rivals: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

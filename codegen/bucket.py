@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from convgen.codegen import planner
 from convgen.codegen.kernel import Kernel
-from convgen.codegen.problem import ConvProblem, PoolProblem, Problem
+from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task
 from convgen.codegen.schedules.base import power_of_two
+from convgen.codegen.sparse import SparseConvProblem, SparsePoolProblem, SparseProblem
 from convgen.codegen.view import View
 
 _WIDE_LOAD = 8  # bytes
@@ -18,6 +19,8 @@ def size_class(size: int, small: tuple[int, ...] = (16, 64)) -> int:
 
 def bucket(problem: Problem) -> tuple[object, ...]:
     """Plain data with a stable repr: all of the problem, but for the exact batch and spatial sizes."""
+    if isinstance(problem, SparseProblem):
+        return _sparse_bucket(problem)
     activations = [view for view in problem.views if len(view.shape) > 1 and view.buffer != "weight"]
     largest = max(activations, key=lambda view: sum(size > 1 for size in view.shape[2:]))
     # With one position, a tensor's strides do not tell its layout.
@@ -41,8 +44,23 @@ def bucket(problem: Problem) -> tuple[object, ...]:
     return (*how, *own, sizes, *tensors, whole_rows)
 
 
+def _sparse_bucket(problem: SparseProblem) -> tuple[object, ...]:
+    """Where the sites lie is left out, and with it the padding and the dilation."""
+    window = [(axis.size, axis.stride) for axis in problem.window.axes]
+    rows = ("x", "y", "residual", "extra", "choices")
+    tensors = [
+        (one.buffer, one.shape[1], one.dtype, one.aligned) if one.buffer in rows else one for one in problem.views
+    ]
+    how = (problem.pass_name, problem.epilogue, problem.tf32, getattr(problem, "pool", None))
+    return ("sparse", *how, window, problem.taps, size_class(problem.input_rows, (1024, 4096)), *tensors)
+
+
 def kernels(problem: Problem) -> Iterator[Kernel]:
     """Every kernel that a problem in this one's bucket could launch."""
+    if isinstance(problem, SparsePoolProblem):
+        return planner.sparse_kernels(Task(problem.pass_name, problem.window, problem.epilogue), problem.pool)
+    if isinstance(problem, SparseConvProblem):
+        return planner.sparse_kernels(problem.task, None)
     if isinstance(problem, PoolProblem):
         return planner.pool_kernels(problem.pass_name, problem.window, problem.pool)
     assert isinstance(problem, ConvProblem)

@@ -38,10 +38,6 @@ class Epilogue:
     residual: bool = False
     activation: Activation | None = None
 
-    def sums_bias_with_weight(self, transposed: bool) -> bool:
-        """Whether the weight-gradient pass has the bias's gradient as the sum of its own y."""
-        return self.bias and self.activation is None and not transposed
-
 
 def read_activation(value: Any) -> Activation | None:
     if value is None or isinstance(value, Activation):

@@ -41,7 +41,9 @@ class Geometry:
 
     @property
     def input_shape(self) -> Shape:
-        return self.y if self.transposed else (*self.x[:2], self.x[2] - self.prefix, *self.x[3:])
+        if self.prefix:
+            return (*self.x[:2], self.x[2] - self.prefix, *self.x[3:])
+        return self.y if self.transposed else self.x
 
     @property
     def result_shape(self) -> Shape:
@@ -120,6 +122,14 @@ def check_groups(spec: Spec, in_channels: int | None, out_channels: int | None) 
             raise SpecError(
                 f"{key} = {count} cannot be split into groups = {spec.groups}. Use {values.either(divisors)}."
             )
+
+
+def check_same_shape(sizes: Geometry) -> None:
+    if sizes.x[2:] != sizes.y[2:]:
+        raise SpecError(
+            f'sites = "input" needs a result of the input\'s shape, but {sizes.input_shape[2:]} gives '
+            f'{sizes.result_shape[2:]}. Use padding = "same" and no stride, or sites = "window".'
+        )
 
 
 def check_prefix(cells: int, before: int) -> int:

@@ -26,7 +26,14 @@ class Type:
     name: str
 
 
-Argument = View | Boxes | Type | int | str | None
+@dataclass(frozen=True)
+class RowsOf:
+    """The length of a buffer's first axis, which is read at each launch."""
+
+    buffer: str
+
+
+Argument = View | Boxes | RowsOf | Type | int | str | None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Config, Launch, Plan
 from convgen.codegen.pooling import Pool
 from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task
-from convgen.codegen.schedules import for_task, helpers, pool, pool_wide
+from convgen.codegen.schedules import for_task, helpers, pool, pool_wide, sparse_direct, sparse_gemm
+from convgen.codegen.sparse import SparseConvProblem, SparsePoolProblem
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
 from convgen.codegen.window import Window
@@ -77,7 +78,9 @@ def _rank(plan: Plan, target: Target) -> float:
 
 def plans(problem: Problem, target: Target) -> Iterator[Plan]:
     """Every plan of every schedule that applies."""
-    if isinstance(problem, PoolProblem):
+    if isinstance(problem, SparsePoolProblem):
+        found = chain(sparse_direct.pool_plans(problem))
+    elif isinstance(problem, PoolProblem):
         found = chain(pool_wide.plans(problem, target), pool.plans(problem))
     else:
         assert isinstance(problem, ConvProblem)
@@ -88,6 +91,9 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
 def _conv_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     if problem.tf32 and not target.tf32:
         problem = replace(problem, tf32=False)
+    if isinstance(problem, SparseConvProblem):
+        yield from (*sparse_gemm.plans(problem, target), *sparse_direct.plans(problem, target))
+        return
     if problem.transposed and problem.window.has_modes:
         yield from _folded_plans(problem, target)
         return
@@ -106,6 +112,13 @@ def kernels(task: Task) -> Iterator[Kernel]:
         yield helpers.fold_kernel(_modes(task.window))
         task = replace(task, window=_without_modes(task.window))
     yield from for_task(task).kernels(task)
+
+
+def sparse_kernels(task: Task, kind: Pool | None) -> Iterator[Kernel]:
+    if kind:
+        yield sparse_direct.pool_kernel(task.pass_name, kind)
+    else:
+        yield from (*sparse_gemm.kernels(task), *sparse_direct.kernels(task))
 
 
 def pool_kernels(pass_name: str, window: Window, kind: Pool) -> Iterator[Kernel]:

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any
 
-from convgen.codegen import geometry, padding, values
+from convgen.codegen import geometry, padding, sparse, values
 from convgen.codegen.epilogue import Activation, Epilogue, read_activation
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.pooling import Pool
@@ -35,7 +35,14 @@ KEYS = {
         "max_unpool": ("output_size",),
     }.items()
 }
+DENSE_OPS = tuple(KEYS)
+KEYS |= {
+    f"sparse_{op}": (*(key for key in KEYS[op] if key not in ("layout", "padding_mode", "prefix")), "sites", "rows")
+    for op in DENSE_OPS
+    if "kernel_size" in KEYS[op]
+}
 OPS = tuple(KEYS)
+SITES = ("window", "input", "given")
 LAYOUTS = ("channels_first", "channels_last")
 MAX_SHAPES = 256
 
@@ -74,7 +81,9 @@ class Spec:
     dtype: Any = None
     layout: str | None = None
     weight_layout: str | None = None  # where it differs from the input's
+    sites: str = "window"
     shapes: Any = ()
+    rows: int | None = None  # the sites of each shape
     name: str | None = None
     source: str | None = field(default=None, compare=False, repr=False)  # the file that it came from
     _channel_axis: InitVar[int] = 1  # of the call that it describes, so that messages number axes as the caller does
@@ -98,23 +107,36 @@ class Spec:
 
     @property
     def transposed(self) -> bool:
-        return self.op == "conv_transpose"
+        return self.dense_op == "conv_transpose"
+
+    @property
+    def sparse(self) -> bool:
+        return self.op.startswith("sparse_")
+
+    @property
+    def dense_op(self) -> str:
+        return self.op.removeprefix("sparse_")
 
     @property
     def epilogue(self) -> Epilogue:
         return Epilogue(self.bias, self.residual, self.activation)
 
+    @property
+    def sums_bias_with_weight(self) -> bool:
+        """Whether the weight-gradient pass has the bias's gradient as the sum of its own y."""
+        return self.bias and self.activation is None and self.op == "conv"
+
     @cached_property
     def pool(self) -> Pool | None:
         """None for a convolution."""
-        if self.op.startswith("conv"):
+        if self.dense_op.startswith("conv"):
             return None
-        adaptive, kind = self.op.startswith("adaptive"), self.op.removeprefix("adaptive_").partition("_")[0]
+        adaptive, kind = self.op.startswith("adaptive"), self.dense_op.removeprefix("adaptive_").partition("_")[0]
         if self.op == "max_unpool" or kind in ("max", "min"):
             return Pool("unpool" if self.op == "max_unpool" else kind, adaptive, returns_indices=self.return_indices)
-        if kind == "sum" or self.divisor_override:
+        if kind == "sum" or self.op == "sparse_lp_pool" or self.divisor_override:
             return Pool("sum", divisor=self.divisor_override or 1)
-        if adaptive or (not self.count_include_pad and any(axis.padded for axis in self.window.axes)):
+        if adaptive or self.sparse or (not self.count_include_pad and any(axis.padded for axis in self.window.axes)):
             return Pool("sum", adaptive, "real")
         return Pool("sum", divisor="padded" if self.ceil_mode else self.window.taps)
 
@@ -189,8 +211,8 @@ class Spec:
         self._convert("padding_mode", each(partial(values.word, known=padding.MODES)))
         self._convert("output_padding", each(partial(values.integer, least=0)))
         self._convert("output_size", each(values.integer), optional=True)
-        if math.prod(self.kernel_size or ()) > values.MAX_TAPS:
-            raise SpecError(f"kernel_size = {self.kernel_size} has too many taps. Use at most {values.MAX_TAPS}.")
+        if math.prod(self.kernel_size or ()) > (most := sparse.MAX_TAPS if self.sparse else values.MAX_TAPS):
+            raise SpecError(f"kernel_size = {self.kernel_size} has too many taps. Use at most {most}.")
 
     def _read_options(self) -> None:
         for key in ("flip", "bias", "residual", "ceil_mode", "return_indices", "count_include_pad"):
@@ -200,8 +222,11 @@ class Spec:
         self._convert("divisor_override", _read_divisor, optional=True)
         self._convert("p", _read_power)
         self._convert("dtype", _read_dtype, optional=True)
-        for key in ("layout", "weight_layout"):
-            self._convert(key, partial(values.word, known=LAYOUTS), optional=True)
+        self._convert("layout", partial(values.word, known=LAYOUTS), optional=True)
+        weight_layouts = (*LAYOUTS, "taps_first") if self.sparse else LAYOUTS
+        self._convert("weight_layout", partial(values.word, known=weight_layouts), optional=True)
+        self._convert("sites", partial(values.word, known=SITES))
+        self._convert("rows", partial(values.integer, most=sparse.MAX_ROWS), optional=True)
         self._convert("name", _read_name, optional=True)
 
     def _read_prefix(self, key: str, value: Any) -> int:
@@ -264,9 +289,19 @@ class Spec:
             tuple(values.integer(f"shapes[{index}][{axis}]", size, least=0) for axis, size in enumerate(shape))
             for index, shape in enumerate(self.shapes)
         )
+        if self.rows and not shapes and self.in_channels:
+            shapes = (self._room_for(self.rows, self.in_channels),)
         object.__setattr__(self, "shapes", shapes)
         for shape in shapes:
-            geometry.resolve(self, shape)
+            sizes = geometry.resolve(self, shape)
+            if self.sites == "input":
+                geometry.check_same_shape(sizes)
+            if self.rows and self.rows > (cells := shape[0] * math.prod(shape[2:])):
+                raise SpecError(f"rows = {self.rows} do not fit {shape}, which has {cells} sites. Use at most that.")
+
+    def _room_for(self, rows: int, channels: int) -> tuple[int, ...]:
+        side = math.ceil((8 * rows) ** (1 / self.dims))
+        return (1, channels, *(min(side + axis.extent, values.MAX_EXTENT) for axis in self.window.axes))
 
     def _axis(self, index: int) -> Axis:
         if self.kernel_size is None:

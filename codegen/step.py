@@ -1,18 +1,22 @@
 """What one training step of a spec runs, for the tools that work from specs instead of calls."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
-from convgen.codegen import geometry, planner
+from convgen.codegen import geometry, planner, sparse
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task, sum_dtype
-from convgen.codegen.schedules import helpers
+from convgen.codegen.schedules import helpers, sparse_base
 from convgen.codegen.spec import Spec
 from convgen.codegen.target import Target
 from convgen.codegen.view import View, dense_strides, is_channels_last
+
+_USUAL_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -53,45 +57,82 @@ class Step:
             **{name: View.dense(name, sizes.shape_of(name), self.dtype, layout) for name, layout in layouts.items()}
         ).with_prefix(sizes.prefix)
         if pass_name == "grad_weight":
-            return replace(problem, with_extra=self.spec.epilogue.sums_bias_with_weight(self.spec.transposed))
+            return replace(problem, with_extra=self.spec.sums_bias_with_weight)
         return problem.with_epilogue(self.spec.epilogue, training) if pass_name == "forward" else problem
 
     def problems(self, pass_name: str, training: bool = True) -> list[Problem]:
         """`problem`, and then the other forms in which calls can meet that pass."""
         first = self.problem(pass_name, training)
         forms = [first, self.problem(pass_name, training=False)]
-        if isinstance(first, PoolProblem) and first.choices:  # PyTorch's forward pass leaves indices
+        if (
+            isinstance(first, PoolProblem) and first.choices and not self.spec.sparse
+        ):  # PyTorch's forward pass leaves indices
             forms.append(replace(first, choices=replace(first.choices, dtype="int64")))
         return list(dict.fromkeys(forms))
 
     def epilogue_grad(self, pass_name: str, target: Target) -> Plan | None:
         """The helper that starts the backward pass, if it counts towards `pass_name`: the first pass that needs it."""
         spec = self.spec
-        needed = spec.activation or (spec.bias and not spec.epilogue.sums_bias_with_weight(spec.transposed))
+        needed = spec.activation or (spec.bias and not spec.sums_bias_with_weight)
         if not needed or pass_name != ("grad_input" if spec.activation else "grad_weight"):
             return None
         result = self.problem("forward").result
         saved = result.renamed("saved") if spec.activation else None
         bias = View.dense("grad_bias", result.shape[1:2], self.dtype) if spec.bias else None
-        return helpers.epilogue_grad(result.renamed("grad"), saved, spec.activation, bias, target)
+        helper = sparse_base.epilogue_grad if spec.sparse else helpers.epilogue_grad
+        return helper(result.renamed("grad"), saved, spec.activation, bias, target)
+
+
+@dataclass(frozen=True)
+class SparseStep(Step):
+    result_rows: int | None = None  # once sites have been drawn; until then, they are estimated
+
+    @property
+    def rows(self) -> int:
+        return self.spec.rows or min(-(-self.shape[0] * math.prod(self.shape[2:]) // 8), _USUAL_ROWS)
+
+    def problem(self, pass_name: str, training: bool = True) -> Problem:
+        spec, sizes, taps = self.spec, self.geometry, self.spec.window.taps
+        expected = self.rows if spec.sites == "input" else sparse.expected_rows(spec.window, self.rows, spec.transposed)
+        cells = sizes.result_shape[0] * math.prod(sizes.result_shape[2:])
+        rows = (self.rows, self.result_rows or min(expected, cells, sparse.MAX_ROWS))
+        sizes = sparse.flattened(sizes, *(rows[::-1] if spec.transposed else rows), taps)
+        dtype = sum_dtype(self.dtype) if spec.dense_op == "lp_pool" else self.dtype
+        strides = () if spec.pool else sparse.weight_strides(sizes.weight, spec.weight_layout, spec.transposed)
+        problem = sparse.problem(sizes, taps, spec.pool, sizes.swap(pass_name), dtype, self.tf32, strides)
+        if pass_name != "forward":
+            return problem
+        if isinstance(problem, ConvProblem):
+            return problem.with_epilogue(spec.epilogue, training)
+        return replace(problem, with_extra=bool(spec.pool and spec.pool.selects and (training or spec.return_indices)))
+
+
+def step_of(spec: Spec, shape: tuple[int, ...], tf32: bool = True) -> Step:
+    return (SparseStep if spec.sparse else Step)(spec, shape, tf32)
 
 
 def steps(spec: Spec, tf32: bool = True) -> list[Step]:
     """One for each of the spec's shapes that has any work."""
-    return [Step(spec, shape, tf32) for shape in spec.shapes if shape[0]]
+    return [step_of(spec, shape, tf32) for shape in spec.shapes if shape[0]]
 
 
 def kernels(spec: Spec) -> Iterator[Kernel]:
     """Every kernel that a call of this op, or its backward pass, can launch."""
     for pass_name in spec.passes:
-        if spec.pool:
-            yield from planner.pool_kernels(pass_name, spec.window, spec.pool)
-            continue
         own = pass_name == ("grad_input" if spec.transposed else "forward")
         # Second derivatives run the op's own pass without its epilogue, and on a prefix and x that are one tensor.
-        for epilogue in {spec.epilogue, Epilogue()} if own else {Epilogue()}:
-            for prefix in {False, bool(spec.prefix) and pass_name != "grad_input"}:
-                yield from planner.kernels(Task(pass_name, spec.window, epilogue, _channels(spec), prefix))
+        epilogues, prefixes = (
+            {Epilogue(), spec.epilogue if own else Epilogue()},
+            {False, bool(spec.prefix) and pass_name != "grad_input"},
+        )
+        for epilogue, prefix in product(epilogues, prefixes):
+            task = Task(pass_name, spec.window, epilogue, _channels(spec), prefix)
+            if spec.sparse:
+                yield from planner.sparse_kernels(task, spec.pool)
+            else:
+                yield from (
+                    planner.pool_kernels(pass_name, spec.window, spec.pool) if spec.pool else planner.kernels(task)
+                )
     if spec.activation or spec.bias:
         yield helpers.epilogue_grad_kernel(spec.activation)
 

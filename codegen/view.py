@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 DTYPES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}
-ITEMSIZES = {**DTYPES, "uint8": 1, "int64": 8}  # with those of a max pool's choices
+ITEMSIZES = {**DTYPES, "uint8": 1, "int32": 4, "int64": 8}  # with those of choices and tables
 VECTOR_BYTES = 16  # the widest load of one thread
 
 
@@ -86,13 +86,14 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[in
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= max(shape[axis], 1) if isinstance(shape[axis], int) else shape[axis]
     return tuple(strides)
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the channel stride is the smallest. Other axes that have one cell, or repeat one, do not count."""
-    others = [strides[axis] for axis in range(len(shape)) if axis != 1 and shape[axis] > 1 and strides[axis]]
+    long = [axis for axis, size in enumerate(shape) if not isinstance(size, int) or size > 1]  # a symbol counts as long
+    others = [strides[axis] for axis in long if axis != 1 and strides[axis]]
     if not others:
         return bool(shape[1] > 1) and bool(strides[1] > 0) and math.prod(shape[2:]) == 1
     return bool(strides[1] > 0) and all(strides[1] <= stride for stride in others)

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from convgen import compat, functional, nn
+    from convgen import compat, functional, nn, sparse
     from convgen.codegen.errors import SpecError
     from convgen.codegen.spec import Spec
     from convgen.conversion import convert, revert
@@ -46,6 +46,7 @@ __all__ = [
     "nn",
     "override",
     "revert",
+    "sparse",
     "sum_pool",
     "trace",
 ]

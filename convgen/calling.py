@@ -9,7 +9,8 @@ from convgen.codegen import values
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
 from convgen.runtime import entry, graphs
-from convgen.runtime.call import Call, Facts
+from convgen.runtime.call import Facts
+from convgen.runtime.dense_call import DenseCall
 
 
 def call(op: str, tensors: dict[str, Any], channel_axis: Any, keys: dict[str, Any]) -> Any:
@@ -33,7 +34,7 @@ def operands(x: Any, weight: Any, bias: Any, residual: Any = None, prefix: Any =
 
 def resolve(
     op: str, channel_axis: Any, channels_last: bool | None, keys: dict[str, Any], given: dict[str, Facts]
-) -> Call:
+) -> DenseCall:
     """`channels_last` overrides the rule for the result's layout."""
     shape = tuple(given["x"][0])
     dims = len(shape) - 2

@@ -3,6 +3,7 @@
 Pickled models name the functions in this file, so those keep their names and arguments.
 """
 
+import copy
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,12 +12,16 @@ from torch import Tensor, nn
 
 from convgen import calling, functional, reach, rerouting
 from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
 from convgen.runtime import graphs, scopes, torch_internals
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# The methods of PyTorch's own layers, unless something has replaced them already.
+_PLAIN = [
+    methods
+    for methods in map(torch_internals.conv_methods, (nn.Conv1d, nn.Conv2d, nn.Conv3d))
+    if all(getattr(method, "__globals__", None) is vars(nn.modules.conv) for method in methods)
+]
 
 
 def convert(model: Model) -> Model:
@@ -28,21 +33,14 @@ def convert(model: Model) -> Model:
             _install(module, name, vars(module).get(name))
         if names:
             vars(module)[torch_internals.REPLICATE] = partial(_replicate, module)
+        vars(module)["__prepare_scriptable__"] = partial(_scriptable, module)
     return model
 
 
 def revert(model: Model) -> Model:
     """Undoes `convert`, in place, and returns the model."""
     for module in _modules("revert", model):
-        for name, method in list(vars(module).items()):
-            if not _is_ours(method):
-                continue
-            # Another library may have moved the method aside to put its own in front.
-            original = getattr(method, "__wrapped__", None)
-            if method.func is _replicate or (method.args[1] == name and method.args[2] is None):
-                del vars(module)[name]
-            else:
-                vars(module)[name] = original
+        _remove(module)
     return model
 
 
@@ -61,14 +59,25 @@ def _modules(function: str, model: Any) -> list[nn.Module]:
 
 def _install(module: nn.Module, name: str, earlier: Any) -> None:
     """`earlier` is what the instance had under that name, if anything. A partial is what PyTorch's tracers unwrap."""
-    plain = name == "forward" and earlier is None and _is_plain_layer(type(module))
+    plain = name == "forward" and earlier is None and _is_plain_layer(module)
     method = partial(_layer_forward if plain else _rerouted, module, name, earlier)
     vars(method)["__wrapped__"] = earlier or getattr(module, name)  # for those who inspect its signature
     vars(module)[name] = method
 
 
+def _remove(module: nn.Module) -> None:
+    for name, method in list(vars(module).items()):
+        if not _is_ours(method):
+            continue
+        # Another library may have moved a method aside, to put its own in front.
+        if len(method.args) == 1 or method.args[1:] == (name, None):
+            del vars(module)[name]
+        else:
+            vars(module)[name] = method.__wrapped__
+
+
 def _is_ours(method: Any) -> bool:
-    return isinstance(method, partial) and method.func in (_rerouted, _layer_forward, _replicate)
+    return isinstance(method, partial) and method.func in (_rerouted, _layer_forward, _replicate, _scriptable)
 
 
 def _rerouted(module: nn.Module, name: str, earlier: Any, /, *arguments: Any, **keys: Any) -> Any:
@@ -81,10 +90,12 @@ def _rerouted(module: nn.Module, name: str, earlier: Any, /, *arguments: Any, **
 
 def _layer_forward(module: Any, _name: str, _earlier: None, /, input: Tensor) -> Any:
     """PyTorch's own layer needs no mode, and its padding mode no padded copy."""
-    if not isinstance(input, Tensor):
-        return type(module).forward(module, input)
+    if not (isinstance(input, Tensor) and _is_plain_layer(module)):  # it may have been patched since
+        return _rerouted(module, "forward", None, input)
     tensors = calling.operands(input, module.weight, module.bias)
     keys = {key: getattr(module, key) for key in ("stride", "padding", "dilation", "groups", "padding_mode")}
+    if module.padding_mode != "zeros":
+        keys["padding"] = torch_internals.mode_padding(module)
     if torch.compiler.is_dynamo_compiling():
         return graphs.add_call("convgen.conversion:convolve", len(module.kernel_size), tensors, **keys)
     return convolve(len(module.kernel_size), tensors, **keys)
@@ -94,9 +105,7 @@ def convolve(dims: int, tensors: dict[str, Any], **keys: Any) -> Any:
     def theirs() -> Any:
         x, weight, bias, padding = tensors["x"], tensors["weight"], tensors.get("bias"), keys["padding"]
         if keys["padding_mode"] != "zeros":
-            window = {"kernel_size": weight.shape[2:], "dilation": keys["dilation"], "padding": padding}
-            axes = Spec(dims=dims, **window).window.axes
-            cells = [cells or 0 for axis in reversed(axes) for cells in (axis.before, axis.after)]
+            cells = [cells for pair in reversed(padding) for cells in pair]
             x, padding = torch.nn.functional.pad(x, cells, keys["padding_mode"]), 0
         with scopes.own_operators.raised():
             return getattr(torch, f"conv{dims}d")(
@@ -116,6 +125,17 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
-def _is_plain_layer(kind: type) -> bool:
-    names = ("forward", "_conv_forward")
-    return any(all(getattr(kind, name, None) is getattr(layer, name, None) for name in names) for layer in _LAYERS)
+def _scriptable(module: nn.Module) -> Any:
+    """TorchScript gets an unconverted twin, whose children it may replace."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        {name: copy.copy(value) if isinstance(value, dict) else value for name, value in vars(module).items()}
+    )
+    _remove(twin)
+    return getattr(twin, "__prepare_scriptable__", lambda: twin)()
+
+
+def _is_plain_layer(module: nn.Module) -> bool:
+    forward, convolve = torch_internals.conv_methods(type(module))
+    is_patched = torch_internals.CONV_FORWARD in vars(module)
+    return not is_patched and any(forward is first and convolve is second for first, second in _PLAIN)

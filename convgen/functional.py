@@ -17,7 +17,8 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.padding import crop
 from convgen.codegen.spec import Spec
 from convgen.runtime import entry, graphs
-from convgen.runtime.call import Call, Facts
+from convgen.runtime.call import Facts
+from convgen.runtime.dense_call import DenseCall
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
@@ -57,7 +58,7 @@ def call_as_torch(op: str, dims: int, tensors: dict[str, Any], **keys: Any) -> A
     return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
 
 
-def _resolve(op: str, dims: int, last: bool | None, keys: dict[str, Any], given: dict[str, Facts]) -> Call:
+def _resolve(op: str, dims: int, last: bool | None, keys: dict[str, Any], given: dict[str, Facts]) -> DenseCall:
     keys = dict(keys)
     for key in ("kernel_size", "stride", "padding", "dilation", "output_padding"):
         if values.is_sequence(keys.get(key)) and len(keys[key]) < 2:
@@ -94,7 +95,8 @@ def _seems_channels_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bo
         return False
     least = 0
     for axis in (1, *reversed(range(2, len(shape))), 0):
-        if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+        is_empty = isinstance(shape[axis], int) and shape[axis] == 0  # a symbol may have no value to ask for
+        if is_empty or strides[axis] < least or (axis == 0 and least == strides[1]):
             return False
         least = strides[axis] * shape[axis]
     return True

@@ -157,8 +157,9 @@ def _fold_activation(convolution: _Convolution, node: fx.Node) -> Iterator[tuple
             if tuple(_bound(user, input=None, min_val=-1, max_val=1).values())[1:] != (0, 6):
                 return
             activation = "relu6"
-    # A gradient that needs the result could no longer be found once something has changed that in place.
-    if not any(map(_changes_in_place, user.users)):
+    # For these, PyTorch's gradient does without the result and convgen's does not, so nothing may change that later.
+    keeps_result = activation == "relu6" or isinstance(activation, tuple)
+    if not (keeps_result and _value(user).requires_grad) or all(_only_reads(one, user) for one in user.users):
         yield convolution.adding({}, activation=activation), user
 
 
@@ -198,24 +199,31 @@ def _nothing_changes_between(fused: _Convolution, node: fx.Node, last: fx.Node) 
     """The convolution reads its tensors later than before, so no mutation or change of mode may lie on the way."""
     x = _read(node).tensors["x"]  # type: ignore[union-attr]
     between = (node if fused.tensors["x"] is x else x).next
+    read = [_value(one) for name, one in fused.tensors.items() if name == "x" or one in node.all_input_nodes]
     while between is not last and between.prev is not last:
-        if between is not node and (
-            _changes_in_place(between) or not isinstance(_value(between), Tensor | torch.SymInt)
-        ):
-            return False
+        if between is not node:
+            if not isinstance(_value(between), Tensor | torch.SymInt):
+                return False
+            touched = (
+                one for one in between.all_input_nodes if any(_share_memory(_value(one), other) for other in read)
+            )
+            if not all(_only_reads(between, one) for one in touched):
+                return False
         between = between.next
     return True
 
 
-def _changes_in_place(node: fx.Node) -> bool:
-    name = str(getattr(node.target, "__name__", node.target))
-    by_flag = (
-        "out" in node.kwargs
-        or node.kwargs.get("inplace")
-        or (node.target in _ACTIVATIONS and any(one is True for one in node.args))
-    )
-    by_operator = getattr(operator, name, None) is node.target and name.startswith(("i", "set"))
-    return node.op != "placeholder" and bool(name.endswith("_") or by_flag or by_operator)
+def _only_reads(node: fx.Node, source: fx.Node) -> bool:
+    """An operator that changes a tensor returns it, or returns no tensor, as the graph's output does."""
+    value = _value(node)
+    # Other libraries' operators and whole subgraphs keep no such rule.
+    is_known = node.op != "call_module" and getattr(node.target, "namespace", "aten") == "aten"
+    return is_known and isinstance(value, Tensor | torch.SymInt) and not _share_memory(value, _value(source))
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    both = isinstance(first, Tensor) and isinstance(second, Tensor)
+    return both and first.untyped_storage() is second.untyped_storage()
 
 
 def _put(graph: fx.Graph, fused: _Convolution, node: fx.Node, last: fx.Node) -> fx.Node:

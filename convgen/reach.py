@@ -73,5 +73,9 @@ def _named_by(function: Callable[..., Any], names: set[str]) -> Iterator[Any]:
             yield cell.cell_contents
     for value in (function.__globals__[name] for name in names & function.__globals__.keys()):
         yield value
+        if isinstance(value, dict | list | tuple):
+            yield from value.values() if isinstance(value, dict) else value
+        elif isinstance(value, type) and not issubclass(value, nn.Module):
+            yield from (inspect.getattr_static(value, name, None) for name in names)
         if isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] not in ("torch", "convgen"):
             yield from (vars(value)[name] for name in names & vars(value).keys())

@@ -70,7 +70,8 @@ def reroute(name: str, arguments: tuple[Any, ...], keys: dict[str, Any]) -> Any:
 
 def ours_or_theirs(name: str, x: Any, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
     """What convgen refuses goes to PyTorch, with the reason in any trace. Under `triton` the refusal stands."""
-    if not isinstance(x, Tensor):  # such as a proxy of `torch.fx`
+    # A proxy of `torch.fx` is no tensor, and TorchScript's tracer would take convgen's sizes for constants.
+    if not isinstance(x, Tensor) or (torch.jit.is_tracing() and scopes.current_backend() != "triton"):  # type: ignore[attr-defined]
         return theirs()
     if x.is_floating_point():
         try:

@@ -47,7 +47,7 @@ class Convolution(torch.autograd.Function):
         # The fused kernels have no derivative, so a backward pass that is itself recorded uses PyTorch's arithmetic.
         fused = dispatch.uses_helpers(job) and not torch.is_grad_enabled() and total_grad is None
         fused &= grad is not None and passes.can_launch(one for one in (grad, first, saved) if one is not None)
-        together = fused and bias_needs and second_needs and epilogue.sums_bias_with_weight(job.call.spec.transposed)
+        together = fused and bias_needs and second_needs and job.call.spec.sums_bias_with_weight
         bias_needs &= not together
         if fused and grad is not None and grad.numel() and (saved is not None or bias_needs):
             grad, bias_grad = dispatch.run_epilogue_grad(job, grad, saved, bias_needs)

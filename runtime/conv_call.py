@@ -10,11 +10,12 @@ from convgen.codegen.geometry import OPERANDS_OF, RESULT_OF, Shape
 from convgen.codegen.problem import ConvProblem
 from convgen.codegen.view import is_channels_last
 from convgen.runtime import conv_autograd, passes, torch_convs
-from convgen.runtime.call import Call, Facts, Job, Pass, Results
+from convgen.runtime.call import Facts, Job, Pass, Results
+from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.tensors import Tensors, in_layout
 
 
-class ConvCall(Call):
+class ConvCall(DenseCall):
     function = conv_autograd.Convolution
 
     def _prepare(self, given: dict[str, Facts]) -> None:
@@ -52,9 +53,6 @@ class ConvCall(Call):
             tensors = {name: tensor for name, tensor in tensors.items() if name != "prefix"}
         return passes.run(Pass(job, self._pass_name, self._epilogue), tensors)[:1]
 
-    def operand_names(self, pass_name: str) -> tuple[str, ...]:
-        return (*OPERANDS_OF[pass_name], "bias", "residual", "prefix")
-
     def takes(self, pass_name: str, tensors: Tensors) -> bool:
         sizes = self.geometry
         result = sizes.shape_of(RESULT_OF[pass_name])
@@ -65,9 +63,6 @@ class ConvCall(Call):
             (tensor.shape, tensor.dtype, tensor.device) == (shapes.get(name), self.dtype, self.place)
             for name, tensor in tensors.items()
         )
-
-    def saves_extra(self, one: Pass) -> bool:
-        return one.epilogue.activation is not None and one.epilogue.activation.needs_input
 
     def with_tangents(self, one: Pass, tensors: Tensors) -> Results:
         tensors, plain = _joined(tensors), Pass(one.job, one.name)

@@ -51,6 +51,8 @@ class CrossCompiler:
 
         def failure(plan: Plan) -> str | None:
             answer = self._ask(plan, target, inspect=False)
+            if isinstance(answer, _Unfinished):
+                raise ChildProcessError(answer)
             return answer if isinstance(answer, str) and not isinstance(answer, _NotThePlans) else None
 
         return [self._threads.submit(failure, plan) for plan in plans]
@@ -70,10 +72,14 @@ class CrossCompiler:
                 return _NotThePlans(answer) if passing else answer
             except TimeoutError:
                 _stop(self._workers.pop(thread))
-                return f"the compiler did not finish in {_HUNG_SECONDS} s"
+                return _Unfinished(f"the compiler did not finish in {_HUNG_SECONDS} s")
             except (EOFError, OSError, pickle.UnpicklingError):
                 status = _stop(self._workers.pop(thread))
-        return f"the compiler's process ended with status {status}"
+        return _Unfinished(f"the compiler's process ended with status {status}")
+
+
+class _Unfinished(str):
+    """Perhaps the machine's fault, and perhaps the plan's, which the caller's process should then not compile."""
 
 
 class _NotThePlans(str):

@@ -9,11 +9,11 @@ from torch import Tensor
 from convgen.codegen.errors import blame
 from convgen.codegen.geometry import RESULT_OF
 from convgen.codegen.problem import Problem
-from convgen.codegen.schedules import helpers
+from convgen.codegen.schedules import helpers, sparse_base
 from convgen.codegen.view import VECTOR_BYTES, View
 from convgen.runtime import device, scopes, settings, torch_internals, tracing
 from convgen.runtime.call import Call, Job, Pass, Results
-from convgen.runtime.tensors import Tensors, is_aligned, is_known, view_of
+from convgen.runtime.tensors import Tensors, is_aligned, is_known, view_of, without_autocast
 from convgen.runtime.tuning import tuner
 
 _TORCH = tuner.Choice(None, "heuristic")
@@ -27,8 +27,7 @@ def run_pass(one: Pass, tensors: Tensors) -> Results:
     """On tensors with memory, and unseen by autograd."""
     choice = _TORCH
     if one.job.backend != "torch" and one.job.call.geometry.x[0]:
-        if any(map(Tensor.is_neg, tensors.values())):
-            tensors = {name: tensor.resolve_neg() for name, tensor in tensors.items()}
+        tensors = one.job.call.readable(tensors)
         choice = _choice(one, tensors)
     if torch_internals.is_profiling():
         with torch.profiler.record_function(f"convgen::{operator_name(one)} ({_record(one, choice).schedule})"):
@@ -51,17 +50,17 @@ def _launch(one: Pass, choice: tuner.Choice, tensors: Tensors) -> Results:
         for tensor in written.values():
             tensor.zero_()
     elif call.kernel_device.is_current():
-        choice.launcher(tensors | written)
+        choice.launcher(tensors | written | call.tables(one.name))
     else:
         with call.kernel_device.guard():
-            choice.launcher(tensors | written)
+            choice.launcher(tensors | written | call.tables(one.name))
     return written[RESULT_OF[one.name]], written.get("extra")
 
 
 def run_on_torch(one: Pass, tensors: Tensors) -> Results:
     call = one.job.call
     # A backward pass may run inside someone's autocast.
-    with torch.autocast(call.place.type, enabled=False), scopes.own_operators.raised():
+    with without_autocast(call.place), scopes.own_operators.raised():
         result, *extra = call.on_torch(one.name, tensors, one.epilogue, one.with_extra)
     return result, extra[0] if extra else None
 
@@ -117,14 +116,15 @@ def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
 def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) -> tuple[Tensor, Tensor | None]:
     """The gradient before the activation, which `saved` comes from, and the bias's if asked."""
     call, place = job.call, device.device_for(job.call.place)
-    tensors = {"grad": grad.resolve_neg()} if saved is None else {"grad": grad.resolve_neg(), "saved": saved}
+    tensors = call.readable({"grad": grad} if saved is None else {"grad": grad, "saved": saved})
     key = ("epilogue", bias, *[(tensor.stride(), is_aligned(tensor)) for tensor in tensors.values()])
     if key not in call.choices:
         from convgen.runtime.launcher import Launcher
 
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
         total = View.dense("grad_bias", grad.shape[1:2], views["grad"].dtype) if bias else None
-        plan = helpers.epilogue_grad(views["grad"], views.get("saved"), call.spec.activation, total, place.target)
+        helper = sparse_base.epilogue_grad if call.spec.sparse else helpers.epilogue_grad
+        plan = helper(views["grad"], views.get("saved"), call.spec.activation, total, place.target)
         call.choices[key] = Launcher(plan, call.package)
     if saved is not None:
         tensors["grad_sum"] = saved.new_empty_strided(saved.shape, saved.stride())

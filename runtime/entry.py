@@ -19,16 +19,17 @@ from convgen.runtime import (
     torch_internals,
     tracing,
 )
-from convgen.runtime.call import Call, Job, facts
+from convgen.runtime.call import Job, facts
+from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.operators import make_call
 from convgen.runtime.tensors import Tensors, autocast, have_memory
 
 __all__ = ["forget", "make_call", "run"]
 
-Resolver = Callable[..., Call]
+Resolver = Callable[..., DenseCall]
 
 MAX_CALLS = 4096
-_calls: dict[tuple[Any, ...], Call] = {}  # oldest first
+_calls: dict[tuple[Any, ...], DenseCall] = {}  # oldest first
 
 
 def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> Any:
@@ -41,7 +42,7 @@ def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tens
         with scopes.own_operators.raised():
             return run(subject, resolve, arguments, given)
     if torch_internals.is_any_autocast_enabled() and "weight" in given:
-        given = _under_autocast(given)
+        given = under_autocast(given)
     key: Any
     try:
         key = (resolve, marshal.dumps(arguments, 2))  # they cannot be their own key: 1 == 1.0 == True
@@ -74,7 +75,7 @@ def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tens
     return results if len(results) > 1 else results[0]
 
 
-def _under_autocast(given: Tensors) -> Tensors:
+def under_autocast(given: Tensors) -> Tensors:
     kind = given["x"].device.type if isinstance(given["x"], Tensor) else None
     if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
         return given
@@ -82,7 +83,7 @@ def _under_autocast(given: Tensors) -> Tensors:
     return {name: autocast(one, dtype) if isinstance(one, Tensor) else one for name, one in given.items()}
 
 
-def _job(call: Call, backend: str, given: Tensors) -> Job | None:
+def _job(call: DenseCall, backend: str, given: Tensors) -> Job | None:
     """None where there is nothing to choose, so that PyTorch runs and differentiates its own operators."""
     if backend == "auto" and not call.can_race:
         backend = "torch"
@@ -102,7 +103,7 @@ def _job(call: Call, backend: str, given: Tensors) -> Job | None:
     return None if dispatch.torch_keeps_all(job, given) else job
 
 
-def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any) -> Call:
+def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any) -> DenseCall:
     with blame(subject):
         described = {name: facts(name, tensor) for name, tensor in given.items()}
     text = repr(arguments)

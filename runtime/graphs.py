@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from convgen.runtime import guarded
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def add_call(function: str, *arguments: Any, **keys: Any) -> Any:
@@ -16,13 +19,14 @@ def add_call(function: str, *arguments: Any, **keys: Any) -> Any:
     return graph_node.run(function, guarded.backend, guarded.has_trace, arguments, keys)
 
 
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For what PyTorch calls back, perhaps while Dynamo is watching. Unlike `disable`, it does not import Dynamo."""
+def untraced(function: Callable[P, T]) -> Callable[P, T]:
+    """For what no graph can hold, and what PyTorch calls back. Unlike `disable`, it does not import Dynamo."""
 
     @wraps(function)
-    def wrapper(*arguments: Any) -> Any:
+    def wrapper(*arguments: P.args, **keys: P.kwargs) -> T:
         if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(function)(*arguments)
-        return function(*arguments)
+            result: T = torch.compiler.disable(function)(*arguments, **keys)
+            return result
+        return function(*arguments, **keys)
 
     return wrapper

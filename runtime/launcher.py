@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from convgen.codegen.plan import Boxes, Launch, Plan, Type
+from convgen.codegen.plan import Boxes, Launch, Plan, RowsOf, Type
 from convgen.codegen.view import View
 from convgen.runtime import cache_folder, kernels, triton_internals
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, memory_of
@@ -58,6 +58,7 @@ class _Bound:
         self._values: list[Any] = [getattr(tl, value.name) if isinstance(value, Type) else value for value in arguments]
         self._pointers = [(index, value.buffer) for index, value in enumerate(arguments) if isinstance(value, View)]
         self._boxes = [(index, value) for index, value in enumerate(arguments) if isinstance(value, Boxes)]
+        self._rows = [(index, value.buffer) for index, value in enumerate(arguments) if isinstance(value, RowsOf)]
         self._binary: Callable[..., None] | None = None
 
     def __call__(self, tensors: Tensors) -> None:
@@ -79,6 +80,8 @@ class _Bound:
         values = self._values.copy()
         for index, buffer in self._pointers:
             values[index] = tensors[buffer]
+        for index, buffer in self._rows:
+            values[index] = len(tensors[buffer])
         for index, boxes in self._boxes:
             view = boxes.view
             values[index] = TensorDescriptor(
@@ -102,13 +105,15 @@ class _Interpreted(_Bound):
 
     def __call__(self, tensors: Tensors) -> None:
         widened = {}
-        for view in sorted(self.launch.views(), key=lambda view: view.span):
+        for view in self.launch.views():
             # The interpreter writes every argument back, so it gets aliases whose version counters nobody watches.
             tensor = tensors[view.buffer].data
-            widened[view.buffer] = memory_of(tensor, view).float() if tensor.dtype == torch.bfloat16 else tensor
+            if tensor.dtype == torch.bfloat16:
+                tensor = memory_of(tensor).float().as_strided(tensor.shape, tensor.stride())
+            widened[view.buffer] = tensor
         # A GPU does not warn of overflow or NaN either.
         with triton_internals.interpreter_turn(), numpy.errstate(all="ignore"):
             self.through_triton(self.values(widened))
         for view in self.launch.writes:
             if view.dtype == "bfloat16":
-                memory_of(tensors[view.buffer].data, view).copy_(widened[view.buffer][: view.span])
+                memory_of(tensors[view.buffer].data).copy_(memory_of(widened[view.buffer]))

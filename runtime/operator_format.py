@@ -16,7 +16,8 @@ from convgen.codegen.geometry import Shape
 from convgen.codegen.spec import Spec
 from convgen.codegen.view import dense_strides
 from convgen.runtime import dispatch, settings
-from convgen.runtime.call import Call, Facts, Job, Pass
+from convgen.runtime.call import Facts, Job, Pass
+from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.tensors import Tensors, is_known
 
 FORMAT = 1
@@ -57,8 +58,14 @@ def write(one: Pass, tensors: Tensors) -> Arguments:
     return Arguments(first, second, bias, residual, prefix, *shapes, text(one.job), activate, one.with_extra)
 
 
+def dense_call(job: Job) -> DenseCall:
+    """Only those have operators."""
+    assert isinstance(job.call, DenseCall)
+    return job.call
+
+
 def text(job: Job) -> str:
-    call = job.call
+    call = dense_call(job)
     table = {key: value for key, value in call.spec.table().items() if key not in _IMPLIED}
     table |= {"output_size": 1} if call.spec.output_size else {}  # the result's shape holds the sizes
     layouts = {"input": call.input_last, "weight": call.is_channels_last("weight"), "result": call.channels_last}
@@ -78,7 +85,7 @@ def with_groups(call: str, factor: int) -> str:
 
 
 def read(
-    make: Callable[..., Call],
+    make: Callable[..., DenseCall],
     call: str,
     input_shape: Shape,
     result_shape: Shape,
@@ -107,14 +114,14 @@ def parse(call: str) -> tuple[Spec, dict[str, Any]]:
 
 
 def _call(
-    make: Callable[..., Call],
+    make: Callable[..., DenseCall],
     call: str,
     input_shape: Shape,
     result_shape: Shape,
     dtype: torch.dtype,
     place: torch.device,
     package: Path | None,
-) -> Call:
+) -> DenseCall:
     spec, table = parse(call)
     if not len(input_shape) == len(result_shape) == spec.dims + 2:
         raise SpecError(f"{spec.op}: shapes {input_shape} and {result_shape} do not have {spec.dims} spatial axes.")

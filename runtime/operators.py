@@ -13,20 +13,21 @@ from torch.autograd.forward_ad import unpack_dual
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import PASSES, RESULT_OF
-from convgen.codegen.spec import OPS, Spec
+from convgen.codegen.spec import DENSE_OPS, Spec
 from convgen.codegen.view import dense_strides
 from convgen.runtime import dispatch, operator_format, passes, scopes, torch_internals, tracing
-from convgen.runtime.call import Call, Pass, Results
+from convgen.runtime.call import Pass, Results
 from convgen.runtime.conv_call import ConvCall
+from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.graphs import untraced
-from convgen.runtime.operator_format import Arguments
+from convgen.runtime.operator_format import Arguments, dense_call
 from convgen.runtime.pool_call import PoolCall
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, autocast
 
 Pair = tuple[Tensor, Tensor]  # the second has no element unless the extra is asked for
 
 
-def make_call(spec: Spec, *others: Any) -> Call:
+def make_call(spec: Spec, *others: Any) -> DenseCall:
     return (PoolCall if spec.pool else ConvCall)(spec, *others)
 
 
@@ -34,7 +35,7 @@ def _read(op: str, own_name: str, given: tuple[Any, ...]) -> tuple[Pass, Tensors
     arguments = Arguments(*given)
     like, shapes = arguments.first, (tuple(arguments.input_shape), tuple(arguments.result_shape))
     job = operator_format.read(make_call, arguments.call, *shapes, like.dtype, like.device)
-    call, spec = job.call, job.call.spec
+    call, spec = dense_call(job), job.call.spec
     activation = spec.activation if arguments.activate else None
     epilogue = Epilogue(arguments.bias is not None, arguments.residual is not None, activation)
     one = Pass(job, call.geometry.swap(own_name), epilogue, arguments.with_extra)
@@ -56,7 +57,7 @@ def _pair(results: Results, with_extra: bool) -> Pair:
 @untraced
 def _run(op: str, own_name: str, *given: Any) -> Pair:
     one, tensors = _read(op, own_name, given)
-    call = one.job.call
+    call = dense_call(one.job)
     if one.job.backend == "auto" and not call.can_race:
         one = one._replace(job=one.job._replace(backend="torch"))
     call.check_values(tensors)
@@ -68,7 +69,7 @@ def _run(op: str, own_name: str, *given: Any) -> Pair:
 
 def _as_promised(one: Pass, tensor: Tensor) -> Tensor:
     """With the very strides and offset of the fake result, on which compiled code relies."""
-    strides = dense_strides(tensor.shape, one.job.call.is_channels_last(RESULT_OF[one.name]))
+    strides = dense_strides(tensor.shape, dense_call(one.job).is_channels_last(RESULT_OF[one.name]))
     if tensor.stride() == strides and not tensor.storage_offset():
         return tensor
     steps = zip(tensor.shape, tensor.stride(), strides, strict=True)
@@ -84,7 +85,7 @@ def _extra_dtype(one: Pass, like: Tensor) -> torch.dtype:
 
 def _fake(op: str, own_name: str, *given: Any) -> Pair:
     (one, _), like = _read(op, own_name, given), given[0]
-    call, name = one.job.call, RESULT_OF[one.name]
+    call, name = dense_call(one.job), RESULT_OF[one.name]
     shape = call.geometry.shape_of(name)
     empty = partial(like.new_empty_strided, shape, dense_strides(shape, call.is_channels_last(name)))
     return _pair((empty(), empty(dtype=_extra_dtype(one, like)) if one.with_extra else None), one.with_extra)
@@ -95,7 +96,7 @@ def _differentiate(op: str, own_name: str, *given: Any) -> Pair:
     one, tensors = _read(op, own_name, given)
     below = partial(_below_autograd, torch.is_grad_enabled())
     if any(unpack_dual(tensor).tangent is not None for tensor in tensors.values()):
-        return _pair(one.job.call.with_tangents(one, tensors), one.with_extra)
+        return _pair(dense_call(one.job).with_tangents(one, tensors), one.with_extra)
     if not passes.needs_grad(tensors):
         with torch_internals.below_autograd(torch.is_grad_enabled()):
             return _pair(passes.as_operator(one, tensors), one.with_extra)
@@ -162,6 +163,6 @@ def _register(op: str, own_name: str) -> None:
 
 
 _library = torch.library.Library("convgen", "DEF")
-for _op in OPS:
+for _op in DENSE_OPS:
     for _name in PASSES if _op.startswith("conv") else PASSES[:2]:
         _register(_op, _name)

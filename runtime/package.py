@@ -13,7 +13,9 @@ from convgen.codegen import specfile
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
 from convgen.runtime import entry, graphs, operator_format
-from convgen.runtime.call import Call, Facts
+from convgen.runtime.call import Facts
+from convgen.runtime.dense_call import DenseCall
+from convgen.runtime.sparse.op import SparseOp
 
 FORMATS = (1,)
 
@@ -24,7 +26,19 @@ def bind(file: str, *, format: int, ops: Mapping[str, Any]) -> dict[str, Callabl
     if format not in FORMATS:
         raise SpecError(f"{folder} has package format {format}, which this convgen does not read. Upgrade convgen.")
     operator_format.packages[folder.name] = folder
-    return {name: BoundOp(specfile.from_table(name, table, folder.name), folder) for name, table in ops.items()}
+    return {name: _bound(specfile.from_table(name, table, folder.name), folder) for name, table in ops.items()}
+
+
+def _bound(spec: Spec, folder: Path) -> Callable[..., Any]:
+    if not spec.sparse:
+        return BoundOp(spec, folder)
+    op = SparseOp(spec, folder)
+
+    def call(x: Any, weight: Any = None, sites: Any = None, **declared: Any) -> Any:
+        given = {name: tensor for name, tensor in declared.items() if tensor is not None}
+        return op(x, given if spec.pool else {"weight": weight} | given, sites)
+
+    return call
 
 
 class BoundOp:
@@ -45,7 +59,7 @@ class BoundOp:
             return graphs.add_call(f"{__name__}:call_described", self._text, given)
         return entry.run(self._subject, self.resolve, (), given)
 
-    def resolve(self, given: dict[str, Facts]) -> Call:
+    def resolve(self, given: dict[str, Facts]) -> DenseCall:
         return entry.make_call(self.spec, self.package, 1, given)
 
 

@@ -20,11 +20,18 @@ _REQUIRES_GRAD = attrgetter("requires_grad")
 
 def run(one: Pass, tensors: Tensors) -> Results:
     """The extra is there if the pass asks for it, and perhaps if it does not."""
-    if can_launch(tensors.values()):
+    if can_launch(tensors.values()) or (one.job.call.spec.sparse and _are_unwrapped(tensors)):
         if not needs_grad(tensors):
             return dispatch.run_pass(one, tensors)
         results: Results = one.job.call.function.apply(*function_arguments(one, dispatch.run_pass, tensors))
         return results
+    if one.job.call.spec.sparse:  # it has no operators: their shapes would depend on values
+        if one.job.backend != "triton":
+            return dispatch.run_on_torch(one, tensors)
+        raise SpecError(
+            f"{one.job.call.spec.subject}: sparse kernels cannot run under torch.func, forward mode or a tracer. "
+            'Use the "auto" or the "torch" backend there.'
+        )
     if torch.jit.is_tracing() and one.job.backend == "triton":  # type: ignore[attr-defined]
         raise SpecError(
             f"{one.job.call.spec.subject}: torch.jit.trace cannot record generated kernels. "
@@ -38,6 +45,12 @@ def run(one: Pass, tensors: Tensors) -> Results:
 def can_launch(tensors: Iterable[Tensor]) -> bool:
     """Whether nothing needs to see an operator."""
     return not (torch_internals.is_transforming() or torch_internals.has_dispatch_mode()) and have_memory(tensors)
+
+
+def _are_unwrapped(tensors: Tensors) -> bool:
+    return not (torch_internals.is_transforming() or torch_internals.is_recording_a_graph()) and have_memory(
+        tensors.values()
+    )
 
 
 def are_traced(tensors: Iterable[Tensor]) -> bool:
@@ -94,7 +107,12 @@ def kernel_wins(one: Pass, tensors: Tensors) -> bool | None:
         return None
     like = next(iter(tensors.values()))
     call = operator_format.read(
-        type(one.job.call), operator_format.text(one.job), known[0], known[1], like.dtype, like.device
+        type(operator_format.dense_call(one.job)),
+        operator_format.text(one.job),
+        known[0],
+        known[1],
+        like.dtype,
+        like.device,
     ).call
     views = {
         name: View.of(name, shape, strides, DTYPE_NAMES[tensor.dtype])

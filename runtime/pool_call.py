@@ -1,8 +1,6 @@
-"""A call of a pool or of max_unpool, and its derivatives."""
+"""A call of a pool or of max_unpool."""
 
 import math
-from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,35 +10,15 @@ from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
 from convgen.codegen.problem import PoolProblem
 from convgen.runtime import device, passes, torch_pools
-from convgen.runtime.call import Call, Facts, Job, Pass, Results
-from convgen.runtime.graphs import untraced
-from convgen.runtime.tensors import TORCH_DTYPES, Tensors, widened
+from convgen.runtime.call import Facts, Job, Pass, Results
+from convgen.runtime.dense_call import DenseCall
+from convgen.runtime.pool_autograd import Pooling, linear_pass, powers, raised
+from convgen.runtime.tensors import TORCH_DTYPES, Tensors, without_autocast
 
 _PLAIN = Epilogue()
 
 
-class Pooling(torch.autograd.Function):
-    """Given the choices, both passes are linear, and each is the other's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, one: Pass, run: passes.Runner, operand: Tensor, choices: Tensor | None) -> Results:
-        result, made = run(one, passes.named(one, (operand, choices)))
-        ctx.one = one
-        ctx.save_for_backward(choices if made is None else made)
-        if made is not None:
-            ctx.mark_non_differentiable(made)
-        ctx.set_materialize_grads(False)
-        return result, made
-
-    @staticmethod
-    @untraced
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        (choices,), job = ctx.saved_tensors, ctx.one.job
-        other = Pass(job, "grad_input" if ctx.one.name == "forward" else "forward")
-        return None, None, None if grad is None else job.call.linear_pass(other, grad, choices), None
-
-
-class PoolCall(Call):
+class PoolCall(DenseCall):
     function = Pooling
 
     def _prepare(self, given: dict[str, Facts]) -> None:
@@ -61,23 +39,20 @@ class PoolCall(Call):
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
         x, indices, power = tensors["x"], tensors.get("indices"), self.spec.p if self.spec.op == "lp_pool" else None
         if power is not None:
-            x = widened(x) if power == 1 else _raised(widened(x), power)
+            x = powers(x, power)
         operands = {"x": x} if indices is None else {"x": x, "choices": indices}
         if indices is not None and not indices.is_meta and passes.can_launch([indices]):
             self.check_values(operands)
         if job is None:
             # On a CPU, autocast would widen some of PyTorch's pools.
-            with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+            with without_autocast(self.place):
                 results = self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)
         else:
             result, made = passes.run(Pass(job, "forward", _PLAIN, self.pool.returns_indices), operands)
             results = (result, made) if self.pool.returns_indices and made is not None else (result,)
         if power is not None:
-            return (_raised(results[0] * self.geometry.window.taps, 1 / power).to(self.dtype),)
+            return (raised(results[0] * self.geometry.window.taps, 1 / power).to(self.dtype),)
         return results
-
-    def operand_names(self, pass_name: str) -> tuple[str, ...]:
-        return ("x" if pass_name == "forward" else "y", "choices")
 
     def takes(self, pass_name: str, tensors: Tensors) -> bool:
         name, choices, unpools = self.operand_names(pass_name)[0], tensors.get("choices"), self.pool.kind == "unpool"
@@ -91,21 +66,14 @@ class PoolCall(Call):
             choices is not None and (choices.shape, choices.device) == (shape, self.place) and choices.dtype in dtypes
         )
 
-    def saves_extra(self, one: Pass) -> bool:
-        return self.pool.selects and one.name == "forward"
-
-    def linear_pass(self, one: Pass, operand: Tensor, choices: Tensor | None) -> Tensor:
-        """A pass with the cells that were chosen before."""
-        if self.saves_extra(one):  # only derivatives past the first need this, and no kernel does it
-            assert choices is not None
-            return torch_pools.gather(operand, self.passes.as_indices(choices), 0.0)
-        return passes.run(Pass(one.job, one.name), passes.named(one, (operand, choices)))[0]
+    def chosen_values(self, x: Tensor, choices: Tensor) -> Tensor:
+        return torch_pools.gather(x, self.passes.as_indices(choices), 0.0)
 
     def with_tangents(self, one: Pass, tensors: Tensors) -> Results:
         name = self.operand_names(one.name)[0]
         primal, tangent = unpack_dual(tensors[name])
         result, made = passes.run(one._replace(with_extra=self.saves_extra(one)), tensors | {name: primal})
-        result = make_dual(result, self.linear_pass(one, tangent, tensors.get("choices", made)))
+        result = make_dual(result, linear_pass(one, tangent, tensors.get("choices", made)))
         return result, made if one.with_extra else None
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:  # noqa: ARG002
@@ -129,10 +97,3 @@ class PoolCall(Call):
                     f"{self.spec.subject}: index {least if least < -1 else most} lies outside output_size = "
                     f"{self.spec.output_size}. Use the size that was pooled: indices run from 0 to {cells - 1}."
                 )
-
-
-def _raised(x: Tensor, power: float) -> Tensor:
-    """x ** power. Up to 1, the slope at zero is taken as zero, as PyTorch's lp_pool has it."""
-    if not 0 < power <= 1:
-        return x**power
-    return torch.where(x == 0, 0, torch.where(x == 0, 1, x) ** power)

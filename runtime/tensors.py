@@ -1,6 +1,8 @@
 """Between PyTorch's tensors and the planner's views."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
@@ -32,6 +34,12 @@ def have_memory(tensors: Iterable[torch.Tensor]) -> bool:
 def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """As autocast does for PyTorch's convolutions."""
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+
+def without_autocast(place: torch.device) -> AbstractContextManager[Any]:
+    """Only where it is on, since a tracer records the block, and its graph may later run under autocast."""
+    is_on = place.type in ("cpu", "cuda") and torch.is_autocast_enabled(place.type)
+    return torch.autocast(place.type, enabled=False) if is_on else nullcontext()
 
 
 def view_of(buffer: str, tensor: torch.Tensor) -> View:
@@ -66,6 +74,6 @@ def allocate(view: View, device: torch.device) -> torch.Tensor:
     return memory.as_strided(view.shape, strides, offset)
 
 
-def memory_of(tensor: torch.Tensor, view: View) -> torch.Tensor:
-    """Everything from the view's first element to its last, gaps included."""
-    return tensor.as_strided((view.span,), (1,))
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Everything from its first element to its last, gaps included."""
+    return tensor.as_strided((View("", tuple(tensor.shape), tensor.stride(), "").span,), (1,))

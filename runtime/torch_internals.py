@@ -18,6 +18,8 @@ from torch.utils import _python_dispatch
 TRACED_TYPES = (FakeTensor, FunctionalTensor)
 # How `F.pad` appears in Dynamo's graphs.
 PADS = (torch.nn.functional.pad, _C._nn.pad)
+# The method through which a convolution layer convolves.
+CONV_FORWARD = "_conv_forward"
 # The method by which DataParallel copies a module.
 REPLICATE = "_replicate_for_data_parallel"
 
@@ -121,3 +123,14 @@ def example_value(node: torch.fx.Node) -> Any:
 def fake_mode_of(tensor: Any) -> AbstractContextManager[Any]:
     mode: AbstractContextManager[Any] = tensor.fake_mode
     return mode
+
+
+def conv_methods(kind: type) -> tuple[Any, Any]:
+    """The two that make up a convolution layer's forward pass."""
+    return getattr(kind, "forward", None), getattr(kind, CONV_FORWARD, None)
+
+
+def mode_padding(layer: Any) -> list[tuple[int, int]]:
+    """What such a layer pads each axis by, under a padding mode."""
+    cells = layer._reversed_padding_repeated_twice
+    return [(cells[index], cells[index + 1]) for index in range(len(cells) - 2, -1, -2)]

@@ -35,7 +35,7 @@ class TorchPools:
             agrees &= dims > 1 or not self._override  # the 1-D operator takes no divisor
         # On a CPU in 3-D, the average refuses 16-bit types, and the max sends a window of -inf to the first plane.
         agrees &= not (dims == 3 and dtype.itemsize == 2 and place.type == "cpu")
-        possible = dims <= 3 and pool.kind != "unpool" and bool(geometry.x[0] > 0)
+        possible = dims <= 3 and pool.kind != "unpool" and not (is_known(geometry.x[:1]) and geometry.x[0] == 0)
         self._agrees = possible and plain and agrees
         # With a real cell in every window, a max can run on a padded copy.
         self._can_pad = possible and not pool.adaptive
@@ -55,7 +55,7 @@ class TorchPools:
     def forward(self, x: Tensor, choices: Tensor | None, with_indices: bool) -> tuple[Tensor, ...]:
         """The result and, if asked, the flat indices of the chosen cells."""
         if choices is not None:
-            return (_Unpool.apply(x, choices, self.geometry.y),)
+            return (_unpool(x, choices, self.geometry.y),)
         if not self.pool.selects:
             x = x.contiguous() if self._needs_contiguous else x
             return (self._native("avg", x) if self.native else self._sum(x),)
@@ -231,7 +231,7 @@ class TorchPools:
 
 def gather(x: Tensor, indices: Tensor, missing: float) -> Tensor:
     """The cells at flat `indices`, and `missing` for -1."""
-    picked = x.flatten(2).gather(2, indices.flatten(2).clamp(min=0)).reshape(indices.shape)
+    picked = _flat(x).gather(2, _flat(indices).clamp(min=0)).reshape(indices.shape)
     return picked.masked_fill(indices < 0, missing)
 
 
@@ -241,27 +241,13 @@ def _windows(x: Tensor, dim: int, cells: Tensor, missing: float) -> Tensor:
     return torch.unflatten(extended.index_select(-1, cells.flatten()), -1, cells.shape)
 
 
-class _Unpool(torch.autograd.Function):
+def _unpool(x: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
     """As in PyTorch, every element gets the gradient of its cell, even one that a repeated index overwrote."""
+    # A cell in front takes -1, and scatter refuses any other index out of range.
+    flat = x.new_zeros(*shape[:2], 1 + math.prod(shape[2:])).scatter(2, _flat(indices) + 1, _flat(x))
+    return flat[..., 1:].reshape(shape).clone()
 
-    generate_vmap_rule = True
 
-    @staticmethod
-    def forward(x: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
-        # A cell in front takes -1, and scatter refuses any other index out of range.
-        flat = x.new_zeros(*shape[:2], 1 + math.prod(shape[2:])).scatter(2, indices.flatten(2) + 1, x.flatten(2))
-        return flat[..., 1:].reshape(shape).clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[1])
-        ctx.save_for_forward(inputs[1])
-        ctx.shape = output.shape
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        return _Unpool.forward(tangents[0], ctx.saved_tensors[0], ctx.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return gather(grad, ctx.saved_tensors[0], 0.0), None, None
+def _flat(tensor: Tensor) -> Tensor:
+    """`flatten(2)`, which batched gradients have no rule for."""
+    return tensor.reshape(*tensor.shape[:2], math.prod(tensor.shape[2:]))

@@ -27,7 +27,7 @@ def stagings(problem: ConvProblem) -> Iterator[Staged]:
     staged = Staged(problem, (), {"repack": 0})
     yield staged
     for level, name in enumerate((first, second), start=1):
-        if packed := _packed_weight(problem) if name == "weight" else _packed(getattr(problem, name), problem.groups):
+        if packed := packed_weight(problem) if name == "weight" else _packed(getattr(problem, name), problem.groups):
             staged = Staged(
                 staged.problem.replacing(**{name: packed[0]}), (*staged.launches, packed[1]), {"repack": level}
             )
@@ -109,7 +109,7 @@ def _packed(view: View, groups: int) -> tuple[View, Launch] | None:
     return repack(view, f"{SCRATCH}packed_{view.buffer}") if _gains(view, 1, view.shape[1] // groups) else None
 
 
-def _packed_weight(problem: ConvProblem) -> tuple[View, Launch] | None:
+def packed_weight(problem: ConvProblem) -> tuple[View, Launch] | None:
     weight, summed = problem.weight, summed_axis(problem)
     runs = (problem.out_per_group, problem.in_per_group)
     # Tensor cores transpose 16-bit tiles for free. Wider ones must have the summed axis innermost.

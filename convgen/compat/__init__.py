@@ -1,5 +1,5 @@
-"""Other libraries' arguments and weight layouts, translated into convgen's. All take and return PyTorch tensors."""
+"""Other libraries' arguments and weight layouts, translated into convgen's."""
 
-from convgen.compat import haiku, theano
+from convgen.compat import haiku, minkowski, theano
 
-__all__ = ["haiku", "theano"]
+__all__ = ["haiku", "minkowski", "theano"]

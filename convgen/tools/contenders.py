@@ -7,7 +7,7 @@ from torch import Tensor
 
 from convgen.codegen.step import Step
 from convgen.runtime import scopes
-from convgen.runtime.package import BoundOp
+from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.tensors import Tensors
 from convgen.tools import samples
 
@@ -15,17 +15,17 @@ Contender = Callable[[Tensors], Tensor]
 
 
 def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Contender]:
-    op, eager = BoundOp(step.spec), on_torch(step, place)
+    op, eager = samples.bound(step, place), on_torch(step, place)
 
     def on_backend(name: str) -> Contender:
         def run(tensors: Tensors) -> Tensor:
             with scopes.backend(name):
-                return samples.result(op.on(tensors))
+                return samples.result(op(tensors))
 
         return run
 
     found = {"generated": on_backend("triton"), "auto": on_backend("auto"), "cudnn": eager}
-    if inductor:
+    if inductor and not step.spec.sparse:
         torch.compiler.reset()  # or the limit on recompilations would soon leave it eager
         known = torch._inductor.list_options()
         options: dict[str, str | int | bool] = {
@@ -40,6 +40,9 @@ def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Con
 def on_torch(step: Step, place: torch.device) -> Contender:
     """PyTorch's operators, with the padding and the epilogue that the op needs around them."""
     call = samples.call(step, place)
+    if not isinstance(call, DenseCall):
+        op = samples.bound(step, place)
+        return scopes.backend("torch")(lambda tensors: samples.result(op(tensors)))
     call.keeps_layout = False  # PyTorch's users pay for no such copy
     return lambda tensors: call.run(tensors, None)[0]
 

@@ -6,7 +6,7 @@ from typing import Any
 from convgen.codegen import cost, planner
 from convgen.codegen.errors import blame
 from convgen.codegen.spec import Spec
-from convgen.codegen.step import Step
+from convgen.codegen.step import SparseStep, Step, step_of
 from convgen.codegen.target import Target
 from convgen.tools import report
 from convgen.tools.report import Report
@@ -16,7 +16,7 @@ def explain(specs: Sequence[Spec], target: Target, tf32: bool = True) -> Report:
     ops, lines = [], []
     for spec in specs:
         with blame(spec.subject):
-            shapes = [_shape(Step(spec, shape, tf32), target) for shape in spec.shapes]
+            shapes = [_shape(step_of(spec, shape, tf32), target) for shape in spec.shapes]
         ops.append({"name": spec.name, "spec": spec.table(), "weight_shape": spec.weight_shape, "shapes": shapes})
         shown = {key: value for key, value in spec.table().items() if key not in ("op", "shapes", "dtype", "layout")}
         lines.append(f"{spec.name}: {spec.op}, {', '.join(f'{key} {value}' for key, value in shown.items())}")
@@ -34,6 +34,7 @@ def _shape(step: Step, target: Target) -> dict[str, Any]:
     geometry = step.geometry
     return {
         "shape": step.shape,
+        **({"rows": step.rows} if isinstance(step, SparseStep) else {}),
         "dtype": step.dtype,
         "layout": step.spec.layout or "channels_first",
         "weight_shape": geometry.weight or None,
@@ -74,8 +75,9 @@ def _lines(entry: dict[str, Any]) -> list[str]:
     ]
     table = report.table(("pass", "schedule", ">model us", ">roofline us", "helpers", "config"), rows) if rows else []
     weight = f"weight {entry['weight_shape']}, " if entry["weight_shape"] else ""
+    lying = f"{entry['rows']} sites, whose neighbours are estimated" if "rows" in entry else entry["layout"]
     return [
-        f"  input {entry['shape']} -> output {entry['output_shape']}, {entry['dtype']}, {entry['layout']}",
+        f"  input {entry['shape']} -> output {entry['output_shape']}, {entry['dtype']}, {lying}",
         f"  {weight}padding {entry['padding']}, "
         f"{report.amount(entry['flops'], 'FLOP')} and {report.amount(entry['bytes'], 'B')} per pass",
         *(f"    {line}" for line in table),

@@ -1,17 +1,20 @@
 """Inputs for a spec: small shapes that still reach every border, and random tensors that lie as it says."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from convgen.codegen.spec import Spec
-from convgen.codegen.step import Step
+from convgen.codegen.step import SparseStep, Step
 from convgen.runtime import entry
 from convgen.runtime.call import Call
+from convgen.runtime.package import BoundOp
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, allocate
 from convgen.runtime.tuning.trial import random_operands
+from convgen.tools import sparse_samples
 
 _POSITIONS = 100  # per sample: more than the smaller tiles hold
 _KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "elu": (0,), "hardswish": (-3, 3)}
@@ -19,6 +22,8 @@ _KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "elu": (0,), "hards
 
 def shrunken(spec: Spec, shape: tuple[int, ...] | None) -> Step:
     """The same window on an input that the interpreter runs in seconds. Without `shape`, one is made up."""
+    if spec.sparse:
+        return _shrunken_sparse(spec, shape)
     if spec.pool:
         return _shrunken_pool(spec, shape)
     groups = (
@@ -44,6 +49,14 @@ def shrunken(spec: Spec, shape: tuple[int, ...] | None) -> Step:
     small = (min(shape[0], 2) if shape else 2, few_in, *cells)
     changes: dict[str, Any] = {"in_channels": few_in, "out_channels": few_out, "output_size": output_size or None}
     return Step(replace(spec, groups=few_groups, shapes=[small], **changes), small)
+
+
+def _shrunken_sparse(spec: Spec, shape: tuple[int, ...] | None) -> Step:
+    dense = shrunken(replace(spec, op=spec.dense_op, sites="window", rows=None, shapes=(), weight_layout=None), shape)
+    rows = -(-dense.shape[0] * math.prod(dense.shape[2:]) // 2)
+    return SparseStep(
+        replace(dense.spec, op=spec.op, sites=spec.sites, weight_layout=spec.weight_layout, rows=rows), dense.shape
+    )
 
 
 def _shrunken_pool(spec: Spec, shape: tuple[int, ...] | None) -> Step:
@@ -89,6 +102,8 @@ def _input_size(spec: Spec, index: int) -> int:
 
 def within(step: Step, elements: int) -> Step:
     """With a smaller batch, or else shrunken, so that the input times the taps stays below `elements`."""
+    if step.spec.sparse:  # the reference makes it dense
+        return shrunken(step.spec, step.shape)
     per_sample = math.prod(step.geometry.y[2:]) * step.geometry.x[1] * step.spec.window.taps
     batch = min(step.shape[0], elements // per_sample)
     return replace(step, shape=(batch, *step.shape[1:])) if batch else shrunken(step.spec, step.shape)
@@ -96,16 +111,16 @@ def within(step: Step, elements: int) -> Step:
 
 def arguments(step: Step, place: torch.device, seed: int = 0) -> Tensors:
     """The op's tensors, by the names of its arguments."""
-    operands = random_operands(call(step, place), step.problem("forward"), seed)
+    operands = random_operands(call(step, place), realised(step, place).problem("forward"), seed)
     x = operands.pop("y" if step.spec.transposed else "x")
-    if step.spec.op == "lp_pool":  # a power of a negative number need not exist
+    if step.spec.dense_op == "lp_pool":  # a power of a negative number need not exist
         x = (x.abs() + 0.5).to(TORCH_DTYPES[step.dtype])
     return {"x": x} | {"indices" if name == "choices" else name: tensor for name, tensor in operands.items()}
 
 
 def result_grad(step: Step, total: torch.Tensor) -> torch.Tensor:
     """A random gradient for the result, given its value before the activation."""
-    grad = allocate(replace(step.problem("forward").result, dtype=step.dtype), total.device)
+    grad = allocate(replace(realised(step, total.device).problem("forward").result, dtype=step.dtype), total.device)
     grad.normal_(generator=torch.Generator(total.device).manual_seed(1))
     # Within rounding of a kink, either one-sided derivative is right, so no gradient is sent there.
     for kink in _KINKS.get(step.spec.activation.name, ()) if step.spec.activation else ():
@@ -113,8 +128,22 @@ def result_grad(step: Step, total: torch.Tensor) -> torch.Tensor:
     return grad
 
 
+def realised(step: Step, place: torch.device) -> Step:
+    """With the true number of a sparse result's rows, in the place of an estimate."""
+    if not isinstance(step, SparseStep):
+        return step
+    return replace(step, result_rows=call(step, place).geometry.result_shape[0])
+
+
+def bound(step: Step, place: torch.device) -> Callable[[Tensors], Any]:
+    """The op, as a function of its `arguments`."""
+    return sparse_samples.bound(step, place) if isinstance(step, SparseStep) else BoundOp(step.spec).on
+
+
 def call(step: Step, place: torch.device) -> Call:
     """What the runtime makes of a call with such arguments."""
+    if isinstance(step, SparseStep):
+        return sparse_samples.call(step, place)
     problem = step.problem("forward")
     views = {{"choices": "indices"}.get(view.buffer, view.buffer): view for view in problem.views}
     views = {name: view for name, view in views.items() if name not in ("y", "extra")}
@@ -126,6 +155,7 @@ def call(step: Step, place: torch.device) -> Call:
 def options(spec: Spec) -> dict[str, Any]:
     """The spec as keyword arguments of its public function, or of the reference."""
     implied = {"op", "dims", "in_channels", "out_channels", "dtype", "layout", "shapes", "bias", "residual"}
+    implied |= {"sites", "rows"}
     implied |= set() if spec.pool else {"kernel_size", "weight_layout", "prefix"}
     return {key: value for key, value in spec.table().items() if key not in implied}
 

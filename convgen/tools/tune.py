@@ -33,7 +33,7 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
         for step in steps(spec, tf32)
         for name in passes
         if name in spec.passes
-        for problem in step.problems(name, training)
+        for problem in samples.realised(step, place).problems(name, training)
     ]
     results: list[dict[str, Any]] = []
     failures = []

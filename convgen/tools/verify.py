@@ -10,11 +10,10 @@ import torch
 from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
-from convgen.codegen.step import Step, steps
+from convgen.codegen.step import SparseStep, Step, steps
 from convgen.runtime import device, dispatch, scopes, settings, tracing
-from convgen.runtime.package import BoundOp
 from convgen.runtime.tuning import trial
-from convgen.tools import machine, reference, report, samples
+from convgen.tools import machine, reference, report, samples, sparse_samples
 from convgen.tools.report import Report
 
 _REFERENCE_ELEMENTS = 2**29  # the reference keeps a float64 copy of the input per tap
@@ -70,12 +69,15 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     tensors = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor.is_floating_point()}
     wide = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
     activation = options.pop("activation", None)
-    reference_returned = reference.evaluate(spec.op, **given | wide, **options)
+    if isinstance(step, SparseStep):
+        reference_returned = sparse_samples.expected(step, place, wide, options)
+    else:
+        reference_returned = reference.evaluate(spec.op, **given | wide, **options)
     total = samples.result(reference_returned)
     expected = total if activation is None else reference.activate(activation, total)
 
     with scopes.backend("triton"), tracing.trace() as calls:
-        returned = BoundOp(spec).on(given)
+        returned = samples.bound(step, place)(given)
         result, grad = samples.result(returned), samples.result_grad(step, total)
         grads = torch.autograd.grad(result, list(tensors.values()), grad)
     expected_grads = torch.autograd.grad(expected, list(wide.values()), grad.double())
@@ -95,7 +97,7 @@ def _candidates(step: Step, place: torch.device) -> Iterator[dict[str, Any]]:
     """Every plan that the tuner could pick, since some configs miscompile."""
     from convgen.runtime.launcher import Launcher
 
-    step = replace(step, tf32=dispatch.tf32_allowed())
+    step = replace(samples.realised(step, place), tf32=dispatch.tf32_allowed())
     for name in step.spec.passes:
         problem = step.problem(name)
         run, limit = (

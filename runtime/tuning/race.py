@@ -103,6 +103,8 @@ class Race:
         except _PASSING:
             raise
         except Exception as failure:  # Triton fails in many types, and one config must not end the call
+            if "out of memory" in str(failure).lower():  # as Triton's driver says it
+                raise MemoryError(str(failure)) from None
             return _reason(failure)
         if error <= 1:
             return None
@@ -116,7 +118,7 @@ class Race:
 
         def launch() -> None:
             with self.place.guard():
-                launcher(trial.operands | call.results(problem.pass_name, like, problem.with_extra))
+                launcher(trial.tensors | call.results(problem.pass_name, like, problem.with_extra))
 
         def as_a_call() -> None:
             _Node.apply(launch)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.geometry import RESULT_OF
 from convgen.codegen.pooling import NO_TAP
 from convgen.codegen.problem import Problem
@@ -54,7 +55,7 @@ def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
         tensor = allocate(view, call.place)
         if view.buffer == "choices":
             return _fill_choices(call, tensor, generator)
-        memory_of(tensor, view).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
+        memory_of(tensor).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
         return tensor
 
     results = (RESULT_OF[problem.pass_name], "extra")
@@ -63,7 +64,10 @@ def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
 
 def _fill_choices(call: Any, choices: Tensor, generator: torch.Generator) -> Tensor:
     """Those of a pool on random values; for max_unpool, distinct cells while they last."""
-    if call.pool.kind == "unpool":
+    if call.spec.sparse:
+        x = torch.randn(call.geometry.x, generator=generator, device=call.place)
+        wanted = call.on_torch("forward", {"x": x}, Epilogue(), with_extra=True)[1]
+    elif call.pool.kind == "unpool":
         count, cells = math.prod(choices.shape[2:]), math.prod(call.geometry.y[2:])
         order = torch.randperm(max(count, cells), generator=generator, device=call.place)[:count]
         wanted = order.masked_fill(order >= cells, -1).reshape(choices.shape[2:]).expand(choices.shape)
@@ -83,7 +87,7 @@ class Trial:
         self.operands = random_operands(call, problem)
         written = [view for view in (problem.result, problem.extra) if view]
         self.results = {view.buffer: allocate(view, call.place) for view in written}
-        self.tensors = self.operands | self.results
+        self.tensors = self.operands | self.results | call.tables(problem.pass_name)
         # One step wider, so that the reference's own rounding does not count against a kernel.
         wide = torch.float32 if problem.x.itemsize == 2 and not float64 else torch.float64
         operands = {
@@ -103,4 +107,8 @@ class Trial:
         if got.is_floating_point():
             return relative_error(got, expected, usual_size(self.call.spec))
         pool_call: Any = self.call
-        return 0.0 if torch.equal(pool_call.passes.as_indices(got), expected) else math.inf
+        return (
+            0.0
+            if torch.equal(got if self.call.spec.sparse else pool_call.passes.as_indices(got), expected)
+            else math.inf
+        )

@@ -47,9 +47,10 @@ def choose(call: Call, problem: Problem, torch_races: bool) -> Choice:
 def _choose(call: Call, problem: Problem, torch_races: bool, account: budget.Budget | None) -> Choice:
     """With no `account`, tuning is off."""
     place = device.device_for(call.place)
-    if torch_internals.is_deterministic():
-        return _untimed(call, problem, torch_races, "results must repeat, so no timing may choose")
     tuning, keys = account is not None, cache.Keys(problem, place.target.name)
+    if torch_internals.is_deterministic():  # the entry only rules out what was found faulty
+        entry = None if torch_races and call.torch_has_it else find(keys, place.model, place.target)
+        return _untimed(call, problem, torch_races, "results must repeat, so no timing may choose", entry=entry)
     paused = tuning and (place.capturing() or scopes.for_a_tracer.is_raised())
     entry, source = find(keys, place.model, place.target), "cache"
     if account and account.left and not paused and not _settles(entry, torch_races):

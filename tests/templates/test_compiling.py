@@ -9,7 +9,7 @@ from convgen.codegen.geometry import PASSES
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import TARGETS
 from tests import random_specs
-from tests.support import WORKLOADS
+from tests.support import ROOT, WORKLOADS
 
 
 def layer(shape, out, kernel, layout="channels_last", **keys):
@@ -41,6 +41,19 @@ POOLS = [
 ]
 
 
+def sparse(op, channels, **keys):
+    return steps(Spec(f"sparse_{op}", dims=2, kernel_size=3, in_channels=channels, rows=999, dtype="bfloat16", **keys))[
+        0
+    ]
+
+
+SPARSE = [
+    sparse("conv", 32, out_channels=32, bias=True, residual=True, activation="silu"),
+    sparse("conv_transpose", 16, groups="depthwise"),
+    sparse("max_pool", 8),
+]
+
+
 def assert_compile(compiler, plans, target):
     results = list(compiler.compile(plans, target))
     for plan, result in zip(plans, results, strict=True):
@@ -49,7 +62,9 @@ def assert_compile(compiler, plans, target):
 
 
 def covering_plans(target):
-    yield from (planner.candidates(step.problem(name), target)[0] for step in POOLS for name in step.spec.passes)
+    yield from (
+        planner.candidates(step.problem(name), target)[0] for step in POOLS + SPARSE for name in step.spec.passes
+    )
     for schedule, step in COVER:
         for name in PASSES:
             plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]
@@ -141,3 +156,12 @@ def test_a_new_image_size_reuses_the_binary(compiler):
         same = next(p for p in planner.plans(second, target) if (p.schedule, p.config) == (plan.schedule, plan.config))
         one, other = assert_compile(compiler, [plan, same], target)
         assert one[-1].code == other[-1].code
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize(
+    "spec", specfile.load(ROOT / "benchmarks" / "sparse_workloads.toml"), ids=lambda spec: spec.name
+)
+def test_every_candidate_of_every_sparse_workload_compiles(compiler, spec, target):
+    test_every_candidate_of_every_workload_compiles(compiler, spec, target)

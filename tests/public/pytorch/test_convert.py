@@ -52,6 +52,20 @@ class Blur(nn.Module):
         return imported_pool(x, 2)
 
 
+class Helpers:
+    @staticmethod
+    def pool(x):
+        return POOLS["mean"](x, 2)
+
+
+POOLS = {"mean": F.avg_pool1d}
+
+
+class ThroughAClass(nn.Module):
+    def forward(self, x):
+        return Helpers.pool(x)
+
+
 class Holder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -79,6 +93,7 @@ LAYERS = {
     "weight norm": (lambda: parametrizations.weight_norm(nn.Conv1d(2, 3, 3)), ["conv"]),
     "blur": (Blur, ["conv"]),
     "holder": (Holder, ["avg_pool"]),
+    "class": (ThroughAClass, ["avg_pool"]),
     "indices": (Indices, ["max_pool", "max_unpool"]),
     "pools": (
         lambda: nn.Sequential(nn.AvgPool1d(2, 1), nn.LPPool1d(2, 2), nn.AdaptiveMaxPool1d(3), nn.AdaptiveAvgPool1d(2)),
@@ -215,6 +230,37 @@ def test_the_tuners_reference_is_not_rerouted(scripted):
     with convgen.override(), convgen.trace() as calls:
         convgen.conv(tensor(1, 5, 70), tensor(20, 5, 3))
     assert [call.choice for call in calls] == ["tuned"] and scripted.timed
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("what", ["instance", "class", "padding"])
+def test_a_patched_layer_keeps_its_patch(monkeypatch, what, first):
+    def tiling(_layer, x, weight, bias):
+        return F.conv1d(F.pad(x, (2, 0), "circular"), weight, bias)
+
+    def patch(layer):
+        if what == "padding":
+            layer._reversed_padding_repeated_twice = (2, 0)
+        else:
+            target, method = (layer, partial(tiling, layer)) if what == "instance" else (nn.Conv1d, tiling)
+            monkeypatch.setattr(target, "_conv_forward", method)
+
+    layer, x = nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular", device=DEVICE), tensor(1, 2, 8)
+    for step in (patch, convgen.convert) if first else (convgen.convert, patch):
+        step(layer)
+    result, ops = forward_ops(layer, x)
+    assert ops == ["conv"]
+    assert_close(result, tiling(layer, x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("script", [torch.jit.script, lambda model: torch.jit.trace(model, tensor(1, 2, 6, 6))])
+def test_torchscript_takes_a_converted_model_at_any_size(script):
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 3), nn.AdaptiveAvgPool2d((None, 2))).to(DEVICE), tensor(3, 2, 9, 7)
+    with convgen.backend("auto"):
+        scripted = script(convgen.convert(model))
+    result, ops = forward_ops(model, x)
+    assert ops == ["conv", "adaptive_avg_pool"]
+    assert_close(scripted(x), result)
 
 
 def test_torch_fx_traces_a_converted_model():

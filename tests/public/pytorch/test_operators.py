@@ -5,11 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import convgen
-from convgen.codegen.spec import OPS
+from convgen.codegen.spec import DENSE_OPS
 from tests.support import assert_close, python, tensor
 
 WINDOW = {"kernel_size": 3, "stride": 2, "padding": 1}
-OPTIONS = {op: WINDOW for op in OPS if op.endswith("_pool")} | {
+OPTIONS = {op: WINDOW for op in DENSE_OPS if op.endswith("_pool")} | {
     "conv": {"padding": "causal", "activation": "gelu", "groups": 2},
     "conv_transpose": {"stride": 2, "output_size": (9, 7), "padding": 1, "groups": 2},
     "adaptive_avg_pool": {"output_size": 2},
@@ -47,7 +47,7 @@ def operators_of(op):
     return seen.calls
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", DENSE_OPS)
 def test_opcheck(op):
     calls = operators_of(op)
     suffixes = ("", "_grad_input", "_grad_weight")[: 2 + op.startswith("conv")]

@@ -196,3 +196,18 @@ def test_a_trace_of_torchscript_refuses_rather_than_freeze_the_result():
     weight = tensor(2, 2, 3)
     with pytest.raises(convgen.SpecError, match=r"Use torch\.export"):
         torch.jit.trace(lambda x: convgen.conv(x, weight), torch.ones(1, 2, 5, device=DEVICE))
+
+
+@pytest.mark.parametrize("name", ["auto", "triton"])
+def test_max_unpool_has_every_kind_of_second_derivative(name):
+    x, indices = tensor(1, 1, 2, dtype=torch.float64), torch.tensor([[[0, 3]]], device=DEVICE)
+
+    def total(x):
+        return convgen.max_unpool(x * x, indices, 4).sum()
+
+    with convgen.backend(name):
+        hessians = [
+            outer(inner(total))(x) for outer in (func.jacfwd, func.jacrev) for inner in (func.jacfwd, func.jacrev)
+        ]
+        hessians.append(torch.autograd.functional.hessian(total, x, vectorize=True))
+    assert [hessian.flatten().tolist() for hessian in hessians] == [[2, 0, 0, 2]] * 5

@@ -303,7 +303,7 @@ def test_once_pytorch_has_won_every_pass_its_own_autograd_runs(scripted, monkeyp
         convgen.conv(x, weight)
     first = convgen.conv(x, weight)  # the backward passes are still to race
     first.sum().backward()
-    assert (first.grad_fn.name(), convgen.conv(x, weight).grad_fn.name()) == ("ConvolutionBackward", node)
+    assert [type(y.grad_fn).__name__ for y in (first, convgen.conv(x, weight))] == ["ConvolutionBackward", node]
 
 
 def test_a_race_between_a_checkpoint_and_its_recomputation_changes_nothing_that_is_saved(scripted, monkeypatch):
@@ -316,3 +316,23 @@ def test_a_race_between_a_checkpoint_and_its_recomputation_changes_nothing_that_
     results = [checkpoint(pool, x, use_reentrant=False).sum() for _ in range(2)]
     for result in results:
         torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (result, F.max_pool1d(x, 2).sin().sum())))
+
+
+def test_the_drivers_lack_of_memory_is_not_held_against_a_kernel(scripted, monkeypatch):
+    def full(_):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="could not tune"), pytest.raises(RuntimeError):
+        sabotage(patch, full, count=99)
+        call()
+    assert call(fresh=True).choice == "tuned" and scripted.timed
+
+
+@pytest.mark.usefixtures("scripted")
+def test_results_that_must_repeat_still_avoid_a_kernel_that_was_wrong(monkeypatch):
+    victims = sabotage(monkeypatch, lambda tensors: tensors["y"].zero_())
+    with pytest.warns(UserWarning, match="wrong values"):
+        call()
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    record = call(fresh=True)
+    assert record.choice == "heuristic" and record.config != victims[0].config

@@ -1,0 +1,79 @@
+"""MinkowskiEngine 0.5.4's classes, rules and checkpoint keys, on convgen's sparse ops. Import it as `ME`."""
+
+import sys
+
+from convgen.codegen.errors import SpecError
+from convgen.compat.minkowski import MinkowskiFunctional, MinkowskiOps, modules, sitewise, utils
+from convgen.compat.minkowski.coordinates import CoordinateManager, CoordinateMapKey
+from convgen.compat.minkowski.enums import (
+    ConvolutionMode,
+    MinkowskiAlgorithm,
+    PoolingMode,
+    RegionType,
+    SparseTensorQuantizationMode,
+)
+from convgen.compat.minkowski.kernel import KernelGenerator
+from convgen.compat.minkowski.MinkowskiOps import (
+    MinkowskiToDenseTensor,
+    MinkowskiToFeature,
+    MinkowskiToSparseTensor,
+    dense_coordinates,
+    to_sparse,
+    to_sparse_all,
+)
+from convgen.compat.minkowski.rows import cat
+from convgen.compat.minkowski.samplewise import (
+    MinkowskiBroadcast,
+    MinkowskiBroadcastAddition,
+    MinkowskiBroadcastConcatenation,
+    MinkowskiBroadcastMultiplication,
+    MinkowskiGlobalAvgPooling,
+    MinkowskiGlobalMaxPooling,
+    MinkowskiGlobalPooling,
+    MinkowskiGlobalSumPooling,
+    MinkowskiInstanceNorm,
+)
+from convgen.compat.minkowski.sitewise import (
+    MinkowskiBatchNorm,
+    MinkowskiLinear,
+    MinkowskiNetwork,
+    MinkowskiNonlinearityBase,
+    MinkowskiPruning,
+    MinkowskiSyncBatchNorm,
+)
+from convgen.compat.minkowski.tensor import SparseTensor, TensorField
+from convgen.compat.minkowski.windowed import (
+    MinkowskiAvgPooling,
+    MinkowskiChannelwiseConvolution,
+    MinkowskiConvolution,
+    MinkowskiConvolutionTranspose,
+    MinkowskiGenerativeConvolutionTranspose,
+    MinkowskiMaxPooling,
+    MinkowskiModuleBase,
+    MinkowskiPoolingTranspose,
+    MinkowskiSumPooling,
+)
+
+globals().update(sitewise.NONLINEARITIES)
+
+__version__ = "0.5.4"  # whose rules these are; programs check it
+
+# MinkowskiEngine's further submodules, from which programs import these same names.
+_SUBMODULES = """MinkowskiBroadcast MinkowskiChannelwiseConvolution MinkowskiCommon MinkowskiConvolution
+MinkowskiCoordinateManager MinkowskiKernelGenerator MinkowskiNetwork MinkowskiNonlinearity MinkowskiNormalization
+MinkowskiPooling MinkowskiPruning MinkowskiSparseTensor MinkowskiTensor MinkowskiTensorField"""
+
+
+def install() -> None:
+    """From now on, `import MinkowskiEngine` and imports of its submodules find this package."""
+    own = sys.modules[__name__]
+    if sys.modules.setdefault("MinkowskiEngine", own) is not own:
+        raise SpecError("another MinkowskiEngine has been imported. Call install() before anything imports it.")
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{__name__}."):
+            sys.modules[f"MinkowskiEngine{name.removeprefix(__name__)}"] = module
+    for name in ("collation", "init", "quantization"):
+        sys.modules[f"MinkowskiEngine.utils.{name}"] = utils
+    for name in _SUBMODULES.split():
+        sys.modules[f"MinkowskiEngine.{name}"] = own
+        vars(own).setdefault(name, own)

@@ -1,0 +1,88 @@
+"""MinkowskiEngine's layers that treat each site by itself. The names of their parts are keys of its checkpoints."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from convgen.codegen.errors import SpecError
+from convgen.compat.minkowski.coordinates import Map
+from convgen.compat.minkowski.rows import Rows
+from convgen.compat.minkowski.tensor import SparseTensor
+from convgen.compat.minkowski.windowed import MinkowskiModuleBase
+from convgen.runtime.sparse.sites import Sites
+
+
+class MinkowskiNetwork(nn.Module):
+    def __init__(self, D: int) -> None:
+        super().__init__()
+        self.D = D
+
+
+class MinkowskiNonlinearityBase(MinkowskiModuleBase):
+    MODULE: ClassVar[type[nn.Module]]
+
+    def __init__(self, *arguments: Any, **keys: Any) -> None:
+        super().__init__()
+        self.module = self.MODULE(*arguments, **keys)
+
+    def forward(self, input: Rows) -> Rows:
+        return input.with_features(self.module(input.F))
+
+
+_WRAPPED = """
+AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax PReLU
+RReLU ReLU ReLU6 SELU SiLU Sigmoid Softmax Softmin Softplus Softshrink Softsign Tanh Tanhshrink Threshold
+"""
+NONLINEARITIES: dict[str, type[MinkowskiNonlinearityBase]] = {
+    f"Minkowski{name}": type(f"Minkowski{name}", (MinkowskiNonlinearityBase,), {"MODULE": getattr(nn, name)})
+    for name in _WRAPPED.split()
+}
+globals().update(NONLINEARITIES)  # where pickle looks for them
+
+
+class MinkowskiLinear(MinkowskiModuleBase):
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_features, out_features, bias)
+
+    def forward(self, input: Rows) -> Rows:
+        return input.with_features(self.linear(input.F))
+
+
+class MinkowskiBatchNorm(MinkowskiModuleBase):
+    NORM: ClassVar[type[nn.Module]] = nn.BatchNorm1d
+
+    def __init__(self, num_features: int, *arguments: Any, **keys: Any) -> None:
+        """With the arguments of `nn.BatchNorm1d`."""
+        super().__init__()
+        self.bn = self.NORM(num_features, *arguments, **keys)
+
+    def forward(self, input: Rows) -> Rows:
+        return input.with_features(self.bn(input.F))
+
+
+class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
+    NORM = nn.SyncBatchNorm
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """The module, with every `MinkowskiBatchNorm` replaced by one of these that has its parameters."""
+        if isinstance(module, MinkowskiBatchNorm):
+            converted = cls(1)
+            converted.bn = nn.SyncBatchNorm.convert_sync_batchnorm(module.bn, process_group)
+            converted.training = module.training
+            return converted
+        for name, child in module.named_children():
+            module.add_module(name, cls.convert_sync_batchnorm(child, process_group))
+        return module
+
+
+class MinkowskiPruning(MinkowskiModuleBase):
+    def forward(self, input: SparseTensor, mask: Tensor) -> SparseTensor:
+        """Keeps the rows where `mask` is true."""
+        if not isinstance(mask, Tensor) or mask.dtype not in (torch.bool, torch.uint8) or mask.numel() != len(input):
+            raise SpecError(f"MinkowskiPruning: the mask does not suit {len(input)} rows. Pass one boolean for each.")
+        rows, source = mask.flatten().nonzero()[:, 0].to(input.device), input.map
+        pruned = Map(Sites.of(source.sites.coords()[rows]), source.shape, source.padded)
+        return input.on(input.coordinate_manager.register(pruned, tuple(input.tensor_stride), "pruned"), input.F[rows])

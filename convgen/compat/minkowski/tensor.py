@@ -1,0 +1,241 @@
+"""MinkowskiEngine's `SparseTensor` and `TensorField`."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convgen.codegen.errors import SpecError, blame
+from convgen.compat.minkowski.coordinates import (
+    CoordinateManager,
+    CoordinateMapKey,
+    Map,
+    as_tensor,
+    floored,
+    read_stride,
+)
+from convgen.compat.minkowski.enums import SparseTensorQuantizationMode as Mode
+from convgen.compat.minkowski.rows import Rows, cat, merged, rows_or_zeros
+from convgen.runtime.sparse import reach
+from convgen.runtime.sparse.tensor import check_features
+
+
+class SparseTensor(Rows):
+    def __init__(
+        self,
+        features: Tensor,
+        coordinates: Tensor | None = None,
+        tensor_stride: Any = 1,
+        coordinate_map_key: CoordinateMapKey | None = None,
+        coordinate_manager: CoordinateManager | None = None,
+        quantization_mode: Mode = Mode.RANDOM_SUBSAMPLE,
+        allocator_type: Any = None,  # noqa: ARG002 - it chose among MinkowskiEngine's implementations
+        minkowski_algorithm: Any = None,  # noqa: ARG002 - likewise
+        requires_grad: bool | None = None,
+        device: Any = None,
+    ) -> None:
+        """From coordinates, which are floored and merged, or from a key and its manager."""
+        features = features.to(device) if device is not None and isinstance(features, Tensor) else features
+        self._manager, self.quantization_mode = coordinate_manager or CoordinateManager(), quantization_mode
+        with blame("SparseTensor"):
+            if (coordinates is None) == (coordinate_map_key is None):
+                raise SpecError("it needs coordinates, or a coordinate_map_key with its manager. Give one of the two.")
+            if coordinate_map_key is None:
+                whole = floored(coordinates)
+                check_features(features, len(whole))
+                coordinate_map_key, maps = self._manager.insert_and_map(whole.to(features.device), tensor_stride)
+                self.unique_index, self.inverse_mapping = maps
+                features = merged(features, *maps, quantization_mode)
+            check_features(features, self._manager.size(coordinate_map_key))
+            if features.device != (place := self._manager[coordinate_map_key].sites.cells.device):
+                raise SpecError(f"features are on {features.device}, but the coordinates on {place}. Move them there.")
+        self._F, self.coordinate_map_key = features, coordinate_map_key
+        if requires_grad is not None and requires_grad != features.requires_grad:
+            self._F = (
+                features.detach().requires_grad_(requires_grad)
+                if not features.is_leaf
+                else features.requires_grad_(requires_grad)
+            )
+
+    @property
+    def map(self) -> Map:
+        return self._manager[self.coordinate_map_key]
+
+    @property
+    def C(self) -> Tensor:
+        return self._manager.get_coordinates(self.coordinate_map_key)
+
+    @property
+    def tensor_stride(self) -> list[int]:
+        return self.coordinate_map_key.get_tensor_stride()
+
+    def is_aligned_with(self, other: Any) -> bool:
+        same_manager = isinstance(other, SparseTensor) and other.coordinate_manager is self._manager
+        return same_manager and other.coordinate_map_key == self.coordinate_map_key
+
+    def on(self, key: CoordinateMapKey, features: Tensor) -> "SparseTensor":
+        """Another tensor of this one's manager."""
+        return SparseTensor(features, coordinate_map_key=key, coordinate_manager=self._manager)
+
+    def combined(self, other: Any, function: Callable[[Tensor, Tensor], Tensor]) -> Any:
+        """On different sites, over their union: where only this tensor has a site, its features stay as they are."""
+        if not isinstance(other, SparseTensor) or self.is_aligned_with(other):
+            return super().combined(other, function)
+        if other.coordinate_manager is not self._manager or other.tensor_stride != self.tensor_stride:
+            raise SpecError(
+                "the operands differ in their manager or tensor stride. Give both the same coordinate_manager."
+            )
+        first, second = self.map.sites, other.map.sites
+        sites = first.shared_with(second, "union", lambda: reach.union([first, second]))
+        own, others = (one.rows_of(sites.coords()) for one in (first, second))
+        features, shared = rows_or_zeros(self._F, own), (others >= 0).nonzero()[:, 0]
+        features = features.index_copy(0, shared, function(features[shared], other.F[others[shared]]))
+        return self.on(self._manager.register(Map(sites), self.coordinate_map_key.tensor_stride, "union"), features)
+
+    def dense(
+        self, shape: Any = None, min_coordinate: Any = None, contract_stride: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """(batch, channels, *spatial), the least coordinate on each axis, and the tensor stride."""
+        stride, cells = torch.tensor(self.tensor_stride, dtype=torch.int32), self.C.long()
+        units = stride.clamp(min=1).to(cells.device)
+        if min_coordinate is None:
+            min_coordinate = self.C[:, 1:].amin(0, keepdim=True) if len(self) else self.C.new_zeros(1, self.D)
+        elif isinstance(min_coordinate, Tensor) and min_coordinate.numel() == self.D:
+            min_coordinate = min_coordinate.reshape(1, -1)
+            if (min_coordinate.to(units) % units).any():
+                raise SpecError(
+                    f"dense: min_coordinate is no multiple of the tensor stride, {self.tensor_stride}. Round it down."
+                )
+            cells[:, 1:] -= min_coordinate.to(cells)
+        elif isinstance(min_coordinate, Tensor) or min_coordinate != 0:
+            raise SpecError(f"dense: min_coordinate must be 0, or an IntTensor of {self.D} entries.")
+        if contract_stride:
+            cells[:, 1:] //= units
+        if (cells < 0).any():
+            raise SpecError(
+                "dense: some coordinates are negative, or below min_coordinate. Pass their minimum as that."
+            )
+        sizes = needed = (cells.amax(0) + 1).tolist() if len(self) else [0] * (self.D + 1)
+        if shape is not None:
+            sizes = [shape[0], *shape[2:]]
+        elif self.map.padded and self.map.shape:
+            whole = zip(self.map.shape, (1, *self.tensor_stride), needed, strict=True)
+            sizes = [max(size if contract_stride else size * unit, least) for size, unit, least in whole]
+        if len(sizes) != len(needed) or any(size < least for size, least in zip(sizes, needed, strict=True)):
+            least = (needed[0], self.shape[1], *needed[1:])
+            raise SpecError(f"dense: shape {tuple(shape)} does not hold the sites. Use at least {least}.")
+        dense = self._F.new_zeros(sizes[0], self.shape[1], *sizes[1:])
+        dense.movedim(1, -1)[cells.unbind(1)] = self._F
+        return dense, min_coordinate, stride
+
+    def slice(self, field: Any) -> Any:
+        """For each of the field's points, the features of the site that it falls on, or zeros."""
+        if isinstance(field, SparseTensor) and hasattr(field, "inverse_mapping"):
+            points = TensorField(
+                field.F[field.inverse_mapping], field.C[field.inverse_mapping], coordinate_manager=self._manager
+            )
+            return self.slice(points)
+        if not isinstance(field, TensorField):
+            raise SpecError(f"slice: the field is a {type(field).__name__}. Pass a TensorField.")
+        return field.with_features(rows_or_zeros(self._F, self.rows_at(floored(field.C))))
+
+    def cat_slice(self, field: "TensorField") -> Any:
+        return cat(self.slice(field), field)
+
+    def rows_at(self, coordinates: Tensor) -> Tensor:
+        """The row whose cell holds each whole coordinate, or -1."""
+        stride = coordinates.new_tensor((1, *self.tensor_stride))
+        return self.map.sites.rows_of(torch.where(stride > 0, coordinates // stride.clamp(min=1), 0))
+
+    def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
+        """Multilinear interpolation between the corners of each point's cell. An absent corner counts as zero."""
+        whole = floored(query_coordinates).to(self.device)
+        if whole.shape[1] != self.D + 1 or 0 in self.tensor_stride:
+            raise SpecError(f"features_at_coordinates needs points of (rows, {self.D + 1}), and a tensor with a grid.")
+        stride = whole.new_tensor((1, *self.tensor_stride))
+        low = whole // stride
+        shares = ((as_tensor(query_coordinates).to(self.device).double() - low * stride) / stride)[:, 1:]
+        total = self._F.new_zeros(len(whole), self.shape[1])
+        for corner in itertools.product((0, 1), repeat=self.D):
+            weights = torch.where(shares.new_tensor(corner) > 0, shares, 1 - shares).prod(1, keepdim=True)
+            rows = self.map.sites.rows_of(low + low.new_tensor((0, *corner)))
+            total = total + weights.to(self.dtype) * rows_or_zeros(self._F, rows)
+        return total
+
+
+class TensorField(Rows):
+    """Points at continuous coordinates."""
+
+    def __init__(
+        self,
+        features: Tensor,
+        coordinates: Tensor | None = None,
+        tensor_stride: Any = 1,  # noqa: ARG002 - a field has none
+        coordinate_field_map_key: "FieldKey | None" = None,
+        coordinate_manager: CoordinateManager | None = None,
+        quantization_mode: Mode = Mode.UNWEIGHTED_AVERAGE,
+        allocator_type: Any = None,  # noqa: ARG002 - it chose among MinkowskiEngine's implementations
+        minkowski_algorithm: Any = None,  # noqa: ARG002 - likewise
+        requires_grad: bool | None = None,
+        device: Any = None,
+    ) -> None:
+        features = features.to(device) if device is not None and isinstance(features, Tensor) else features
+        with blame("TensorField"):
+            if (coordinates is None) == (coordinate_field_map_key is None):
+                raise SpecError("it needs coordinates, or a coordinate_field_map_key. Give one of the two.")
+            points = as_tensor(coordinates) if coordinate_field_map_key is None else coordinate_field_map_key.points
+            check_features(features, len(floored(points)))
+        self.coordinate_field_map_key = coordinate_field_map_key or FieldKey(points.to(features.device))
+        self._manager, self.quantization_mode = (
+            coordinate_manager or CoordinateManager(points.shape[1] - 1),
+            quantization_mode,
+        )
+        self._F = features.requires_grad_() if requires_grad else features
+
+    @property
+    def C(self) -> Tensor:
+        return self.coordinate_field_map_key.points
+
+    def is_aligned_with(self, other: Any) -> bool:
+        return isinstance(other, TensorField) and other.coordinate_field_map_key is self.coordinate_field_map_key
+
+    def sparse(
+        self,
+        tensor_stride: Any = 1,
+        coordinate_map_key: CoordinateMapKey | None = None,
+        quantization_mode: Mode | None = None,
+    ) -> SparseTensor:
+        """The points of each cell, merged. With a key, onto its sites: those with no point get zeros."""
+        stride = (
+            coordinate_map_key.tensor_stride if coordinate_map_key else read_stride(tensor_stride, self.C.shape[1] - 1)
+        )
+        cells = self.coordinate_field_map_key.cells
+        if (self._manager, stride) not in cells:
+            whole = floored(self.C)
+            units = whole.new_tensor((1, *stride))
+            cells[self._manager, stride] = self._manager.insert_and_map(whole // units * units, stride)
+        key, maps = cells[self._manager, stride]
+        features = merged(self._F, *maps, quantization_mode or self.quantization_mode)
+        result = SparseTensor(features, coordinate_map_key=key, coordinate_manager=self._manager)
+        if coordinate_map_key in (None, key):
+            return result
+        assert coordinate_map_key is not None
+        rows = result.rows_at(self._manager.get_coordinates(coordinate_map_key).long())
+        return result.on(coordinate_map_key, rows_or_zeros(features, rows))
+
+    def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> Tensor:
+        """Each point's row among that key's sites, or -1."""
+        whole = floored(self.C)
+        return self._manager[sparse_tensor_map_key].sites.rows_of(
+            whole // whole.new_tensor((1, *sparse_tensor_map_key.tensor_stride))
+        )
+
+
+class FieldKey:
+    """A field's coordinates, and the cells that they fall on at each tensor stride."""
+
+    def __init__(self, points: Tensor) -> None:
+        self.points = points if points.is_floating_point() else points.double()
+        self.cells: dict[object, tuple[CoordinateMapKey, tuple[Tensor, Tensor]]] = {}

@@ -1,0 +1,140 @@
+"""MinkowskiEngine's quantisation, collation and initialisation."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from convgen.codegen import values
+from convgen.codegen.errors import SpecError, blame
+from convgen.compat.minkowski.coordinates import as_tensor
+from convgen.runtime.sparse.sites import Sites
+
+
+def sparse_quantize(
+    coordinates: Any,
+    features: Any = None,
+    labels: Any = None,
+    ignore_label: int = -100,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_maps_only: bool = False,
+    quantization_size: Any = None,
+    device: Any = "cpu",
+) -> Any:
+    """Keeps the first point of each voxel. A voxel whose points disagree gets `ignore_label`.
+
+    Returns, of these, what was given or asked for: coordinates, features, labels, the kept rows, each point's voxel.
+    """
+    with blame("sparse_quantize"):
+        points = _matrix(coordinates)
+        _check_rows(len(points), features=features, labels=labels)
+        if quantization_size is not None:
+            size: Any = (
+                quantization_size
+                if numpy.isscalar(quantization_size)
+                else torch.as_tensor(quantization_size).to(points.device)
+            )
+            if numpy.shape(size) not in ((), points.shape[1:]) or not (torch.as_tensor(size) > 0).all():
+                raise SpecError(
+                    f"quantization_size = {values.show(quantization_size)} is not allowed. "
+                    "Use one positive size, or one for each axis."
+                )
+            points = (points if points.is_floating_point() else points.double()) / size
+        cells = _whole(points).to(device)
+        _, firsts, inverse = Sites.merging(cells)
+    if firsts is None or inverse is None:
+        firsts, inverse = (torch.arange(len(cells), device=cells.device) for _ in range(2))
+    results: list[Any] = [] if return_maps_only else [cells[firsts]]
+    if features is not None and not return_maps_only:
+        results.append(features[firsts.to(features.device) if isinstance(features, Tensor) else firsts.cpu().numpy()])
+    if labels is not None and not return_maps_only:
+        given = as_tensor(labels).to(cells.device)
+        given = given.int() if given.itemsize < 4 else given  # `ignore_label` must fit
+        disputed = inverse[(given != given[firsts][inverse]).reshape(len(given), -1).any(1)] if len(given) else inverse
+        results.append(given[firsts].index_fill(0, disputed, ignore_label))
+    results += [firsts] * (return_index or return_maps_only) + [inverse] * return_inverse
+    # As in MinkowskiEngine, arrays come back as arrays only where there are labels.
+    if labels is not None and isinstance(coordinates, numpy.ndarray):
+        results = [one.cpu().numpy() if isinstance(one, Tensor) else one for one in results]
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def batched_coordinates(coords: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None) -> Tensor:
+    """The samples' coordinates in one tensor, each behind its batch index. For an integer dtype they are floored."""
+    with blame("batched_coordinates"):
+        samples = [_matrix(one) for one in coords]
+        if len({one.shape[1] for one in samples}) != 1:
+            raise SpecError("the samples differ in their number of axes, or there is none. Pass a list of (points, D).")
+        parts = (one.to(dtype) if dtype.is_floating_point else _whole(one).to(dtype) for one in samples)
+        return torch.cat([torch.nn.functional.pad(one, (1, 0), value=index) for index, one in enumerate(parts)]).to(
+            device or "cpu"
+        )
+
+
+def sparse_collate(
+    coords: Sequence[Any],
+    feats: Sequence[Any],
+    labels: Any = None,
+    dtype: torch.dtype = torch.int32,
+    device: Any = None,
+) -> tuple[Any, ...]:
+    """The batch's coordinates, features and, if given, labels."""
+    with blame("sparse_collate"):
+        _check_rows(len(coords), feats=feats, labels=labels)
+        for points, features in zip(coords, feats, strict=True):
+            _check_rows(len(points), feats=features)
+    batch = (batched_coordinates(coords, dtype, device), torch.cat([as_tensor(one) for one in feats]))
+    if labels is None:
+        return batch
+    listed = [as_tensor(one) for one in labels]
+    return (*batch, torch.cat([torch.atleast_1d(one) for one in listed]) if isinstance(listed[0], Tensor) else listed)
+
+
+def batch_sparse_collate(data: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None) -> tuple[Any, ...]:
+    """A DataLoader's `collate_fn`, for samples of (coordinates, features, labels)."""
+    coords, feats, *labels = zip(*data, strict=True)
+    return sparse_collate(coords, feats, labels[0] if labels else None, dtype, device)
+
+
+class SparseCollation:
+    """As `batch_sparse_collate`. With a positive limit, it drops the samples from the one that would pass it on."""
+
+    def __init__(self, limit_numpoints: int = -1, dtype: torch.dtype = torch.int32, device: Any = None) -> None:
+        self.limit_numpoints, self.dtype, self.device = limit_numpoints, dtype, device
+
+    def __call__(self, list_data: Sequence[Any]) -> tuple[Any, ...]:
+        totals = itertools.accumulate(len(sample[0]) for sample in list_data)
+        count = sum(self.limit_numpoints <= 0 or total <= self.limit_numpoints for total in totals)
+        if not count:
+            raise SpecError(f"SparseCollation: no sample fits limit_numpoints = {self.limit_numpoints}. Raise it.")
+        return batch_sparse_collate(list_data[:count], self.dtype, self.device)
+
+
+def kaiming_normal_(tensor: Tensor, a: float = 0, mode: Any = "fan_in", nonlinearity: Any = "leaky_relu") -> Tensor:
+    """PyTorch's, for a kernel of (taps, in, out). As in MinkowskiEngine, one of two axes counts as (out, in)."""
+    torch.nn.init.kaiming_normal_(tensor.permute(2, 1, 0) if tensor.ndim == 3 else tensor, a, mode, nonlinearity)
+    return tensor
+
+
+def _matrix(coordinates: Any) -> Tensor:
+    points = as_tensor(coordinates)
+    if not isinstance(points, Tensor) or points.ndim != 2 or not points.shape[1]:
+        raise SpecError("coordinates must be a tensor or an array of (points, D).")
+    return points
+
+
+def _whole(points: Tensor) -> Tensor:
+    whole = points.floor() if points.is_floating_point() else points
+    if not (whole.double().abs() <= values.MAX_EXTENT).all():
+        raise SpecError("a coordinate is not a number, or lies outside the range of int32. Use larger voxels.")
+    return whole.int()
+
+
+def _check_rows(count: int, **others: Any) -> None:
+    for name, other in others.items():
+        if other is not None and len(other) != count:
+            raise SpecError(f"{name} has {len(other)} entries, but the coordinates have {count}. Give one for each.")

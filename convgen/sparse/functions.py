@@ -1,0 +1,187 @@
+"""The sparse convolutions and pools. Each takes its dense twin's arguments, and `sites`, which are those of the result:
+
+- "window": wherever the window meets a site of the input, in sorted order.
+- "input": the input's own, in its order. The shape must not change.
+- A sparse tensor: that one's, in its order.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from convgen.codegen.errors import SpecError
+from convgen.codegen.spec import Spec
+from convgen.convolutions import Activation, Padding, PerAxis
+from convgen.runtime.graphs import untraced
+from convgen.runtime.sparse.op import SparseOp
+from convgen.runtime.sparse.tensor import SparseTensor
+
+Sites = str | SparseTensor
+
+_MOST_OPS = 1024
+_ops: dict[str, SparseOp] = {}
+
+
+def conv(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int | str = 1,
+    flip: bool = False,
+    residual: SparseTensor | None = None,
+    activation: Activation = None,
+    sites: Sites = "window",
+) -> SparseTensor:
+    """activation(convolution + bias + residual), at the result's sites. `weight` is (out, in / groups, *kernel)."""
+    keys = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
+    return _convolve("conv", x, weight, bias, residual, sites, keys | {"activation": activation})
+
+
+def conv_transpose(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    output_size: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    groups: int | str = 1,
+    flip: bool = False,
+    residual: SparseTensor | None = None,
+    activation: Activation = None,
+    sites: Sites = "window",
+) -> SparseTensor:
+    """The transpose of `conv`. `weight` is (in, out / groups, *kernel).
+
+    A tensor given as `sites` also gives the result its shape, if that convolves back to the input's.
+    """
+    keys = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
+    sizes = {"output_padding": output_padding, "output_size": output_size}
+    return _convolve("conv_transpose", x, weight, bias, residual, sites, keys | sizes | {"activation": activation})
+
+
+def max_pool(
+    x: SparseTensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    sites: Sites = "window",
+) -> Any:
+    """The largest of the sites in each window, or -inf. Indices are (rows, channels), flat over the spatial axes."""
+    return _pool("max_pool", x, sites, kernel_size, stride, padding, dilation, ceil_mode, return_indices=return_indices)
+
+
+def min_pool(
+    x: SparseTensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    sites: Sites = "window",
+) -> Any:
+    """As `max_pool`, for the smallest."""
+    return _pool("min_pool", x, sites, kernel_size, stride, padding, dilation, ceil_mode, return_indices=return_indices)
+
+
+def avg_pool(
+    x: SparseTensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    sites: Sites = "window",
+) -> Any:
+    """The mean of the sites in each window, or 0. Padding holds no site, so `count_include_pad` changes nothing."""
+    divisor: dict[str, Any] = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    return _pool("avg_pool", x, sites, kernel_size, stride, padding, dilation, ceil_mode, **divisor)
+
+
+def sum_pool(
+    x: SparseTensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    sites: Sites = "window",
+) -> Any:
+    """The sum of the sites in each window."""
+    return _pool("sum_pool", x, sites, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def lp_pool(
+    x: SparseTensor,
+    kernel_size: PerAxis,
+    *,
+    p: float = 2,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    sites: Sites = "window",
+) -> Any:
+    """`sum(x ** p) ** (1 / p)` over the sites in each window."""
+    return _pool("lp_pool", x, sites, kernel_size, stride, padding, dilation, ceil_mode, p=p)
+
+
+def op_for(op: str, **keys: Any) -> SparseOp:
+    """The same one for equal arguments, so that its checks and choices are kept."""
+    text = repr((op, keys))
+    # An object without a repr of its own shows as <... at address>, which says nothing of its value.
+    if text not in _ops or "<" in text:
+        if len(_ops) >= _MOST_OPS:
+            _ops.clear()
+        _ops[text] = made = SparseOp(Spec(f"sparse_{op}", **keys))
+        return made
+    return _ops.get(text) or op_for(op, **keys)
+
+
+@untraced
+def _convolve(op: str, x: Any, weight: Any, bias: Any, residual: Any, sites: Any, keys: dict[str, Any]) -> SparseTensor:
+    dims = _dims(op, x)
+    if not isinstance(weight, Tensor) or weight.ndim != dims + 2 or 0 in weight.shape:
+        found = f"has shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else f"is a {type(weight).__name__}"
+        raise SpecError(
+            f"sparse_{op}: weight {found}, but x has {dims} spatial axes. Give it {dims + 2} non-empty axes."
+        )
+    given = {name: one for name, one in (("weight", weight), ("bias", bias), ("residual", residual)) if one is not None}
+    keys |= {"kernel_size": tuple(weight.shape[2:]), "bias": "bias" in given, "residual": "residual" in given}
+    result: SparseTensor = _run(op, x, given, sites, keys)
+    return result
+
+
+@untraced
+def _pool(op: str, x: Any, sites: Any, *window: Any, **keys: Any) -> Any:
+    names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+    return _run(op, x, {}, sites, dict(zip(names, window, strict=True)) | keys)
+
+
+def _run(op: str, x: Any, given: dict[str, Any], sites: Any, keys: dict[str, Any]) -> Any:
+    word, wanted = (sites, None) if isinstance(sites, str) else ("given", sites)
+    return op_for(op, dims=_dims(op, x), sites=word, **keys)(x, given, wanted)
+
+
+def _dims(op: str, x: Any) -> int:
+    if not isinstance(x, SparseTensor):
+        raise SpecError(
+            f"sparse_{op}: x is a {type(x).__name__}. Pass a convgen.sparse.SparseTensor, as from_dense makes."
+        )
+    return x.sites.dims

@@ -1,0 +1,128 @@
+"""Layers on sparse tensors. Convolutions have the parameters and `state_dict` of their dense twins in `convgen.nn`.
+
+Each windowed layer takes `sites` as "window" or "input" when it is made, or as a sparse tensor when it is called.
+"""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+import convgen.nn as dense
+from convgen.codegen import values
+from convgen.codegen.errors import SpecError
+from convgen.codegen.spec import Spec
+from convgen.runtime.sparse.tensor import SparseTensor
+from convgen.sparse import functions, global_pools
+
+_SITES = ("window", "input")
+
+
+class Conv(dense.Conv):
+    def __init__(self, *arguments: Any, dims: int, sites: str = "window", **options: Any) -> None:
+        super().__init__(*arguments, dims=dims, **options)
+        self.sites = values.word("sites", sites, _SITES)
+        if self.padding_mode != "zeros":
+            raise SpecError(f'padding_mode = {self.padding_mode!r} needs a dense tensor. Use "zeros".')
+
+    def forward(self, input: SparseTensor, sites: SparseTensor | None = None) -> SparseTensor:  # type: ignore[override]
+        return functions.conv(input, self.weight, self.bias, **_keys(self), sites=sites or self.sites)
+
+
+class ConvTranspose(dense.ConvTranspose):
+    def __init__(self, *arguments: Any, dims: int, sites: str = "window", **options: Any) -> None:
+        super().__init__(*arguments, dims=dims, **options)
+        self.sites = values.word("sites", sites, _SITES)
+
+    def forward(self, input: SparseTensor, sites: SparseTensor | None = None, output_size: Any = None) -> SparseTensor:  # type: ignore[override]
+        keys: dict[str, Any] = _keys(self) | {"output_padding": self.output_padding, "output_size": output_size}
+        return functions.conv_transpose(input, self.weight, self.bias, **keys, sites=sites or self.sites)
+
+
+def _keys(layer: Conv | ConvTranspose) -> dict[str, Any]:
+    return {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation, "groups": layer.groups}
+
+
+class _Pool(nn.Module):
+    """It takes the keywords of its function. With `dims`, they are checked at once."""
+
+    op: ClassVar[str]
+
+    def __init__(
+        self,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        *,
+        dims: int | None = None,
+        sites: str = "window",
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.options = {"kernel_size": kernel_size, "stride": stride, "padding": padding, **options}
+        self.dims, self.sites = dims, values.word("sites", sites, _SITES)
+        if dims is not None:
+            Spec(f"sparse_{self.op}", dims=dims, **self.options)
+
+    def forward(self, input: SparseTensor, sites: SparseTensor | None = None) -> Any:
+        return getattr(functions, self.op)(input, **self.options, sites=sites or self.sites)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+
+
+class MaxPool(_Pool):
+    op = "max_pool"
+
+
+class AvgPool(_Pool):
+    op = "avg_pool"
+
+
+class SumPool(_Pool):
+    op = "sum_pool"
+
+
+class GlobalMaxPool(nn.Module):
+    def forward(self, input: SparseTensor) -> Tensor:
+        return global_pools.global_max_pool(input)
+
+
+class GlobalAvgPool(nn.Module):
+    def forward(self, input: SparseTensor) -> Tensor:
+        return global_pools.global_avg_pool(input)
+
+
+class OnFeatures(nn.Sequential):
+    """Any of PyTorch's layers for (rows, channels), such as `nn.LayerNorm`, applied to the sites' features."""
+
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        return input.replace_features(super().forward(input.features))
+
+
+class _OnFeatures(nn.Module):
+    def forward(self, input: SparseTensor) -> SparseTensor:
+        return input.replace_features(super().forward(input.features))
+
+
+class BatchNorm(_OnFeatures, nn.BatchNorm1d):  # type: ignore[misc]
+    """Its statistics are over all sites."""
+
+
+class Linear(_OnFeatures, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+class Dropout(_OnFeatures, nn.Dropout):  # type: ignore[misc]
+    pass
+
+
+class ReLU(_OnFeatures, nn.ReLU):  # type: ignore[misc]
+    pass
+
+
+class ELU(_OnFeatures, nn.ELU):  # type: ignore[misc]
+    pass
+
+
+class GELU(_OnFeatures, nn.GELU):  # type: ignore[misc]
+    pass

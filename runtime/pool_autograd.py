@@ -1,0 +1,53 @@
+"""A pool's derivatives, of any order."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convgen.runtime import passes
+from convgen.runtime.call import Pass, Results
+from convgen.runtime.graphs import untraced
+from convgen.runtime.tensors import widened
+
+
+class Pooling(torch.autograd.Function):
+    """Given the choices, both passes are linear, and each is the other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, one: Pass, run: passes.Runner, operand: Tensor, choices: Tensor | None) -> Results:
+        result, made = run(one, passes.named(one, (operand, choices)))
+        ctx.one = one
+        ctx.save_for_backward(choices if made is None else made)
+        if made is not None:
+            ctx.mark_non_differentiable(made)
+        ctx.set_materialize_grads(False)
+        return result, made
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        (choices,), job = ctx.saved_tensors, ctx.one.job
+        other = Pass(job, "grad_input" if ctx.one.name == "forward" else "forward")
+        return None, None, None if grad is None else linear_pass(other, grad, choices), None
+
+
+def linear_pass(one: Pass, operand: Tensor, choices: Tensor | None) -> Tensor:
+    """A pass with the cells that were chosen before."""
+    call: Any = one.job.call
+    if call.saves_extra(one):  # only derivatives past the first need this, and no kernel does it
+        chosen: Tensor = call.chosen_values(operand, choices)
+        return chosen
+    return passes.run(Pass(one.job, one.name), passes.named(one, (operand, choices)))[0]
+
+
+def raised(x: Tensor, power: float) -> Tensor:
+    """x ** power. Up to 1, the slope at zero is taken as zero, as PyTorch's lp_pool has it."""
+    if not 0 < power <= 1:
+        return x**power
+    return torch.where(x == 0, 0, torch.where(x == 0, 1, x) ** power)
+
+
+def powers(x: Tensor, power: float) -> Tensor:
+    """What an Lp pool sums."""
+    return widened(x) if power == 1 else raised(widened(x), power)

@@ -1,0 +1,63 @@
+"""Coordinates as flat int64 keys, which sort and search many times faster than rows of numbers."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from convgen.codegen.errors import SpecError
+
+NO_KEY = 2**63 - 1  # above every key
+
+
+@dataclass(frozen=True)
+class Box:
+    """The cells from `low` to `high`, both included, with the batch as the first axis. It lives on the host.
+
+    Keys number its cells in lexicographic order, so sites that are sorted in one box are sorted in any.
+    """
+
+    low: tuple[int, ...]
+    high: tuple[int, ...]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(max(high - low + 1, 0) for low, high in zip(self.low, self.high, strict=True))
+
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
+        if math.prod(self.sizes) >= 2**62:
+            raise SpecError(
+                f"the sites and their windows span {' x '.join(map(str, self.sizes))} cells, batch first, which 64-bit "
+                "keys cannot number. Use larger voxels, or move far-off parts closer or into samples of their own."
+            )
+        return tuple(math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.low)))
+
+    def union(self, other: "Box") -> "Box":
+        return Box(tuple(map(min, self.low, other.low)), tuple(map(max, self.high, other.high)))
+
+    def keys(self, cells: Tensor, scale: tuple[int, ...] | None = None, shift: tuple[int, ...] | None = None) -> Tensor:
+        """Of `cells * scale + shift`, where `cells` is (axes, rows)."""
+        axes = len(self.low)
+        scale, shift = scale or (1,) * axes, shift or (0,) * axes
+        # Sums may wrap on the way, as int64 does, and still end on the true key.
+        start = sum((by - low) * stride for by, low, stride in zip(shift, self.low, self.strides, strict=True))
+        keys = torch.full_like(cells[0], _wrapped(start))
+        for axis, (factor, stride) in enumerate(zip(scale, self.strides, strict=True)):
+            keys.add_(cells[axis], alpha=_wrapped(factor * stride))
+        return keys
+
+    def cells(self, keys: Tensor) -> Tensor:
+        """The inverse of `keys`."""
+        columns = []
+        for size in self.sizes[:0:-1]:
+            outer = keys // size
+            columns.append(keys.sub(outer, alpha=size))
+            keys = outer
+        return torch.stack([column + low for column, low in zip([keys, *columns[::-1]], self.low, strict=True)])
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63

@@ -1,0 +1,171 @@
+"""A sparse spec as a function: from a sparse tensor to the result's sites, their table and a call."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convgen.codegen import geometry, sparse
+from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.geometry import Geometry, Shape
+from convgen.codegen.spec import Spec
+from convgen.codegen.window import Axis
+from convgen.runtime import entry, pool_autograd, scopes, torch_internals, tracing
+from convgen.runtime.call import Job, check_types, facts
+from convgen.runtime.dispatch import record_on_torch, tf32_allowed
+from convgen.runtime.graphs import untraced
+from convgen.runtime.sparse import reach, table
+from convgen.runtime.sparse.box import Box
+from convgen.runtime.sparse.call import SparseCall, SparseConvCall, SparsePoolCall
+from convgen.runtime.sparse.sites import Sites
+from convgen.runtime.sparse.table import Table
+from convgen.runtime.sparse.tensor import SparseTensor, check_within, features_on
+from convgen.runtime.tensors import Tensors, have_memory, without_autocast
+
+_MOST_REMEMBERED = 256
+
+
+class SparseOp:
+    def __init__(self, spec: Spec, package: Path | None = None) -> None:
+        self.spec, self.package = spec, package
+        self._choices: dict[object, dict[object, Any]] = {}
+        self._sizes: dict[object, Geometry] = {}
+
+    @untraced
+    def __call__(self, x: SparseTensor, given: dict[str, Any], wanted: SparseTensor | None = None) -> Any:
+        """`given` has the weight, bias and residual that the op takes, and `wanted` the result's sites."""
+        spec = self.spec
+        with blame(spec.subject):
+            if not isinstance(x, SparseTensor):
+                raise SpecError(f"x is a {type(x).__name__}. Pass a convgen.sparse.SparseTensor, as from_dense makes.")
+            weight = tuple(facts("weight", given.get("weight"))[0]) if not spec.pool else None
+            sizes, shape, sites, found = self.prepare(x, weight, wanted)
+            tensors = {"x": x.features} | given | ({"weight": given["weight"].flatten(2)} if weight else {})
+            if isinstance(given.get("residual"), SparseTensor):
+                tensors["residual"] = features_on(sites, given["residual"], "residual")
+        features, *chosen = self.run(sizes, found, tensors)
+        result = SparseTensor.on(features, sites, shape, max(x.batch_size, wanted.batch_size if wanted else 0))
+        return (result, _flat_indices(x, chosen[0])) if chosen else result
+
+    def prepare(
+        self, x: SparseTensor, weight: Shape | None, wanted: SparseTensor | None
+    ) -> tuple[Geometry, Shape, Sites, Table]:
+        """The dense op's sizes, the result's spatial shape and sites, and the table."""
+        spec, (sizes, shape) = self.spec, self._result_sizes(x, weight, wanted)
+        axes, sites = placed_axes(sizes), x.sites if wanted is None else wanted.sites
+        if spec.sites == "window":
+            sites = reach.reached(x.sites, axes, spec.transposed, shape)
+        ends = (sites, x.sites) if spec.transposed else (x.sites, sites)
+        return (
+            sizes,
+            shape,
+            sites,
+            table.between(*ends, axes, range(spec.window.taps)[::-1] if spec.window.flip else None),
+        )
+
+    def sizes(self, shape: Shape, weight: Shape | None, output_size: Shape | None = None) -> Geometry:
+        """The dense op's."""
+        key = (shape, weight, output_size)
+        return self._sizes.get(key) or _remember(
+            self._sizes, key, geometry.resolve(self.spec, shape, weight, 1, output_size)
+        )
+
+    @untraced
+    def run(self, sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
+        """On features, with a weight whose taps are on one axis, in the table's order."""
+        spec = self.spec
+        if "weight" in tensors and torch_internals.is_any_autocast_enabled():
+            tensors = entry.under_autocast(tensors)
+        with blame(spec.subject):
+            self._check(sizes, found, tensors)
+            backend, dtype = scopes.backend_of_call(), tensors["x"].dtype
+        if spec.dense_op == "lp_pool":
+            tensors = {"x": pool_autograd.powers(tensors["x"], spec.p)}
+        call = self.call(sizes, found, tensors["x"], tensors.get("weight"))
+        job = self._job(call, backend, tensors)
+        with without_autocast(call.place):
+            results = call.run(tensors, job)
+        if job is None and tracing.active and found.x_rows and found.y_rows:
+            record_on_torch(call, tensors, results[0])
+        return (pool_autograd.raised(results[0], 1 / spec.p).to(dtype),) if spec.dense_op == "lp_pool" else results
+
+    def call(self, sizes: Geometry, found: Table, like: Tensor, weight: Tensor | None) -> SparseCall:
+        # The weight's gradient lies as the weight does, so that autograd keeps it without a copy.
+        strides = () if weight is None else torch.empty_like(weight, device="meta").stride()
+        rows = (sparse.capacity(found.x_rows), sparse.capacity(found.y_rows))
+        key = (like.device, like.dtype, sizes.x[1], sizes.y[1], strides, found.taps, rows)
+        choices = self._choices[key] if key in self._choices else _remember(self._choices, key, {})
+        kind = SparsePoolCall if self.spec.pool else SparseConvCall
+        return kind(self.spec, self.package, sizes, found, like, choices, strides)
+
+    def _job(self, call: SparseCall, backend: str, tensors: Tensors) -> Job | None:
+        """None where PyTorch must differentiate its own operators."""
+        backend = "torch" if backend == "auto" and not call.can_race else backend
+        if backend == "triton":
+            _ = call.kernel_device  # it raises where kernels cannot run
+        elif torch_internals.is_transforming() or not have_memory(tensors.values()):
+            return None
+        is_empty = not (call.table.x_rows and call.table.y_rows)
+        return None if is_empty else Job(call, backend, call.may_use_tf32 and tf32_allowed())
+
+    def _result_sizes(self, x: SparseTensor, weight: Shape | None, wanted: Any) -> tuple[Geometry, Shape]:
+        spec = self.spec
+        if (spec.sites == "given") != isinstance(wanted, SparseTensor):
+            raise SpecError(f'sites is a {type(wanted).__name__}. Use "window", "input" or a SparseTensor.')
+        if wanted and (wanted.sites.dims, wanted.device) != (x.sites.dims, x.device):
+            raise SpecError(f"sites is {wanted}, but x is {x}. Use sites with the same axes, on the same device.")
+        if 0 in x.spatial_shape:  # it has no site, and nothing told its sizes
+            roomy = (
+                *x.shape[:2],
+                *(2 * axis.extent + abs(axis.before or 0) + abs(axis.after or 0) for axis in spec.window.axes),
+            )
+            sizes = geometry.resolve(
+                replace(spec, output_size=None), roomy if x.sites.dims == spec.dims else x.shape, weight
+            )
+            return sizes, wanted.spatial_shape if wanted else x.spatial_shape
+        sizes = self.sizes(x.shape, weight)
+        if spec.sites == "input":
+            geometry.check_same_shape(sizes)
+        if wanted and spec.transposed and not spec.output_size and wanted.spatial_shape != sizes.result_shape[2:]:
+            # As in a U-Net, where an odd size was rounded on the way down.
+            with suppress(SpecError):
+                sizes = self.sizes(x.shape, weight, wanted.spatial_shape)
+        if wanted:
+            with blame(f"sites does not fit the result, {sizes.result_shape}"):
+                check_within(wanted.sites, (wanted.batch_size, *sizes.result_shape[2:]))
+        return sizes, sizes.result_shape[2:]
+
+    def _check(self, sizes: Geometry, found: Table, tensors: Tensors) -> None:
+        check_types(self.spec, {name: facts(name, tensor) for name, tensor in tensors.items()})
+        rows = (found.y_rows, found.x_rows) if sizes.transposed else (found.x_rows, found.y_rows)
+        out = sizes.result_shape[1]
+        shapes = {"x": (rows[0], sizes.input_shape[1]), "bias": (out,), "residual": (rows[1], out)}
+        shapes["weight"] = (*sizes.weight[:2], found.taps)
+        for name, shape in shapes.items():
+            if name not in tensors and getattr(self.spec, name, False):
+                raise SpecError(f"{name} is None, but the spec declares one. Pass a tensor of shape {shape}.")
+            if name in tensors and tensors[name].shape != shape:
+                raise SpecError(f"{name} has shape {tuple(tensors[name].shape)}, unlike the result. Use {shape}.")
+
+
+def placed_axes(sizes: Geometry) -> tuple[Axis, ...]:
+    """All that a table depends on."""
+    axes = zip(sizes.window.axes, sizes.pads, strict=True)
+    return tuple(Axis(axis.size, axis.stride, axis.dilation, before) for axis, (before, _) in axes)
+
+
+def _remember(known: dict[Any, Any], key: object, value: Any) -> Any:
+    if len(known) >= _MOST_REMEMBERED:
+        known.clear()
+    known[key] = value
+    return value
+
+
+def _flat_indices(x: SparseTensor, rows: Tensor) -> Tensor:
+    """As the dense op gives them: flat over the spatial axes, or -1."""
+    box = Box((0,) * len(x.spatial_shape), tuple(size - 1 for size in x.spatial_shape))
+    flat = box.keys(x.sites.coords().T[1:])
+    return torch.cat([flat, flat.new_full((1,), -1)])[rows.long()]

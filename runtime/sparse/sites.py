@@ -1,0 +1,152 @@
+"""A set of sites, which owns everything that is derived from it, so that all of that is freed with its tensors."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from convgen.codegen import sparse, values
+from convgen.codegen.errors import SpecError
+from convgen.runtime.sparse.box import Box
+
+T = TypeVar("T")
+
+
+class Sites:
+    """Distinct cells, sorted. `order` gives each one's row in the features, and is None if those are sorted too."""
+
+    def __init__(self, cells: Tensor, box: Box, order: Tensor | None = None) -> None:
+        """`cells` is int64 of (1 + dims, rows), and lies within `box`."""
+        if cells.shape[1] > sparse.MAX_ROWS:
+            raise SpecError(f"{cells.shape[1]} sites are too many. Use at most {sparse.MAX_ROWS}.")
+        self.cells, self.box, self.order = cells, box, order
+        self._derived: dict[Hashable, Any] = {}
+        self._shared: weakref.WeakKeyDictionary[Sites, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, coords: Tensor) -> "Sites":
+        """From checked coordinates, one row per site."""
+        sites, firsts, inverse = cls.merging(coords)
+        if firsts is not None and inverse is not None:
+            row = int((firsts[inverse] != torch.arange(len(coords), device=coords.device)).nonzero()[0])
+            raise SpecError(
+                f"coords has {coords[row].tolist()} twice, in rows {int(firsts[inverse[row]])} and {row}. "
+                "Merge the rows of each site first, as by their sum or mean."
+            )
+        return sites
+
+    @classmethod
+    def merging(cls, coords: Tensor) -> "tuple[Sites, Tensor | None, Tensor | None]":
+        """The distinct rows, in order of first appearance. If any repeats: the first of each, and each row's site."""
+        cells = coords.long().T
+        if not len(coords):
+            return cls(cells, Box((0,) * len(cells), (0,) * len(cells))), None, None
+        box = Box(*map(tuple, torch.stack(coords.long().aminmax(dim=0)).tolist()))
+        unsorted = box.keys(cells)
+        keys, order = unsorted.sort(stable=True)
+        repeats = keys[1:] == keys[:-1]
+        has_repeats, is_shuffled = torch.stack([repeats.any(), (keys != unsorted).any()]).tolist()
+        if not has_repeats:
+            return cls(_columns(cells, order), box, order if is_shuffled else None), None, None
+        starts = torch.cat([repeats.new_ones(1), ~repeats])
+        firsts, appearance = order[starts].sort()
+        rows = inverted(appearance)
+        inverse = torch.empty_like(order).scatter_(0, order, rows[starts.cumsum(0) - 1])
+        return cls(_columns(cells, order[starts]), box, rows), firsts, inverse
+
+    def __len__(self) -> int:
+        return self.cells.shape[1]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sites, (self.cells, self.box, self.order)
+
+    @property
+    def dims(self) -> int:
+        return len(self.cells) - 1
+
+    @cached_property
+    def places(self) -> Tensor | None:
+        """The inverse of `order`."""
+        return None if self.order is None else kept(inverted, self.order)
+
+    def coords(self) -> Tensor:
+        """A new tensor of (rows, 1 + dims), in the features' order."""
+        return (
+            self.cells.T.clone(memory_format=torch.contiguous_format)
+            if self.places is None
+            else self.cells.T[self.places]
+        )
+
+    def to(self, device: torch.device) -> "Sites":
+        cells = self.cells.to(device)
+        return (
+            self
+            if cells is self.cells
+            else Sites(cells, self.box, None if self.order is None else self.order.to(device))
+        )
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Made once for these sites."""
+        if key not in self._derived:
+            self._derived.setdefault(key, kept(make))
+        made: T = self._derived[key]
+        return made
+
+    def shared_with(self, other: "Sites", key: Hashable, make: Callable[[], T]) -> T:
+        """Made once for the two, and kept while both live. It must refer to neither."""
+        known = self._shared.setdefault(other, {})
+        if key not in known:
+            known.setdefault(key, kept(make))
+        made: T = known[key]
+        return made
+
+    def rows_of(self, coords: Tensor) -> Tensor:
+        """The features' row for each of these coordinates, or -1."""
+        if not len(self):
+            return coords.new_full((len(coords),), -1, dtype=torch.int64)
+        cells = coords.long().T
+        low, high = (cells.new_tensor(ends)[:, None] for ends in (self.box.low, self.box.high))
+        keys, wanted = self.box.keys(self.cells), self.box.keys(cells)
+        places = torch.searchsorted(keys, wanted).clamp(max=len(self) - 1)
+        found = (keys[places] == wanted) & ((cells >= low) & (cells <= high)).all(0)
+        return torch.where(found, places if self.order is None else self.order[places], -1)
+
+
+def kept(make: Callable[..., T], *arguments: Any) -> T:
+    """What is made in inference mode could not be saved for a later backward pass."""
+    with torch.inference_mode(False), torch.no_grad():
+        return make(*arguments)
+
+
+def inverted(permutation: Tensor) -> Tensor:
+    return torch.empty_like(permutation).scatter_(
+        0, permutation, torch.arange(len(permutation), device=permutation.device)
+    )
+
+
+def _columns(cells: Tensor, which: Tensor) -> Tensor:
+    return cells.T.index_select(0, which).T.contiguous()
+
+
+def checked_coords(coords: Any, name: str = "coords") -> Tensor:
+    """Whole numbers, as (rows, 1 + dims)."""
+    if not isinstance(coords, Tensor) or coords.ndim != 2 or not 1 <= coords.shape[1] - 1 <= values.MAX_DIMS:
+        found = f"has shape {tuple(coords.shape)}" if isinstance(coords, Tensor) else f"is a {type(coords).__name__}"
+        raise SpecError(
+            f"{name} {found}. Pass a row per site: its batch index, then 1 to {values.MAX_DIMS} coordinates."
+        )
+    if coords.dtype == torch.bool or coords.is_complex():
+        raise SpecError(f"{name} has dtype {coords.dtype}. Use an integer dtype.")
+    if not coords.is_floating_point():
+        return coords
+    wrong = (coords != coords.floor()) | (coords.abs() > 2**62) | coords.isinf()
+    if wrong.any():
+        row = int(wrong.any(1).nonzero()[0])
+        raise SpecError(f"{name} has {coords[row].tolist()} in row {row}, which are not whole numbers. Quantise first.")
+    return coords.detach().long()

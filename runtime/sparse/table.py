@@ -1,0 +1,141 @@
+"""A neighbour table, in the forms that kernels and PyTorch's operators read. Each form is made on first use."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convgen.codegen.sparse import TILE
+from convgen.codegen.window import Axis
+from convgen.runtime.sparse import search
+from convgen.runtime.sparse.sites import Sites, kept
+from convgen.runtime.tensors import Tensors
+
+T = TypeVar("T")
+
+_MASK_BITS = 31
+_BLOCK_ENTRIES = {True: 2**13, False: 2**19}  # on a CPU, a block's gathered rows should stay in the cache
+
+
+class Block(NamedTuple):
+    """Rows of a result that have similar taps."""
+
+    targets: Tensor  # the rows
+    taps: Tensor  # that any of them has
+    sources: Tensor  # (rows, taps): the sorted sites to read, counted from 1, or 0 for none
+
+
+def between(x: Sites, y: Sites, axes: tuple[Axis, ...], taps: tuple[int, ...] | range | None = None) -> "Table":
+    """For y = conv(x), made once. `taps` picks and orders the window's taps, which otherwise run last axis fastest."""
+
+    def make() -> Table:
+        found = search.neighbours(x, y, axes)
+        return Table(found if taps is None else found[list(taps)], len(x), x.order, y.order)
+
+    return x.shared_with(y, (axes, taps), make)
+
+
+class Table:
+    def __init__(self, found: Tensor, x_rows: int, x_order: Tensor | None, y_order: Tensor | None) -> None:
+        """`found` is as `search.neighbours` gives it. The orders lead from sorted sites to rows of features."""
+        self._found, self.x_order, self.y_order = found, x_order, y_order
+        (self.taps, self.y_rows), self.x_rows = found.shape, x_rows
+        self._forms: dict[object, object] = {}
+
+    def tiles(self, backwards: bool) -> Tensors:
+        """For kernels that write rows of y, or `backwards` of x, which are sorted by which taps they have.
+
+        Per tile: `targets`, its rows; `counts` and `taps`, the taps that any of them has; and for each of those,
+        `neighbours`, the rows to read. An absent row is -1.
+        """
+        return self._form(("tiles", backwards), lambda: _tiles(*self._side(backwards)))
+
+    def pairs(self) -> Tensors:
+        """For weight gradients. Per tap, the first `counts` of `pairs` are the rows of x and of y that it joins."""
+        return self._form("pairs", self._pairs)
+
+    def blocks(self, backwards: bool) -> list[Block]:
+        """The same idea for PyTorch's operators. It waits for the device."""
+        return self._form(("blocks", backwards), lambda: _blocks(*self._side(backwards)[::2]))
+
+    def present(self) -> Tensor:
+        """How many neighbours each row of y has."""
+        return self._form("present", lambda: _in_rows((self._found >= 0).sum(0, dtype=torch.int32), self.y_order))
+
+    def reversed(self) -> "Table":
+        """With x and y exchanged."""
+        return self._form("reversed", lambda: Table(self._side(True)[0], self.y_rows, self.y_order, self.x_order))
+
+    def _form(self, name: object, make: Callable[[], T]) -> T:
+        if name not in self._forms:
+            self._forms.setdefault(name, kept(make))
+        return self._forms[name]  # type: ignore[return-value]
+
+    def _side(self, backwards: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The table with a column for each site of the result, and the orders of the source and the result."""
+        if backwards:
+            return search.reverse(self._found, self.x_rows), self.y_order, self.x_order
+        return self._found, self.x_order, self.y_order
+
+    def _pairs(self) -> Tensors:
+        exists, sites = self._found >= 0, torch.arange(self.y_rows, device=self._found.device)
+        counted = exists.cumsum(1)
+        # Those that exist move to the front, and the rest to the back.
+        places = torch.where(exists, counted - 1, counted + (self.y_rows - 1 - sites))
+        pairs = self._found.new_empty(self.taps, 2, self.y_rows)
+        pairs[:, 0].scatter_(1, places, _rows(self._found, self.x_order))
+        pairs[:, 1].scatter_(1, places, _rows(sites.int(), self.y_order).expand_as(places))
+        return {"pairs": pairs, "counts": counted[:, -1].to(torch.int32, copy=True)}
+
+
+def _in_rows(values: Tensor, order: Tensor | None) -> Tensor:
+    """From sorted sites to the features' order."""
+    return values if order is None else torch.empty_like(values).index_copy(0, order, values)
+
+
+def _rows(sites: Tensor, order: Tensor | None) -> Tensor:
+    """Sorted sites as rows of features. -1 stays."""
+    if order is None:
+        return sites
+    return F.pad(order.int(), (1, 0), value=-1).index_select(0, (sites + 1).flatten()).view(sites.shape)
+
+
+def _by_taps(found: Tensor) -> Tensor:
+    """The columns, sorted by which taps they have."""
+    shared = -(-len(found) // _MASK_BITS)  # past a mask's bits, neighbouring taps share one
+    values = 1 << torch.arange(-(-len(found) // shared), dtype=torch.int32, device=found.device)[:, None]
+    masks = []
+    for part in found.split(search.at_once(found, len(found)), 1):
+        bits = part >= 0
+        if shared > 1:
+            bits = F.pad(bits, (0, 0, 0, -len(found) % shared)).unflatten(0, (len(values), shared)).any(1)
+        masks.append(bits.int().mul_(values).sum(0, dtype=torch.int32))
+    return torch.cat(masks).argsort(stable=True)
+
+
+def _blocks(found: Tensor, own_order: Tensor | None) -> list[Block]:
+    size, by_site, blocks = max(_BLOCK_ENTRIES[found.is_cpu] // len(found), 16), found.T.contiguous(), []
+    for sites in _by_taps(found).split(size):
+        part = by_site.index_select(0, sites).add_(1)
+        used = part.amax(0).nonzero()[:, 0] if len(sites) else sites
+        blocks.append(
+            Block(sites if own_order is None else own_order[sites], used, part.gather(1, used.expand(len(sites), -1)))
+        )
+    return blocks
+
+
+def _tiles(found: Tensor, source_order: Tensor | None, own_order: Tensor | None) -> Tensors:
+    taps, sites, spare = len(found), _by_taps(found), (0, -found.shape[1] % TILE)
+    tiled = (
+        F.pad(_rows(found.index_select(1, sites), source_order), spare, value=-1).view(taps, -1, TILE).transpose(0, 1)
+    )
+    unused = tiled.amax(2) < 0
+    listed = unused.to(torch.uint8, memory_format=torch.contiguous_format).argsort(dim=1, stable=True)
+    return {
+        "targets": F.pad(_rows(sites.int(), own_order), spare, value=-1).view(-1, TILE),
+        "neighbours": tiled.gather(1, listed[:, :, None].expand(-1, -1, TILE)).contiguous(),
+        "taps": listed.int().contiguous(),
+        "counts": taps - unused.sum(1, dtype=torch.int32),
+    }

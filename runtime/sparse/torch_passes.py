@@ -1,0 +1,106 @@
+"""The sparse passes on PyTorch's operators, a block of rows at a time. Each is differentiable by PyTorch.
+
+Each row of a result is written once, which is faster on a CPU than adding tap after tap, and deterministic on a GPU.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from convgen.runtime.sparse.table import Block, Table
+from convgen.runtime.tensors import widened
+
+
+def product(table: Table, source: Tensor, weight: Tensor, groups: int, backwards: bool) -> Tensor:
+    """The forward pass, or `backwards` the input gradient, in the type of the sums."""
+    order = (3, 0, 1, 2) if backwards else (3, 0, 2, 1)
+    matrices: Tensor = widened(weight).unflatten(0, (groups, -1)).permute(order).contiguous()  # (tap, group, from, to)
+
+    def multiply(block: Block, rows: Tensor) -> Tensor:
+        own = matrices.index_select(0, block.taps)
+        if groups == 1:
+            return rows.flatten(1) @ own.flatten(0, 2)
+        if own.shape[2] == 1:
+            return (rows[..., None] * own[:, :, 0]).sum(1).flatten(1)
+        return torch.einsum("rtgi,tgio->rgo", rows.unflatten(2, (groups, -1)), own).flatten(1)
+
+    return _by_blocks(table, source, backwards, multiply)
+
+
+def weight_gradient(table: Table, x: Tensor, y: Tensor, groups: int) -> Tensor:
+    x, y = _by_site(x, table.x_order, 0), widened(y).unflatten(1, (groups, -1))
+    total = x.new_zeros(table.taps, groups, x.shape[1] // groups, y.shape[2])
+    for block in table.blocks(False):
+        rows, grads = _gathered(x, block).unflatten(2, (groups, -1)), y.index_select(0, block.targets)
+        total.index_add_(0, block.taps, torch.einsum("rtgi,rgo->tgio", rows, grads))
+    return total.permute(1, 3, 2, 0).flatten(0, 1)
+
+
+def summed(table: Table, source: Tensor, divisor: int | str, backwards: bool) -> Tensor:
+    """A sum or mean pool, or `backwards` its gradient."""
+    share = table.present().clamp(min=1)[:, None] if isinstance(divisor, str) else divisor
+    total = _by_blocks(table, widened(source) / share if backwards else source, backwards, lambda _, rows: rows.sum(1))
+    return total if backwards else total / share
+
+
+def choose(table: Table, x: Tensor, kind: str) -> Tensor:
+    """The row of x that wins each window of a max or min pool, or -1."""
+
+    def winners(block: Block, rows: Tensor) -> Tensor:
+        # With one more tap, which has no site, there is always a winner.
+        sources = F.pad(block.sources, (1, 0))[:, :, None]
+        rows = F.pad(rows, (0, 0, 1, 0)).masked_fill(sources == 0, -math.inf)
+        taps = torch.arange(rows.shape[1], device=rows.device)[:, None]
+        last_nan = (rows.isnan() * taps).amax(1, keepdim=True)
+        first_best = ((rows == rows.amax(1, keepdim=True)) & (sources > 0)).byte().argmax(1, keepdim=True)
+        return row_of[sources.expand_as(rows).gather(1, torch.where(last_nan > 0, last_nan, first_best))[:, 0]]
+
+    row_of = _by_site(torch.arange(len(x), dtype=torch.int32, device=x.device)[:, None], table.x_order, -1)[:, 0]
+    return _by_blocks(table, x.detach() if kind == "max" else -x.detach(), False, winners)
+
+
+def chosen_values(x: Tensor, choices: Tensor, missing: float) -> Tensor:
+    return torch.cat([x.new_full((1, x.shape[1]), missing), x]).gather(0, choices.long() + 1)
+
+
+def empty_window(kind: str) -> float:
+    return -math.inf if kind == "max" else math.inf
+
+
+def routed(table: Table, y: Tensor, choices: Tensor) -> Tensor:
+    """A max or min pool's gradient."""
+    choices = _by_site(choices, table.y_order, -1)
+
+    def collect(block: Block, rows: Tensor) -> Tensor:
+        return rows.where(_gathered(choices, block) == block.targets[:, None, None], 0).sum(1)
+
+    return _by_blocks(table, y, True, collect)
+
+
+def _by_blocks(table: Table, source: Tensor, backwards: bool, reduce: Callable[[Block, Tensor], Tensor]) -> Tensor:
+    """`reduce` gets each block's rows of `source` as (rows, taps, channels), with zeros where a tap meets none."""
+    source, result = _by_site(source, table.y_order if backwards else table.x_order, 0), None
+    for block in table.blocks(backwards):  # there is always one
+        part = reduce(block, _gathered(source, block))
+        if result is None:
+            result = part.new_empty(table.x_rows if backwards else table.y_rows, part.shape[1])
+        result[block.targets] = part
+    assert result is not None
+    return result
+
+
+def _by_site(rows: Tensor, order: Tensor | None, absent: int) -> Tensor:
+    """Widened and sorted, so that neighbours lie close together, behind a row that stands for no site."""
+    rows = widened(rows) if rows.is_floating_point() else rows
+    if order is None:
+        return F.pad(rows, (0, 0, 1, 0), value=absent)
+    result = rows.index_select(0, F.pad(order, (1, 0)))
+    result[0] = absent
+    return result
+
+
+def _gathered(rows: Tensor, block: Block) -> Tensor:
+    return rows.index_select(0, block.sources.flatten()).view(*block.sources.shape, rows.shape[1])

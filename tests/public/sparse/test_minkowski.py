@@ -1,0 +1,250 @@
+"""`convgen.compat.minkowski`, against what MinkowskiEngine itself gave, and by its rules."""
+
+import copy
+import json
+import pickle
+
+import numpy
+import pytest
+import torch
+
+import convgen
+import convgen.compat.minkowski as ME
+from convgen.compat.minkowski.modules.resnet_block import BasicBlock, Bottleneck
+from tests.support import DEVICE, ROOT, assert_close, python, tensor
+
+CASES = json.loads((ROOT / "tests" / "golden" / "minkowski.json").read_text())["cases"]
+Mode = ME.SparseTensorQuantizationMode
+
+
+def wide(numbers):
+    return torch.tensor(numbers, dtype=torch.float64, device=DEVICE)
+
+
+def same(got, numbers):
+    torch.testing.assert_close(got.double(), wide(numbers), rtol=1e-9, atol=1e-11)
+
+
+def layer_of(step):
+    keys = dict(step["kwargs"])
+    if "region_type" in keys:
+        window = {key: keys.pop(key) for key in ("kernel_size", "stride", "dilation")}
+        region = ME.RegionType[keys.pop("region_type")]
+        keys["kernel_generator"] = ME.KernelGenerator(**window, region_type=region, dimension=keys["dimension"])
+    if "mode" in keys:
+        keys["mode"] = ME.PoolingMode[keys["mode"]]
+    layer = getattr(ME, step["op"])(**keys).to(DEVICE, torch.float64)
+    layer.load_state_dict({key: wide(value) for key, value in step["state"].items()})
+    return layer
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_recorded_outputs_and_gradients(case, backend):
+    given, layers, outputs = case["input"], [], []
+    features, mode = wide(given["features"]).requires_grad_(), Mode[given["quantization_mode"] or "RANDOM_SUBSAMPLE"]
+    x = first = ME.SparseTensor(
+        features, torch.tensor(given["coords"]).int(), given["tensor_stride"], quantization_mode=mode
+    )
+    with convgen.trace() as calls:
+        for step in case["layers"]:
+            if step["op"] in ("cat", "add"):
+                other = [*outputs, first][step["kwargs"]["other"]]
+                x = ME.cat(x, other) if step["op"] == "cat" else x + other
+            else:
+                layers.append((layer_of(step), step))
+                x = layers[-1][0](x)
+            assert (len(x), x.tensor_stride) == (step["out_rows"], step["out_tensor_stride"])
+            outputs.append(x)
+        order = sorted(range(len(x)), key=x.C.tolist().__getitem__)
+        (x.F[order] * wide(case["grad_output"])).sum().backward()
+    assert {call.backend for call in calls} == (
+        set() if case["name"] == "conv3d_k1" or "global" in case["name"] else {backend}
+    )
+    assert x.C[order].tolist() == case["output"]["coords"] and x.C.dtype == torch.int32
+    same(x.F[order], case["output"]["features"])
+    same(features.grad, case["grad_input"])
+    for layer, step in layers:
+        assert dict(layer.named_parameters()).keys() == step["grads"].keys()
+        for name, grad in step["grads"].items():
+            same(layer.get_parameter(name).grad, grad)
+        for name, value in step.get("state_after", {}).items():
+            same(layer.state_dict()[name], value)
+
+
+def line(*rows, values=None, **options):
+    features = wide(values or range(1, len(rows) + 1))[:, None]
+    return ME.SparseTensor(features, torch.tensor(rows), **options)
+
+
+def by_site(x):
+    return dict(zip(map(tuple, x.C.tolist()), x.F[:, 0].tolist(), strict=True))
+
+
+def ones(layer):
+    torch.nn.init.ones_(layer.kernel)
+    return layer.to(DEVICE, torch.float64)
+
+
+class TestItsDefectsAreLeftOut:
+    def test_global_pools_keep_samples_apart_and_skip_empty_ones(self):
+        x = line([3, 0], [0, 0], [2, 2], [0, 2], [2, 0], values=[3, 0, 2, 0, 2])
+        assert by_site(ME.MinkowskiGlobalAvgPooling()(x)) == {(0, 0): 0, (2, 0): 2, (3, 0): 3}
+
+    def test_a_stride_counts_with_one_tap_on_one_axis(self):
+        assert by_site(ones(ME.MinkowskiConvolution(1, 1, 1, 2, dimension=1))(line([0, -3], [0, 2]))) == {
+            (0, -4): 0,
+            (0, 2): 2,
+        }
+
+    def test_a_large_coordinate_keeps_its_feature(self):
+        assert by_site(ones(ME.MinkowskiConvolution(1, 1, 2, 2, dimension=1))(line([0, 2**24 + 3]))) == {
+            (0, 16777218): 1
+        }
+
+    def test_sites_given_as_a_tensor_have_the_results_stride(self):
+        result = ones(ME.MinkowskiConvolution(1, 1, 3, 2, dimension=1))(
+            line([0, 3]), torch.tensor([[0, 4], [0, 0]]).int()
+        )
+        assert result.tensor_stride == [2] and result.dense()[0].tolist() == [[[0, 0, 1]]]
+
+    def test_an_empty_window_of_a_max_pool_has_no_gradient(self):
+        x = line([0, 2], [0, 4]).requires_grad_()
+        result = ME.MinkowskiMaxPooling(3, 4, dimension=1)(x)
+        assert by_site(result) == {(0, 0): -torch.finfo(torch.float32).max, (0, 4): 2}
+        assert torch.autograd.grad(result.F.sum(), x.F)[0].tolist() == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "value"),
+    [(Mode.RANDOM_SUBSAMPLE, 1), (Mode.UNWEIGHTED_SUM, 4), (Mode.UNWEIGHTED_AVERAGE, 2), (Mode.MAX_POOL, 3)],
+)
+def test_duplicates_merge_in_order_of_first_appearance(mode, value):
+    rows = ([0, 5.5], [0, -0.5], [0, 5.1])
+    field = ME.TensorField(wide([[1], [2], [3]]), torch.tensor(rows), quantization_mode=mode)
+    for x in (line(*rows, quantization_mode=mode), field.sparse()):
+        assert list(by_site(x).items()) == [((0, 5), value), ((0, -1), 2)]
+    assert x.slice(field).F.flatten().tolist() == [value, 2, value]
+    assert ME.MinkowskiSumPooling(8, 8, dimension=1)(x).cat_slice(field).F.tolist() == [[value, 1], [2, 2], [value, 3]]
+
+
+def test_dense_and_back():
+    x = torch.zeros(2, 1, 3, 5, device=DEVICE)
+    x[0, 0, 1, 1:4] = 1
+    dense, least, stride = ME.MinkowskiOps.to_sparse(x).dense()
+    assert (dense.shape, least.tolist(), stride.tolist()) == ((1, 1, 2, 4), [[1, 1]], [1, 1])
+    assert torch.equal(ME.to_sparse(x.movedim(1, -1), "BXXC").dense(x.shape)[0], x)
+    assert torch.equal(ME.MinkowskiToDenseTensor()(ME.MinkowskiToSparseTensor()(x)), x)
+    shifted = line([0, -4], [0, 2], tensor_stride=2)
+    assert shifted.dense(min_coordinate=torch.IntTensor([-4]))[0].tolist() == [[[1, 0, 0, 2]]]
+    with pytest.raises(convgen.SpecError, match="negative"):
+        shifted.dense()
+
+
+@pytest.mark.parametrize(("padding", "stride"), [("valid", 1), ("same", 2), ([(2, 0), 1], (1, 3))])
+def test_with_padding_a_layer_is_the_dense_op_in_minkowskis_tap_order(padding, stride, backend):  # noqa: ARG001
+    x = tensor(2, 2, 7, 9) * (torch.rand(2, 1, 7, 9, device=DEVICE) < 0.3)
+    x[1], x[:, :, -1] = 0, 0
+    layer = ME.MinkowskiConvolution(2, 3, (2, 3), stride, padding=padding, dimension=2).to(DEVICE)
+    expected = convgen.conv(x, layer.kernel.view(3, 2, 2, 3).permute(3, 2, 1, 0), stride=stride, padding=padding)
+    result = ME.MinkowskiReLU()(layer(ME.to_sparse(x)))
+    assert_close(result.dense()[0], expected.relu())
+    assert result.tensor_stride == ([stride] * 2 if isinstance(stride, int) else list(stride))
+    pooled = ME.MinkowskiSumPooling(2, 1, padding="valid", dimension=2)(result)
+    assert_close(pooled.dense()[0], convgen.sum_pool(expected.relu(), 2, stride=1))
+
+
+def test_union_pruning_and_the_default_sites_of_a_stride():
+    x = line([0, 0], [0, 1], [0, 2])
+    other = line([0, 2], [0, 7], coordinate_manager=x.coordinate_manager)
+    assert by_site(x + other) == {(0, 0): 1, (0, 1): 2, (0, 2): 4, (0, 7): 2}
+    pruned = ME.MinkowskiPruning()(x, torch.tensor([False, True, True]))
+    coarse = ME.MinkowskiSumPooling(2, 2, dimension=1)(pruned)
+    assert by_site(coarse) == {(0, 0): 2, (0, 2): 3}
+    back = ME.MinkowskiPoolingTranspose(2, 2, dimension=1)(coarse)
+    assert back.coordinate_map_key == x.coordinate_map_key and by_site(back) == {(0, 0): 2, (0, 1): 2, (0, 2): 3}
+    with pytest.raises(convgen.SpecError, match="same coordinate_map_key"):
+        ME.cat(x, pruned)
+    with pytest.raises(convgen.SpecError, match="does not divide the tensor stride"):
+        ME.MinkowskiConvolutionTranspose(1, 1, 2, 2, dimension=1)(x)
+
+
+def test_samples_interpolation_broadcast_and_instance_norm():
+    x = line([2, 0], [0, 0], [2, 2], [0, 4], tensor_stride=2)
+    assert [one.flatten().tolist() for one in x.decomposed_features] == [[2, 4], [], [1, 3]]
+    assert [one.flatten().tolist() for one in x.decomposed_coordinates] == [[0, 4], [], [0, 2]]
+    assert x.features_at_coordinates(wide([[2, 0.5], [0, 3], [1, 0]])).flatten().tolist() == [1.5, 2, 0]
+    scaled = ME.MinkowskiBroadcastMultiplication()(x, ME.MinkowskiSigmoid()(ME.MinkowskiGlobalMaxPooling()(x)))
+    assert_close(scaled.F, x.F * wide([[3], [4], [3], [4]]).sigmoid())
+    assert ME.MinkowskiInstanceNorm(1).to(DEVICE)(x).F.flatten().tolist() == pytest.approx([-1, -1, 1, 1])
+    assert ME.MinkowskiFunctional.relu(x - 2).F.flatten().tolist() == [0, 0, 1, 2]
+
+
+@pytest.mark.usefixtures("backend")
+def test_an_empty_tensor_passes_through_every_kind_of_layer():
+    x = ME.SparseTensor(tensor(0, 2), torch.zeros(0, 3).int())
+    layers = [
+        ME.MinkowskiConvolution(2, 2, 3, 2, bias=True, dimension=2),
+        ME.MinkowskiGenerativeConvolutionTranspose(2, 2, 2, 2, dimension=2),
+        ME.MinkowskiConvolution(2, 2, 3, padding="valid", dimension=2),
+        ME.MinkowskiMaxPooling(2, 2, dimension=2),
+        ME.MinkowskiInstanceNorm(2),
+        ME.MinkowskiGlobalMaxPooling(),
+    ]
+    for layer in layers:
+        x = layer.to(DEVICE)(x)
+        assert x.F.shape == (0, 2) and x.dense()[0].numel() == 0 and x.decomposed_features == []
+
+
+def test_quantisation_and_collation():
+    points, labels = numpy.array([[0.26, -0.01], [0.9, 0.9], [0.29, -0.09]]), numpy.array([1, 2, 3])
+    cells, features, merged, kept, inverse = ME.utils.sparse_quantize(
+        points, points * 2, labels, return_index=True, return_inverse=True, quantization_size=0.25
+    )
+    assert [one.tolist() for one in (cells, merged, kept, inverse)] == [[[1, -1], [3, 3]], [-100, 2], [0, 1], [0, 1, 0]]
+    assert features.tolist() == (points[:2] * 2).tolist()
+    assert ME.utils.sparse_quantize(torch.tensor(points), return_maps_only=True).tolist() == [0, 1]
+    coords, features, labels = ME.utils.SparseCollation(5)([(points, points, labels), (cells, features, merged)] * 2)
+    assert coords.tolist() == [[0, 0, -1], [0, 0, 0], [0, 0, -1], [1, 1, -1], [1, 3, 3]] and coords.dtype == torch.int32
+    assert features.shape == (5, 2) and labels.tolist() == [1, 2, 3, -100, 2]
+    assert ME.utils.batched_coordinates([points], torch.float64)[:, 1:].tolist() == points.tolist()
+    spread = ME.utils.kaiming_normal_(torch.empty(27, 8, 64), mode="fan_out", nonlinearity="relu").std()
+    assert spread == pytest.approx((2 / (27 * 64)) ** 0.5, rel=0.05)
+
+
+NORM = ["bn.weight", "bn.bias", "bn.running_mean", "bn.running_var", "bn.num_batches_tracked"]
+
+
+@pytest.mark.parametrize(
+    ("block", "kernels"), [(BasicBlock, [(9, 4, 1), (9, 1, 1)]), (Bottleneck, [(4, 1), (9, 1, 1), (1, 4)])]
+)
+def test_blocks_have_its_checkpoint_keys_and_can_be_copied(block, kernels):
+    down = ME.MinkowskiConvolution(4, block.expansion, 1, 2, dimension=2)
+    model = block(4, 1, stride=2, downsample=down, dimension=2).to(DEVICE)
+    keys = [key for n in range(1, len(kernels) + 1) for key in (f"conv{n}.kernel", *(f"norm{n}.{key}" for key in NORM))]
+    assert list(model.state_dict()) == [*keys, "downsample.kernel"]
+    assert [value.shape for key, value in model.state_dict().items() if "kernel" in key] == [
+        *kernels,
+        (1, 4, block.expansion),
+    ]
+    x = ME.to_sparse(tensor(2, 4, 4, 4))
+    twins = (copy.deepcopy(model), pickle.loads(pickle.dumps(model)))
+    assert all(torch.equal(twin(pickle.loads(pickle.dumps(x))).F, model(x).F) for twin in twins)
+    synced = ME.MinkowskiSyncBatchNorm.convert_sync_batchnorm(model)
+    assert isinstance(synced.norm1.bn, torch.nn.SyncBatchNorm) and list(synced.state_dict())[:-1] == keys
+
+
+def test_install_serves_the_imports_that_programs_make():
+    code = """
+import convgen.compat.minkowski as own
+own.install()
+own.install()
+import MinkowskiEngine as ME, MinkowskiEngine.MinkowskiFunctional as MEF, MinkowskiEngine.MinkowskiOps as me
+from MinkowskiEngine import MinkowskiNetwork, MinkowskiReLU, SparseTensor
+from MinkowskiEngine.MinkowskiPooling import MinkowskiAvgPooling
+from MinkowskiEngine.MinkowskiConvolution import MinkowskiConvolution
+from MinkowskiEngine.modules.resnet_block import BasicBlock
+from MinkowskiEngine.utils import sparse_quantize
+assert ME is own and me.cat is ME.cat and MEF.relu and ME.MinkowskiConvolution is MinkowskiConvolution
+assert BasicBlock is own.modules.resnet_block.BasicBlock and isinstance(ME.MinkowskiConvolution, type)
+"""
+    assert (done := python("-c", code)).returncode == 0, done.stderr
