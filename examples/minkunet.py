@@ -1,5 +1,7 @@
 """A MinkUNet, written as for MinkowskiEngine, learns to tell floor, wall and balls apart in a synthetic scene."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +36,7 @@ class MinkUNet(ME.MinkowskiNetwork):
         super().__init__(D=3)
         self.stem = normalised(ME.MinkowskiConvolution(1, widths[0], stem, dimension=3))
         self.downs, self.ups, self.merges = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
-        for fine, coarse in zip(widths, widths[1:], strict=False):
+        for fine, coarse in pairwise(widths):
             down = normalised(ME.MinkowskiConvolution(fine, fine, 2, stride=2, dimension=3))
             self.downs.append(nn.Sequential(down, block(fine, coarse)))
             self.ups.insert(0, normalised(ME.MinkowskiConvolutionTranspose(coarse, fine, 2, stride=2, dimension=3)))

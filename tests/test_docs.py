@@ -33,5 +33,6 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
-def test_the_picture_of_padding_shows_todays_rules():
-    assert runpy.run_path(ROOT / "docs" / "padding_figure.py")["draw"]() == (ROOT / "docs" / "padding.svg").read_text()
+@pytest.mark.parametrize("name", ["padding", "sites"])
+def test_the_pictures_show_todays_rules(name):
+    assert runpy.run_path(ROOT / "docs" / f"{name}_figure.py")["draw"]() == (ROOT / "docs" / f"{name}.svg").read_text()

@@ -48,3 +48,8 @@ def test_pools_load_vectors_in_either_layout(name):
 def test_a_wide_pooling_window_does_not_spill():
     layer = {"dtype": "float16", "layout": "channels_last", "shapes": [[32, 64, 64, 64]], "name": "wide"}
     assert [row.spills for row in gauge([Spec("max_pool", dims=2, kernel_size=[4, 32], stride=1, **layer)])] == [0, 0]
+
+
+def test_a_sparse_layer_keeps_the_tensor_cores_fed():
+    for row in gauge(specfile.load(WORKLOADS.with_name("sparse_workloads.toml"), ["sparse_minkunet_c128"])):
+        assert row.loop.issue <= 0.65 and row.loop.copy == "async" and row.loop.warpgroups and row.spills == 0

@@ -253,9 +253,11 @@ def test_a_patched_layer_keeps_its_patch(monkeypatch, what, first):
     assert_close(result, tiling(layer, x, layer.weight, layer.bias))
 
 
-@pytest.mark.parametrize("script", [torch.jit.script, lambda model: torch.jit.trace(model, tensor(1, 2, 6, 6))])
-def test_torchscript_takes_a_converted_model_at_any_size(script):
-    model, x = nn.Sequential(nn.Conv2d(2, 2, 3), nn.AdaptiveAvgPool2d((None, 2))).to(DEVICE), tensor(3, 2, 9, 7)
+@pytest.mark.parametrize(
+    ("script", "size"), [(torch.jit.script, 2), (lambda model: torch.jit.trace(model, tensor(1, 2, 6, 6)), (None, 2))]
+)
+def test_torchscript_takes_a_converted_model_at_any_size(script, size):
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 3), nn.AdaptiveAvgPool2d(size)).to(DEVICE), tensor(3, 2, 9, 7)
     with convgen.backend("auto"):
         scripted = script(convgen.convert(model))
     result, ops = forward_ops(model, x)

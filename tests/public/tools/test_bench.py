@@ -122,3 +122,9 @@ def test_a_pool_has_no_weight_to_time(clock):
     pool = Spec("max_pool", dims=1, kernel_size=2, shapes=[[2, 4, 20]], name="pool_a")
     result = bench.bench([pool], None, inductor=False, watch=clock)
     assert list(result.data["layers"][0]["parts"]) == ["forward", "grad_input", "step"] and not result.failed
+
+
+def test_a_sparse_layer_is_checked_and_timed_too(clock):
+    layer = Spec("sparse_conv", dims=2, kernel_size=2, in_channels=3, out_channels=4, bias=True, rows=20, name="a")
+    parts = bench.bench([layer], None, inductor=True, watch=clock).data["layers"][0]["parts"]
+    assert [row["speedup"] for row in parts.values()] == [2.0] * 4
