@@ -3,7 +3,7 @@ BIN := .venv/bin
 REPORT ?= reports/gpu.json
 CATALOGUE := $(BIN)/convgen build codegen/catalogue.toml -o generated --kernels-only
 
-.PHONY: test lint format demo generated sweep gauge overhead sparse models gpu clean
+.PHONY: test lint format demo generated sweep fuzz gauge overhead sparse models gpu clean
 
 test: .venv/.dev ## the test suite: on the GPU if there is one, else in Triton's interpreter
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -26,6 +26,9 @@ generated: .venv/.dev ## after a change to a template or a schedule
 
 sweep: .venv/.dev ## the long checks: many more random specs, and every candidate of every workload compiled
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --long -m long --ignore tests/models $(ARGS)
+
+fuzz: .venv/.dev ## the property tests on 10,000 new cases; CASES=n for another number
+	$(BIN)/python -m pytest -q -n auto --dist worksteal tests/properties --cases $(or $(CASES),10000) $(ARGS)
 
 gauge: .venv/.dev ## static figures from the machine code for an H100; needs no GPU
 	$(BIN)/python -m benchmarks.gauge $(ARGS)

@@ -1,7 +1,7 @@
 """Passes on sparse tensors: x and y are (rows, channels), and a neighbour table says which rows meet at each tap."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from convgen.codegen.geometry import Geometry
@@ -75,7 +75,9 @@ class SparsePoolProblem(SparseProblem, PoolProblem):
 def flattened(sizes: Geometry, x_rows: int, y_rows: int, taps: int) -> Geometry:
     """With x and y as (rows, channels), and the weight's taps on one axis."""
     weight = (*sizes.weight[:2], taps) if sizes.weight else ()
-    return replace(sizes, x=(x_rows, sizes.x[1]), weight=weight, y=(y_rows, sizes.y[1]))
+    return Geometry(
+        sizes.window, (), sizes.groups, (x_rows, sizes.x[1]), weight, (y_rows, sizes.y[1]), sizes.transposed
+    )
 
 
 def problem(

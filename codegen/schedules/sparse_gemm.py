@@ -14,7 +14,6 @@ from convgen.codegen.sparse import TILE, SparseConvProblem, capacity
 from convgen.codegen.target import Target
 
 _WEIGHT_KERNEL = Kernel.of("sparse_gemm_weight")
-_MOST_SUMS = 64  # per thread: the loop also keeps a row and an address for each of its loads
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
@@ -41,7 +40,9 @@ def _product_plans(problem: SparseConvProblem, target: Target, before: tuple[Lau
         sparse_base.epilogue_kernel("sparse_gemm", problem.epilogue),
         sparse_base.product_arguments(problem),
     )
-    fitting = (tile for tile in tiles(problem, target, TILE, columns, problem.taps * channels, vectors) if _fits(tile))
+    fitting = (
+        tile for tile in tiles(problem, target, TILE, columns, problem.taps * channels, vectors) if _fits(tile, problem)
+    )
     # A step within one tap loads a neighbour for each row. One that spans taps loads one for each element.
     deepest = math.gcd(channels, 128) if channels % 16 == 0 else 32
     for tile in dict.fromkeys(replace(one, k=min(one.k, deepest)) for one in fitting):
@@ -69,7 +70,7 @@ def _weight_plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
     channels, outs, itemsize = problem.in_per_group, problem.out_per_group, problem.x.itemsize
     # Tensor cores transpose 16-bit tiles for free. Wider ones are transposed as they load, an element at a time.
     vectors = (problem.y.vector(1, outs), problem.x.vector(1, channels)) if itemsize == 2 else (1, 1)
-    for tile in filter(_fits, tiles(problem, target, outs, channels, TILE, vectors)):
+    for tile in (one for one in tiles(problem, target, outs, channels, TILE, vectors) if _fits(one, problem)):
         per_tap = cdiv(outs, tile.m) * cdiv(channels, tile.n) * problem.groups
         loads = 6 * (tile.loads(tile.m, vectors[0]) + tile.loads(tile.n, vectors[1]))
         for split, shared in sparse_base.pair_splits(problem, target, per_tap * problem.taps, tile.k):
@@ -83,8 +84,12 @@ def _weight_plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
             yield Plan("sparse_gemm", (main, *split.finish), {**tile.config, "waves": split.waves})
 
 
-def _fits(tile: Tile) -> bool:
-    return tile.m <= TILE and tile.m * tile.n <= _MOST_SUMS * 32 * tile.warps
+def _fits(tile: Tile, problem: SparseConvProblem) -> bool:
+    """A thread has room for 128 sums only if it stores them as vectors, with little to do first."""
+    columns = problem.in_per_group if problem.pass_name != "forward" else problem.out_per_group
+    summed = problem.source.shape[1] // problem.groups
+    plain = problem.epilogue.activation is None and problem.residual is None and columns % 8 == summed % 16 == 0
+    return tile.m <= TILE and tile.m * tile.n <= (128 if plain else 64) * 32 * tile.warps
 
 
 def _stages(tile: Tile) -> int:

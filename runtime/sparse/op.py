@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ class SparseOp:
 
     def call(self, sizes: Geometry, found: Table, like: Tensor, weight: Tensor | None) -> SparseCall:
         # The weight's gradient lies as the weight does, so that autograd keeps it without a copy.
-        strides = () if weight is None else torch.empty_like(weight, device="meta").stride()
+        strides = () if weight is None else _dense_like(weight.shape, weight.stride())
         rows = (sparse.capacity(found.x_rows), sparse.capacity(found.y_rows))
         key = (like.device, like.dtype, sizes.x[1], sizes.y[1], strides, found.taps, rows)
         choices = self._choices[key] if key in self._choices else _remember(self._choices, key, {})
@@ -155,6 +156,11 @@ def placed_axes(sizes: Geometry) -> tuple[Axis, ...]:
     """All that a table depends on."""
     axes = zip(sizes.window.axes, sizes.pads, strict=True)
     return tuple(Axis(axis.size, axis.stride, axis.dilation, before) for axis, (before, _) in axes)
+
+
+@lru_cache(maxsize=1024)
+def _dense_like(shape: Shape, strides: Shape) -> Shape:
+    return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
 
 
 def _remember(known: dict[Any, Any], key: object, value: Any) -> Any:

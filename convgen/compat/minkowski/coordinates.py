@@ -54,6 +54,10 @@ class CoordinateManager:
         """MinkowskiEngine's further arguments choose among its threads, allocators and hash tables."""
         self.D = D
         self._maps: dict[CoordinateMapKey, Map] = {}
+        self.prepared: dict[object, Any] = {}  # by the layers, so that those of one kind share the work
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prepared": {}}
 
     def __getitem__(self, key: CoordinateMapKey) -> Map:
         if not isinstance(key, CoordinateMapKey) or key not in self._maps:

@@ -76,8 +76,11 @@ class SparseTensor(Rows):
         return same_manager and other.coordinate_map_key == self.coordinate_map_key
 
     def on(self, key: CoordinateMapKey, features: Tensor) -> "SparseTensor":
-        """Another tensor of this one's manager."""
-        return SparseTensor(features, coordinate_map_key=key, coordinate_manager=self._manager)
+        """Another tensor of this one's manager, from parts that are known to fit."""
+        made = SparseTensor.__new__(SparseTensor)
+        made._F, made._manager, made.coordinate_map_key = features, self._manager, key
+        made.quantization_mode = self.quantization_mode
+        return made
 
     def combined(self, other: Any, function: Callable[[Tensor, Tensor], Tensor]) -> Any:
         """On different sites, over their union: where only this tensor has a site, its features stay as they are."""

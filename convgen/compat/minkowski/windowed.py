@@ -23,6 +23,7 @@ from convgen.runtime.sparse.tensor import check_within
 from convgen.sparse.functions import op_for
 
 _FLT_MAX = torch.finfo(torch.float32).max
+_ops: dict[tuple[Any, ...], SparseOp] = {}  # not on the layers, which are pickled. A program has few kinds of layer
 
 
 class MinkowskiModuleBase(nn.Module):
@@ -49,6 +50,14 @@ class _Windowed(MinkowskiModuleBase):
             self._op()
 
     def _op(self, **keys: Any) -> SparseOp:
+        kernel = self.kernel_generator
+        window = (kernel.kernel_size, kernel.kernel_stride, kernel.kernel_dilation)
+        key = (self.op, *map(tuple, window), repr(self.padding), self.expand_coordinates, *keys.values())
+        if key not in _ops:
+            _ops[key] = self._new_op(**keys)
+        return _ops[key]
+
+    def _new_op(self, **keys: Any) -> SparseOp:
         axes = self.kernel_generator.axes(self.op.endswith("pool") and self.padding is None)
         window = {
             "kernel_size": [a.size for a in axes],
@@ -67,6 +76,26 @@ class _Windowed(MinkowskiModuleBase):
         if not isinstance(input, SparseTensor) or self.dimension != input.D:
             found = f"has {input.D} spatial axes" if isinstance(input, SparseTensor) else f"is a {type(input).__name__}"
             raise SpecError(f"the input {found}. Pass a SparseTensor with dimension = {self.dimension}.")
+        if coordinates is not None:
+            return self._prepare_anew(op, input, coordinates, weight)
+        key = (
+            op,
+            self.is_transpose,
+            self.expand_coordinates,
+            self.kernel_generator.region_type,
+            input.coordinate_map_key,
+            input.shape[1],
+            weight,
+        )
+        known = input.coordinate_manager.prepared
+        if key not in known:
+            known[key] = self._prepare_anew(op, input, None, weight)
+        prepared: tuple[CoordinateMapKey, Geometry, Table] = known[key]
+        return prepared
+
+    def _prepare_anew(
+        self, op: SparseOp, input: SparseTensor, coordinates: Any, weight: tuple[int, ...] | None
+    ) -> tuple[CoordinateMapKey, Geometry, Table]:
         source, stride = input.map, self._result_stride(input)
         batch, *shape = self._shape(input, op)
         sizes = op.sizes((batch, input.shape[1], *shape), weight)
