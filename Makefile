@@ -1,12 +1,21 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.12
 BIN := .venv/bin
+OLDEST := .venv-oldest
+SUITE := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 REPORT ?= reports/gpu.json
 CATALOGUE := $(BIN)/convgen build codegen/catalogue.toml -o generated --kernels-only
 
-.PHONY: test lint format demo generated sweep fuzz gauge overhead sparse models gpu clean
+.PHONY: test oldest installs lint format demo generated sweep fuzz gauge overhead sparse models gpu clean
 
 test: .venv/.dev ## the test suite: on the GPU if there is one, else in Triton's interpreter
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python $(SUITE) $(ARGS)
+
+oldest: $(OLDEST)/.dev ## the test suite on Python 3.12, torch 2.11 and Triton 3.6; OLDEST_PYTHON=path names the Python
+	$(OLDEST)/bin/python $(SUITE) $(ARGS)
+
+installs: .venv/.dev ## the last commit, installed from a wheel, from a git URL and without Triton, and used there
+	$(BIN)/python -m pytest -q --long tests/install $(ARGS)
 
 lint: .venv/.dev ## style, types, and whether generated/ is stale
 	$(BIN)/ruff check .
@@ -25,7 +34,7 @@ generated: .venv/.dev ## after a change to a template or a schedule
 	$(CATALOGUE)
 
 sweep: .venv/.dev ## the long checks: many more random specs, and every candidate of every workload compiled
-	$(BIN)/python -m pytest -q -n auto --dist worksteal --long -m long --ignore tests/models $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --long -m long --ignore tests/models --ignore tests/install $(ARGS)
 
 fuzz: .venv/.dev ## the property tests on 10,000 new cases; CASES=n for another number
 	$(BIN)/python -m pytest -q -n auto --dist worksteal tests/properties --cases $(or $(CASES),10000) $(ARGS)
@@ -51,7 +60,7 @@ gpu: ## values, tests and the benchmark on this machine's GPU, with the Python t
 	echo "No Python with PyTorch was found. Name one: make gpu PYTHON=/path/to/python" >&2; exit 2
 
 clean:
-	rm -rf .venv build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv $(OLDEST) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -59,4 +68,14 @@ $(BIN)/python:
 # A stamp per extra, so that each is installed once, and again when the dependencies change.
 .venv/.dev .venv/.demo .venv/.models .venv/.rivals: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(OLDEST)/bin/python:
+	@"$(OLDEST_PYTHON)" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null || { \
+		echo "$(OLDEST_PYTHON) is not a working Python 3.12. Name one: make oldest OLDEST_PYTHON=/path/to/python3.12" >&2; \
+		exit 2; }
+	"$(OLDEST_PYTHON)" -m venv $(OLDEST)
+
+$(OLDEST)/.dev: pyproject.toml | $(OLDEST)/bin/python
+	$(OLDEST)/bin/python -m pip install --quiet --editable ".[dev]" "torch==2.11.*" "triton==3.6.*"
 	touch $@
