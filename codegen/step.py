@@ -95,7 +95,7 @@ class SparseStep(Step):
         spec, sizes, taps = self.spec, self.geometry, self.spec.window.taps
         expected = self.rows if spec.sites == "input" else sparse.expected_rows(spec.window, self.rows, spec.transposed)
         cells = sizes.result_shape[0] * math.prod(sizes.result_shape[2:])
-        rows = (self.rows, self.result_rows or min(expected, cells, sparse.MAX_ROWS))
+        rows = (self.rows, min(expected, cells, sparse.MAX_ROWS) if self.result_rows is None else self.result_rows)
         sizes = sparse.flattened(sizes, *(rows[::-1] if spec.transposed else rows), taps)
         dtype = sum_dtype(self.dtype) if spec.dense_op == "lp_pool" else self.dtype
         strides = () if spec.pool else sparse.weight_strides(sizes.weight, spec.weight_layout, spec.transposed)

@@ -12,7 +12,11 @@ if not torch.cuda.is_available():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--shrink", action="store_true", help="shrink a property's failing case, which can take minutes")
     parser.addoption("--long", action="store_true", help="also run the long sweeps")
+    parser.addoption(
+        "--cases", type=int, help="this many new cases for the property tests, in the place of a few fixed ones"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -48,6 +52,18 @@ def scripted(monkeypatch, cache):  # noqa: ARG001 - it tunes, so it needs a cach
     from tests import scripted
 
     return scripted.install(monkeypatch)
+
+
+@pytest.fixture
+def checked():
+    """Kernels run under the memory checker. On a GPU they cannot, and only their values count."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        yield None
+        return
+    from tests.memory_checker import checking
+
+    with checking() as checker:
+        yield checker
 
 
 @pytest.fixture(params=["triton", "torch"])

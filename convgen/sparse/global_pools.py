@@ -37,8 +37,8 @@ def _pool(kind: str, x: Any) -> Tensor:
     tracing.record(
         tracing.Record(f"sparse_global_{kind}_pool", "forward", "torch", "torch", {}, "heuristic", None, None, reason)
     )
-    rows = x.features if x.sites.order is None else x.features.index_select(0, x.sites.order)
-    return reduce_rows(kind, rows, x.sites.cells[0], x.batch_size)
+    rows = x.features if x.sites.order is None else x.features.index_select(0, x.sites.order.clone())
+    return reduce_rows(kind, rows, x.sites.cells[0].clone(), x.batch_size)  # they may be from inference mode
 
 
 def reduce_rows(kind: str, features: Tensor, groups: Tensor, count: int) -> Tensor:
@@ -47,10 +47,17 @@ def reduce_rows(kind: str, features: Tensor, groups: Tensor, count: int) -> Tens
         total = widened(features).new_zeros(count, features.shape[1]).index_add(0, groups, widened(features))
         sizes = total.new_zeros(count).index_add_(0, groups, total.new_ones(len(groups))).clamp(min=1)
         return (total / sizes[:, None] if kind == "avg" else total).to(features.dtype)
-    values, rows = features.detach(), torch.arange(len(features), device=features.device)[:, None]
+    values, rows = (
+        features.detach() if features.is_floating_point() else features.double(),
+        torch.arange(len(features), device=features.device)[:, None],
+    )
     spread, shape = groups[:, None].expand_as(values), (count, values.shape[1])
     best = values.new_full(shape, -math.inf).scatter_reduce(0, spread, values, "amax")
     # One number ranks all claims: a later NaN over an earlier one, and those over the earlier of equals.
     claims = torch.where(values.isnan(), rows + 1, torch.where(values == best[groups], -rows, -len(rows)))
     top = claims.new_full(shape, -len(rows)).scatter_reduce(0, spread, claims, "amax")
-    return chosen_values(features, torch.where(top > 0, top - 1, torch.where(top > -len(rows), -top, -1)), -math.inf)
+    return chosen_values(
+        features,
+        torch.where(top > 0, top - 1, torch.where(top > -len(rows), -top, -1)),
+        -math.inf if features.is_floating_point() else 0,
+    )

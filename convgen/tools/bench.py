@@ -43,7 +43,7 @@ def bench(specs: Sequence[Spec], folder: Path | None, inductor: bool = True, wat
         _check_folder(folder)
     watch = watch or Stopwatch()
     ceilings = watch.ceilings()
-    every = [step for spec in specs for step in steps(spec, dispatch.tf32_allowed())]
+    every = [step for spec in specs for step in samples.runnable(steps(spec, dispatch.tf32_allowed()), watch.place)]
     layers = [measure(step, watch, ceilings, inductor) for step in report.progress(every, "Timing", len(every))]
     result = summarise(watch.model, ceilings, layers)
     if folder:

@@ -1,12 +1,13 @@
 """Inputs for a spec: small shapes that still reach every border, and random tensors that lie as it says."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from convgen.codegen.errors import SpecError
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import SparseStep, Step
 from convgen.runtime import entry
@@ -133,6 +134,17 @@ def realised(step: Step, place: torch.device) -> Step:
     if not isinstance(step, SparseStep):
         return step
     return replace(step, result_rows=call(step, place).geometry.result_shape[0])
+
+
+def runnable(steps: Iterable[Step], place: torch.device) -> list[Step]:
+    """Realised, and refused if there would be nothing to time."""
+    found = [realised(step, place) for step in steps]
+    for step in found:
+        if isinstance(step, SparseStep) and not step.result_rows:
+            raise SpecError(
+                f"{step.spec.subject}: no window meets the {step.rows} sites drawn in {step.shape}. Use more rows."
+            )
+    return found
 
 
 def bound(step: Step, place: torch.device) -> Callable[[Tensors], Any]:

@@ -30,10 +30,10 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
     jobs = [
         (step, name, problem)
         for spec in specs
-        for step in steps(spec, tf32)
+        for step in samples.runnable(steps(spec, tf32), place)
         for name in passes
         if name in spec.passes
-        for problem in samples.realised(step, place).problems(name, training)
+        for problem in step.problems(name, training)
     ]
     results: list[dict[str, Any]] = []
     failures = []

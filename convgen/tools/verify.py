@@ -98,7 +98,7 @@ def _candidates(step: Step, place: torch.device) -> Iterator[dict[str, Any]]:
     from convgen.runtime.launcher import Launcher
 
     step = replace(samples.realised(step, place), tf32=dispatch.tf32_allowed())
-    for name in step.spec.passes:
+    for name in step.spec.passes if step.problem("forward").result.shape[0] else ():
         problem = step.problem(name)
         run, limit = (
             trial.Trial(samples.call(step, place), problem, float64=True),

@@ -119,14 +119,12 @@ class SparseOp:
         if wanted and (wanted.sites.dims, wanted.device) != (x.sites.dims, x.device):
             raise SpecError(f"sites is {wanted}, but x is {x}. Use sites with the same axes, on the same device.")
         if 0 in x.spatial_shape:  # it has no site, and nothing told its sizes
-            roomy = (
-                *x.shape[:2],
-                *(2 * axis.extent + abs(axis.before or 0) + abs(axis.after or 0) for axis in spec.window.axes),
-            )
+            room = 2 * max(axis.extent + abs(axis.before or 0) + abs(axis.after or 0) for axis in spec.window.axes)
             sizes = geometry.resolve(
-                replace(spec, output_size=None), roomy if x.sites.dims == spec.dims else x.shape, weight
+                replace(spec, output_size=None), (*x.shape[:2], *(size or room for size in x.spatial_shape)), weight
             )
-            return sizes, wanted.spatial_shape if wanted else x.spatial_shape
+            shape = tuple(own and size for own, size in zip(x.spatial_shape, sizes.result_shape[2:], strict=True))
+            return sizes, wanted.spatial_shape if wanted else shape
         sizes = self.sizes(x.shape, weight)
         if spec.sites == "input":
             geometry.check_same_shape(sizes)

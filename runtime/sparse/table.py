@@ -1,6 +1,7 @@
 """A neighbour table, in the forms that kernels and PyTorch's operators read. Each form is made on first use."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -32,9 +33,17 @@ def between(x: Sites, y: Sites, axes: tuple[Axis, ...], taps: tuple[int, ...] | 
 
     def make() -> Table:
         found = search.neighbours(x, y, axes)
-        return Table(found if taps is None else found[list(taps)], len(x), x.order, y.order)
+        return Table(
+            found if taps is None else found.index_select(0, _on_device(taps, found.device)), len(x), x.order, y.order
+        )
 
     return x.shared_with(y, (axes, taps), make)
+
+
+@lru_cache(maxsize=256)
+def _on_device(taps: tuple[int, ...] | range, device: torch.device) -> Tensor:
+    """Copying them there waits for the device, so it is done once."""
+    return torch.tensor(taps, device=device)
 
 
 class Table:

@@ -100,7 +100,10 @@ class SparseTensor:
         return self.replace_features(self.features.to(*arguments, **keys))
 
     def __add__(self, other: "SparseTensor") -> "SparseTensor":
-        return self.replace_features(self.features + features_on(self.sites, other, "the second operand"))
+        added = features_on(self.sites, other, "the second operand")
+        if added.shape != self.features.shape:
+            raise SpecError(f"the operands have {self.shape[1]} and {other.shape[1]} channels. Make them agree.")
+        return self.replace_features(self.features + added)
 
     def __repr__(self) -> str:
         return f"SparseTensor(shape={self.shape}, rows={len(self.sites)}, dtype={self.dtype}, device={self.device})"

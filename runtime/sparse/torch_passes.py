@@ -20,12 +20,12 @@ def product(table: Table, source: Tensor, weight: Tensor, groups: int, backwards
     matrices: Tensor = widened(weight).unflatten(0, (groups, -1)).permute(order).contiguous()  # (tap, group, from, to)
 
     def multiply(block: Block, rows: Tensor) -> Tensor:
-        own = matrices.index_select(0, block.taps)
+        own, shape = matrices.index_select(0, block.taps), (len(block.targets), groups * matrices.shape[3])
         if groups == 1:
-            return rows.flatten(1) @ own.flatten(0, 2)
+            return rows.reshape(len(block.targets), len(own) * own.shape[2]) @ own.reshape(-1, own.shape[3])
         if own.shape[2] == 1:
-            return (rows[..., None] * own[:, :, 0]).sum(1).flatten(1)
-        return torch.einsum("rtgi,tgio->rgo", rows.unflatten(2, (groups, -1)), own).flatten(1)
+            return (rows[..., None] * own[:, :, 0]).sum(1).reshape(shape)
+        return torch.einsum("rtgi,tgio->rgo", rows.reshape(*rows.shape[:2], groups, own.shape[2]), own).reshape(shape)
 
     return _by_blocks(table, source, backwards, multiply)
 

@@ -12,6 +12,8 @@ from convgen.cli import main
 from convgen.tools import reference
 from tests.support import ROOT, assert_close, tensor, write_spec
 
+pytestmark = pytest.mark.usefixtures("checked")
+
 WIDE = {"dtype": torch.float64}
 
 

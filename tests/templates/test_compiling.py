@@ -49,7 +49,7 @@ def sparse(op, channels, **keys):
 
 SPARSE = [
     sparse("conv", 32, out_channels=32, bias=True, residual=True, activation="silu"),
-    sparse("conv_transpose", 16, groups="depthwise"),
+    sparse("conv_transpose", 256, groups="depthwise"),
     sparse("max_pool", 8),
 ]
 

@@ -15,6 +15,8 @@ from convgen.tools import reference, samples
 from tests import random_specs
 from tests.support import DEVICE, assert_close, tensor
 
+pytestmark = pytest.mark.usefixtures("checked")
+
 
 def layer(op, shape, layout, **keys):
     return Step(Spec(op, dims=len(shape) - 2, layout=f"channels_{layout}", dtype="float16", **keys), shape)

@@ -19,6 +19,8 @@ from convgen.tools import reference, samples
 from tests import random_specs
 from tests.support import DEVICE, assert_close
 
+pytestmark = pytest.mark.usefixtures("checked")
+
 
 def expected(step, pass_name, operands):
     """From the reference's result, or its gradient with the plan's other operands."""

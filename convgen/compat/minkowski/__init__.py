@@ -3,7 +3,7 @@
 import sys
 
 from convgen.codegen.errors import SpecError
-from convgen.compat.minkowski import MinkowskiFunctional, MinkowskiOps, modules, sitewise, utils
+from convgen.compat.minkowski import MinkowskiFunctional, MinkowskiOps, modules, rows, sitewise, utils
 from convgen.compat.minkowski.coordinates import CoordinateManager, CoordinateMapKey
 from convgen.compat.minkowski.enums import (
     ConvolutionMode,
@@ -35,17 +35,20 @@ from convgen.compat.minkowski.samplewise import (
 )
 from convgen.compat.minkowski.sitewise import (
     MinkowskiBatchNorm,
+    MinkowskiInterpolation,
     MinkowskiLinear,
     MinkowskiNetwork,
     MinkowskiNonlinearityBase,
     MinkowskiPruning,
     MinkowskiSyncBatchNorm,
+    MinkowskiUnion,
 )
 from convgen.compat.minkowski.tensor import SparseTensor, TensorField
 from convgen.compat.minkowski.windowed import (
     MinkowskiAvgPooling,
     MinkowskiChannelwiseConvolution,
     MinkowskiConvolution,
+    MinkowskiConvolutionBase,
     MinkowskiConvolutionTranspose,
     MinkowskiGenerativeConvolutionTranspose,
     MinkowskiMaxPooling,
@@ -54,7 +57,7 @@ from convgen.compat.minkowski.windowed import (
     MinkowskiSumPooling,
 )
 
-globals().update(sitewise.NONLINEARITIES)
+globals().update(sitewise.NONLINEARITIES | rows.ACROSS_TENSORS)
 
 __version__ = "0.5.4"  # whose rules these are; programs check it
 
@@ -73,7 +76,7 @@ def install() -> None:
         if name.startswith(f"{__name__}."):
             sys.modules[f"MinkowskiEngine{name.removeprefix(__name__)}"] = module
     for name in ("collation", "init", "quantization"):
-        sys.modules[f"MinkowskiEngine.utils.{name}"] = utils
+        sys.modules[f"MinkowskiEngine.utils.{name}"] = vars(utils)[name] = utils
     for name in _SUBMODULES.split():
         sys.modules[f"MinkowskiEngine.{name}"] = own
         vars(own).setdefault(name, own)

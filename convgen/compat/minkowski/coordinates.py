@@ -1,6 +1,5 @@
 """MinkowskiEngine's coordinate manager: site sets by tensor stride and name."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,12 +67,16 @@ class CoordinateManager:
         return key in self._maps
 
     def register(self, made: Map, stride: Stride, name: str = "") -> CoordinateMapKey:
-        """Under `name` if that is free at this stride, and else under one of its own. A map has one key."""
+        """A map has one key. With no name it becomes its stride's default, if there is none.
+
+        Any other gets a name of its own, at every stride: coarser maps go by the name of the one that they come from.
+        """
         for key, known in self._maps.items():
             if known == made and key.tensor_stride == stride:
                 return key
-        names = itertools.chain([name], (f"{name or 'map'}-{number}" for number in itertools.count(len(self._maps))))
-        key = next(key for one in names if (key := CoordinateMapKey(stride, one)) not in self._maps)
+        key, taken = CoordinateMapKey(stride, name), {key.string_id for key in self._maps}
+        if key in self._maps or (name and name in taken):
+            key = CoordinateMapKey(stride, f"{name or 'map'}-{len(self._maps)}")
         self._maps[key], self.D = made, len(stride)
         return key
 
@@ -86,25 +89,28 @@ class CoordinateManager:
         sites, firsts, inverse = Sites.merging(in_units(whole, stride))
         if len(sites) and sites.box.low[0] < 0:
             raise SpecError(f"batch index {sites.box.low[0]} is negative. Put the batch index first, from 0 on.")
-        limits = zip(sites.box.low, sites.box.high, (1, *stride), strict=True)
-        if any(max(-low - 1, high) * unit > values.MAX_EXTENT for low, high, unit in limits):
-            raise SpecError("a coordinate lies outside the range of int32. Use larger voxels.")
+        _check_range(sites, stride)
         if firsts is None or inverse is None:
             firsts = inverse = torch.arange(len(whole), device=whole.device)
         return self.register(Map(sites), stride, string_id), (firsts, inverse)
 
     def get_coordinates(self, key: CoordinateMapKey) -> Tensor:
+        """A new tensor."""
         sites = self[key].sites
+        _check_range(sites, key.tensor_stride)
+        return (sites.coords() * sites.cells.new_tensor((1, *key.tensor_stride))).int()
 
-        def absolute() -> Tensor:
-            return (sites.coords() * sites.cells.new_tensor((1, *key.tensor_stride))).int()
-
-        return sites.derived(("absolute", key.tensor_stride), absolute)
+    def samples(self) -> int:
+        """The batch size, as far as any map tells."""
+        return max(
+            (one.shape[0] if one.shape else one.sites.box.high[0] + 1 for one in self._maps.values() if len(one.sites)),
+            default=0,
+        )
 
     def size(self, key: CoordinateMapKey) -> int:
         return len(self[key].sites)
 
-    def origin(self, samples: Tensor, dims: int) -> CoordinateMapKey:
+    def global_key(self, samples: Tensor, dims: int) -> CoordinateMapKey:
         """One site for each of these batch indices, at tensor stride 0."""
         coords = torch.nn.functional.pad(samples[:, None], (0, dims))
         for key, known in self._maps.items():
@@ -123,6 +129,14 @@ class CoordinateManager:
             )
             self._maps[coarser] = Map(sites, shape, source.padded)
         return coarser
+
+
+def _check_range(sites: Sites, stride: Stride) -> None:
+    for axis, unit in enumerate((1, *stride)):
+        if len(sites) and max(-sites.box.low[axis] * unit - 1, sites.box.high[axis] * unit) > values.MAX_EXTENT:
+            low, high = torch.stack(sites.cells[axis].aminmax()).tolist()  # a box may be wider than its sites
+            if max(-low * unit - 1, high * unit) > values.MAX_EXTENT:
+                raise SpecError("a coordinate lies outside the range of int32. Use larger voxels, or shift the origin.")
 
 
 def scaled(stride: Stride, steps: Stride) -> Stride:

@@ -37,6 +37,7 @@ class Rows(ABC):
     def with_features(self, features: Tensor) -> Self:
         twin = type(self).__new__(type(self))
         vars(twin).update(vars(self), _F=features)
+        vars(twin).pop("_C", None)  # each tensor has its own, which its user may change
         return twin
 
     @property
@@ -57,6 +58,9 @@ class Rows(ABC):
 
     def size(self, *axis: int) -> Any:
         return self._F.size(*axis)
+
+    def get_device(self) -> int:
+        return self._F.get_device()
 
     def __len__(self) -> int:
         return len(self._F)
@@ -80,7 +84,10 @@ class Rows(ABC):
     def decomposition_permutations(self) -> list[Tensor]:
         """The rows of each sample, in their order. A sample with no site has an empty entry."""
         batch = self.C[:, 0].long()
-        return list(batch.argsort(stable=True).split(batch.bincount().tolist())) if len(batch) else []
+        counts = batch.bincount(minlength=self._manager.samples()).tolist()
+        return list(batch.argsort(stable=True).split(counts)) if counts else []
+
+    _batchwise_row_indices = property(lambda self: self.decomposition_permutations)  # programs use this name too
 
     @property
     def decomposed_coordinates(self) -> list[Tensor]:
@@ -139,9 +146,29 @@ def rows_or_zeros(features: Tensor, rows: Tensor) -> Tensor:
     return torch.cat([features, features.new_zeros(1, features.shape[1])])[rows]
 
 
-def cat(*tensors: Any) -> Any:
-    """Along the channels, of tensors with the same key."""
+def _aligned(name: str, tensors: tuple[Any, ...]) -> list[Rows]:
     listed = list(tensors[0]) if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else list(tensors)
     if not listed or not all(isinstance(one, Rows) and listed[0].is_aligned_with(one) for one in listed):
-        raise SpecError("cat needs sparse tensors with the same coordinate_map_key and manager. Check their strides.")
+        raise SpecError(f"{name} needs tensors with the same coordinate_map_key and manager. Check their strides.")
+    return listed
+
+
+def cat(*tensors: Any) -> Any:
+    """Along the channels, of tensors with the same key."""
+    listed = _aligned("cat", tensors)
     return listed[0].with_features(torch.cat([one.F for one in listed], 1))
+
+
+def _across(name: str, reduce: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+    def function(*tensors: Any) -> Any:
+        listed = _aligned(name, tensors)
+        return listed[0].with_features(reduce(torch.stack([one.F for one in listed])))
+
+    return function
+
+
+ACROSS_TENSORS = {
+    "sum": _across("sum", lambda stack: stack.sum(0)),
+    "mean": _across("mean", lambda stack: stack.mean(0)),
+    "var": _across("var", lambda stack: stack.var(0, correction=0)),
+}

@@ -21,7 +21,11 @@ def _samples(input: Any) -> tuple[Tensor, Tensor]:
         raise SpecError(f"the input is a {type(input).__name__}. Pass a SparseTensor or a TensorField.")
 
     def find() -> tuple[Tensor, Tensor]:
-        present, places = input.C[:, 0].long().unique(return_inverse=True)
+        present, places = (
+            (input.map.sites.coords() if isinstance(input, SparseTensor) else input.C)[:, 0]
+            .long()
+            .unique(return_inverse=True)
+        )
         return present, places
 
     return input.map.sites.derived("samples", find) if isinstance(input, SparseTensor) else find()
@@ -41,7 +45,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
     def forward(self, input: Rows) -> SparseTensor:
         (present, places), manager = _samples(input), input.coordinate_manager
         features = reduce_rows(self.pooling_mode.name.split("_")[1].lower(), input.F, places, len(present))
-        key = manager.origin(present, input.C.shape[1] - 1)
+        key = manager.global_key(present, input.C.shape[1] - 1)
         return SparseTensor(features, coordinate_map_key=key, coordinate_manager=manager)
 
 
@@ -96,6 +100,10 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
 
     def forward(self, input: Rows) -> Rows:
         (present, places), features = _samples(input), widened(input.F)
+        if features.shape[1] != self.num_features:
+            raise SpecError(
+                f"MinkowskiInstanceNorm: the input has {features.shape[1]} channels. Give it {self.num_features}."
+            )
         centred = features - reduce_rows("avg", features, places, len(present))[places]
         scale = (reduce_rows("avg", centred.square(), places, len(present)) + 1e-8).rsqrt()
         return input.with_features((centred * scale[places] * self.weight + self.bias).to(input.dtype))

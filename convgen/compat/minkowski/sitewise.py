@@ -86,3 +86,17 @@ class MinkowskiPruning(MinkowskiModuleBase):
         rows, source = mask.flatten().nonzero()[:, 0].to(input.device), input.map
         pruned = Map(Sites.of(source.sites.coords()[rows]), source.shape, source.padded)
         return input.on(input.coordinate_manager.register(pruned, tuple(input.tensor_stride), "pruned"), input.F[rows])
+
+
+class MinkowskiUnion(MinkowskiModuleBase):
+    def forward(self, *inputs: SparseTensor) -> SparseTensor:
+        """The sum of tensors with one manager and tensor stride, on all of their sites."""
+        if len(inputs) < 2 or not all(isinstance(one, SparseTensor) for one in inputs):
+            raise SpecError("MinkowskiUnion needs two sparse tensors or more. Pass each as an argument.")
+        total: SparseTensor = sum(inputs[1:], start=inputs[0])
+        return total
+
+
+class MinkowskiInterpolation(MinkowskiModuleBase):
+    def forward(self, input: SparseTensor, tfield: Tensor) -> Tensor:
+        return input.features_at_coordinates(tfield)

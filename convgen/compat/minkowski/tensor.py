@@ -65,7 +65,9 @@ class SparseTensor(Rows):
 
     @property
     def C(self) -> Tensor:
-        return self._manager.get_coordinates(self.coordinate_map_key)
+        if "_C" not in vars(self):
+            self._C = self._manager.get_coordinates(self.coordinate_map_key)
+        return self._C
 
     @property
     def tensor_stride(self) -> list[int]:
@@ -91,20 +93,28 @@ class SparseTensor(Rows):
                 "the operands differ in their manager or tensor stride. Give both the same coordinate_manager."
             )
         first, second = self.map.sites, other.map.sites
-        sites = first.shared_with(second, "union", lambda: reach.union([first, second]))
+        sites = first.shared_with(
+            second, "union", lambda: second.shared_with(first, "union", lambda: reach.union([first, second]))
+        )
         own, others = (one.rows_of(sites.coords()) for one in (first, second))
         features, shared = rows_or_zeros(self._F, own), (others >= 0).nonzero()[:, 0]
-        features = features.index_copy(0, shared, function(features[shared], other.F[others[shared]]))
-        return self.on(self._manager.register(Map(sites), self.coordinate_map_key.tensor_stride, "union"), features)
+        both = function(features[shared], other.F[others[shared]])
+        shapes = [one.shape for one in (self.map, other.map) if one.shape]
+        union = Map(sites, tuple(map(max, zip(*shapes, strict=True))) or None, self.map.padded or other.map.padded)
+        key = self._manager.register(union, self.coordinate_map_key.tensor_stride, "union")
+        return self.on(key, features.to(both.dtype).index_copy(0, shared, both))
 
     def dense(
         self, shape: Any = None, min_coordinate: Any = None, contract_stride: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
         """(batch, channels, *spatial), the least coordinate on each axis, and the tensor stride."""
-        stride, cells = torch.tensor(self.tensor_stride, dtype=torch.int32), self.C.long()
+        stride, cells = (
+            torch.tensor(self.tensor_stride, dtype=torch.int32),
+            self._manager.get_coordinates(self.coordinate_map_key).long(),
+        )
         units = stride.clamp(min=1).to(cells.device)
         if min_coordinate is None:
-            min_coordinate = self.C[:, 1:].amin(0, keepdim=True) if len(self) else self.C.new_zeros(1, self.D)
+            min_coordinate = (cells[:, 1:].amin(0, keepdim=True) if len(self) else cells.new_zeros(1, self.D)).int()
         elif isinstance(min_coordinate, Tensor) and min_coordinate.numel() == self.D:
             min_coordinate = min_coordinate.reshape(1, -1)
             if (min_coordinate.to(units) % units).any():
@@ -135,17 +145,30 @@ class SparseTensor(Rows):
 
     def slice(self, field: Any) -> Any:
         """For each of the field's points, the features of the site that it falls on, or zeros."""
-        if isinstance(field, SparseTensor) and hasattr(field, "inverse_mapping"):
-            points = TensorField(
-                field.F[field.inverse_mapping], field.C[field.inverse_mapping], coordinate_manager=self._manager
-            )
-            return self.slice(points)
-        if not isinstance(field, TensorField):
-            raise SpecError(f"slice: the field is a {type(field).__name__}. Pass a TensorField.")
-        return field.with_features(rows_or_zeros(self._F, self.rows_at(floored(field.C))))
+        points = _as_field(field)
+        return points.with_features(rows_or_zeros(self._F, self.rows_at(floored(points.C))))
 
-    def cat_slice(self, field: "TensorField") -> Any:
-        return cat(self.slice(field), field)
+    def cat_slice(self, field: Any) -> Any:
+        points = _as_field(field)
+        return cat(self.slice(points), points)
+
+    def interpolate(self, field: "TensorField") -> "TensorField":
+        return field.with_features(self.features_at_coordinates(field.C))
+
+    def sparse(
+        self, min_coords: Any = None, max_coords: Any = None, contract_coords: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A COO tensor of (batch, *spatial, channels), the coordinates at which it starts, and the tensor stride."""
+        stride, cells = (
+            torch.tensor(self.tensor_stride, dtype=torch.int32),
+            self._manager.get_coordinates(self.coordinate_map_key).long(),
+        )
+        least = cells[:, 1:].amin(0) if min_coords is None else min_coords.to(cells).flatten()
+        most = cells[:, 1:].amax(0) if max_coords is None else max_coords.to(cells).flatten()
+        units = stride.clamp(min=1).to(cells) if contract_coords else 1
+        cells[:, 1:] = (cells[:, 1:] - least) // units
+        shape = (self._manager.samples(), *((most - least) // units + 1).tolist(), self.shape[1])
+        return torch.sparse_coo_tensor(cells.T, self._F, shape, check_invariants=True), least.int(), stride
 
     def rows_at(self, coordinates: Tensor) -> Tensor:
         """The row whose cell holds each whole coordinate, or -1."""
@@ -234,6 +257,16 @@ class TensorField(Rows):
         return self._manager[sparse_tensor_map_key].sites.rows_of(
             whole // whole.new_tensor((1, *sparse_tensor_map_key.tensor_stride))
         )
+
+
+def _as_field(field: Any) -> TensorField:
+    """A sparse tensor that was made from coordinates stands for those, repeats included."""
+    if isinstance(field, SparseTensor):
+        rows = getattr(field, "inverse_mapping", slice(None))
+        return TensorField(field.F[rows], field.C[rows], coordinate_manager=field.coordinate_manager)
+    if not isinstance(field, TensorField):
+        raise SpecError(f"slice: the field is a {type(field).__name__}. Pass a TensorField.")
+    return field
 
 
 class FieldKey:

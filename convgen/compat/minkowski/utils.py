@@ -10,7 +10,7 @@ from torch import Tensor
 
 from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
-from convgen.compat.minkowski.coordinates import as_tensor
+from convgen.compat.minkowski.coordinates import CoordinateManager, as_tensor
 from convgen.runtime.sparse.sites import Sites
 
 
@@ -36,14 +36,14 @@ def sparse_quantize(
             size: Any = (
                 quantization_size
                 if numpy.isscalar(quantization_size)
-                else torch.as_tensor(quantization_size).to(points.device)
+                else torch.as_tensor(quantization_size, dtype=_float_type(points), device=points.device)
             )
             if numpy.shape(size) not in ((), points.shape[1:]) or not (torch.as_tensor(size) > 0).all():
                 raise SpecError(
                     f"quantization_size = {values.show(quantization_size)} is not allowed. "
                     "Use one positive size, or one for each axis."
                 )
-            points = (points if points.is_floating_point() else points.double()) / size
+            points = points.to(_float_type(points)) / size
         cells = _whole(points).to(device)
         _, firsts, inverse = Sites.merging(cells)
     if firsts is None or inverse is None:
@@ -61,6 +61,11 @@ def sparse_quantize(
     if labels is not None and isinstance(coordinates, numpy.ndarray):
         results = [one.cpu().numpy() if isinstance(one, Tensor) else one for one in results]
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def unique_coordinate_map(coordinates: Tensor, tensor_stride: Any = 1) -> tuple[Tensor, Tensor]:
+    """The first row of each distinct coordinate, and each row's place among those."""
+    return CoordinateManager().insert_and_map(coordinates, tensor_stride)[1]
 
 
 def batched_coordinates(coords: Sequence[Any], dtype: torch.dtype = torch.int32, device: Any = None) -> Tensor:
@@ -118,6 +123,10 @@ def kaiming_normal_(tensor: Tensor, a: float = 0, mode: Any = "fan_in", nonlinea
     """PyTorch's, for a kernel of (taps, in, out). As in MinkowskiEngine, one of two axes counts as (out, in)."""
     torch.nn.init.kaiming_normal_(tensor.permute(2, 1, 0) if tensor.ndim == 3 else tensor, a, mode, nonlinearity)
     return tensor
+
+
+def _float_type(points: Tensor) -> torch.dtype:
+    return points.dtype if points.is_floating_point() else torch.float64
 
 
 def _matrix(coordinates: Any) -> Tensor:

@@ -100,14 +100,22 @@ class _Windowed(MinkowskiModuleBase):
         batch, *shape = self._shape(input, op)
         sizes = op.sizes((batch, input.shape[1], *shape), weight)
         axes = placed_axes(sizes)
-        if coordinates is not None:
-            key = _given_key(input, coordinates, stride)
-        elif self.padding is None:
-            key = self._key_by_the_rules(input, axes, stride)
+        if self.padding is None:
+            key = (
+                self._key_by_the_rules(input, axes, stride)
+                if coordinates is None
+                else _given_key(input, coordinates, stride)
+            )
         else:
-            sites = self.kernel_generator.reached(source.sites, axes, self.is_transpose, sizes.result_shape[2:])
-            result_shape = (batch, *sizes.result_shape[2:]) if len(source.sites) or source.shape else None
-            key = input.coordinate_manager.register(Map(sites, result_shape, padded=True), stride)
+            manager, shape = input.coordinate_manager, [batch, *sizes.result_shape[2:]]
+            if coordinates is None:
+                sites = self.kernel_generator.reached(source.sites, axes, self.is_transpose, sizes.result_shape[2:])
+            else:  # as on the way up a U-Net, where the given tensor knows its size better
+                given = manager[_given_key(input, coordinates, stride)]
+                sites, shape = given.sites, list(given.shape or shape)
+            key = manager.register(
+                Map(sites, tuple(shape) if len(source.sites) or source.shape else None, padded=True), stride, "padded"
+            )
         x, y = (source.sites, input.coordinate_manager[key].sites)[:: -1 if self.is_transpose else 1]
         return key, sizes, table.between(x, y, axes, self.kernel_generator.taps)
 
@@ -204,7 +212,7 @@ class _Convolves(_Windowed):
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"
 
 
-class MinkowskiConvolution(_Convolves):
+class MinkowskiConvolutionBase(_Convolves):
     def __init__(
         self,
         in_channels: int,
@@ -244,11 +252,20 @@ class MinkowskiConvolution(_Convolves):
         return self._convolve(input, coordinates, kernel.permute((1, 2, 0) if self.is_transpose else (2, 1, 0)), 1)
 
 
-class MinkowskiConvolutionTranspose(MinkowskiConvolution):
+# These three are siblings, since programs pick the layers to initialise by `isinstance`.
+
+
+class MinkowskiConvolution(MinkowskiConvolutionBase):
+    pass
+
+
+class MinkowskiConvolutionTranspose(MinkowskiConvolutionBase):
     op, is_transpose = "conv_transpose", True
 
 
-class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionTranspose):
+class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
+    op, is_transpose = "conv_transpose", True
+
     def __init__(
         self,
         in_channels: int,

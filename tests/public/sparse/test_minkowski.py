@@ -168,6 +168,48 @@ def test_union_pruning_and_the_default_sites_of_a_stride():
         ME.MinkowskiConvolutionTranspose(1, 1, 2, 2, dimension=1)(x)
 
 
+def summing(size, stride, **options):
+    return ME.MinkowskiSumPooling(size, stride, dimension=1, **options)
+
+
+def test_a_padded_layers_shape_survives_sums_and_given_sites():
+    x = ME.to_sparse(wide([[[0, 0, 0, 1, 0, 0, 0, 0]], [[0] * 8]]))
+    y = summing(3, 1, padding="same")(x)
+    assert [one.dense()[0].shape for one in (y + x, summing(3, 1, padding="same")(x, x))] == [(2, 1, 8)] * 2
+    assert summing(3, 1, padding="valid")(y + x).dense()[0].shape == (2, 1, 6)
+    assert ME.cat(x + y, y + x).F.tolist() == [[1, 1], [2, 2], [1, 1]]
+    assert ME.MinkowskiUnion()(x, y).F.tolist() == [[1], [2], [1]]
+
+
+def test_one_branch_does_not_decide_the_sites_of_another():
+    x, prune = line(*([0, cell] for cell in range(8))), ME.MinkowskiPruning()
+    summing(3, 2, padding="valid")(x)
+    coarse = summing(2, 2)(x)
+    coarse.C[:, 1:] //= 2
+    assert (
+        by_site(summing(2, 2)(x)) == {(0, 0): 3, (0, 2): 7, (0, 4): 11, (0, 6): 15} and coarse.dense()[0].numel() == 4
+    )
+    prune(coarse, torch.arange(4) < 1)
+    assert by_site(summing(2, 2)(prune(x, torch.arange(8) >= 4))) == {(0, 4): 11, (0, 6): 15}
+
+
+def test_what_programs_rely_on_besides():
+    x = line([0, 2], [1, 4], tensor_stride=2)
+    assert not issubclass(ME.MinkowskiConvolutionTranspose, ME.MinkowskiConvolution)
+    assert [len(rows) for rows in ME.MinkowskiPruning()(x, torch.tensor([True, False]))._batchwise_row_indices] == [
+        1,
+        0,
+    ]
+    assert x.sparse()[0].to_dense().flatten().tolist() == [1, 0, 0, 2]
+    assert [getattr(ME, name)(x, x * 3).F.flatten().tolist() for name in ("sum", "mean", "var")] == [
+        [4, 8],
+        [2, 4],
+        [1, 4],
+    ]
+    with pytest.raises(convgen.SpecError, match="range of int32"):
+        summing(3, 3)(line([0, -(2**31)])).C.tolist()
+
+
 def test_samples_interpolation_broadcast_and_instance_norm():
     x = line([2, 0], [0, 0], [2, 2], [0, 4], tensor_stride=2)
     assert [one.flatten().tolist() for one in x.decomposed_features] == [[2, 4], [], [1, 3]]

@@ -14,6 +14,8 @@ from convgen.runtime.sparse import search
 from convgen.tools import reference_sparse
 from tests.support import DEVICE, assert_close, tensor
 
+pytestmark = pytest.mark.usefixtures("checked")
+
 
 def scattered(shape, share=0.3, dtype=torch.float64):
     """With its rows shuffled."""
@@ -271,6 +273,7 @@ def test_transforms_run_on_pytorchs_operators_and_triton_refuses_them():
     with convgen.backend("auto"):
         assert_close(torch.func.grad(total)(x.features), expected)
         assert_close(torch.func.jacfwd(total)(x.features), expected)
+        assert_close(torch.autograd.functional.jacobian(total, x.features, vectorize=True), expected)
     with pytest.raises(convgen.SpecError, match=r"torch\.func"):
         torch.func.jvp(total, (x.features,), (x.features,))
     torch.compiler.reset()

@@ -141,6 +141,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.usefixtures("checked")
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_candidate_on_a_ragged_table(name):
     (step,) = steps(convgen.Spec(**LAYERS[name], dims=2, kernel_size=2, rows=90), tf32=False)
@@ -169,3 +170,9 @@ def test_drawn_sites_are_distinct_even_where_they_fill_the_shape(shape):
 def test_a_bad_spec_names_its_cause(tmp_path, keys, message):
     with pytest.raises(convgen.SpecError, match=message):
         specfile.load(write_spec(tmp_path, f"[ops.a]\ndims = 1\nkernel_size = 3\n{keys}\n"))
+
+
+def test_sites_that_no_window_meets_are_not_tuned(tmp_path, capsys):
+    keys = "dims = 2\nkernel_size = 1\nstride = 50\npadding = [[-20, 0], 0]\nshapes = [[1, 2, 100, 100]]\nrows = 5"
+    assert main(["tune", str(write_spec(tmp_path, f'[ops.a]\nop = "sparse_max_pool"\n{keys}'))]) == 2
+    assert "no window meets the 5 sites" in capsys.readouterr().err

@@ -1,0 +1,142 @@
+"""The memory checker catches what it should, and every template keeps its rules, on tensors past 2^31 elements too."""
+
+import math
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from convgen import Spec
+from convgen.codegen import kernel, planner
+from convgen.codegen.plan import SCRATCH, Type
+from convgen.codegen.step import Step, steps
+from convgen.codegen.target import INTERPRETER, TARGETS
+from convgen.runtime import kernels
+from convgen.runtime.launcher import Launcher
+from convgen.runtime.tensors import allocate
+from convgen.runtime.tuning.trial import Trial
+from convgen.tools import samples
+from tests.memory_checker import Fault
+from tests.templates.test_compiling import COVER, POOLS, SPARSE
+
+pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the checker needs the interpreter")
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def run_on_meta(plan):
+    views = sorted((view for launch in plan.launches for view in launch.views()), key=lambda view: view.span)
+    Launcher(plan)({view.buffer: allocate(view, META) for view in views if not view.buffer.startswith(SCRATCH)})
+
+
+@pytest.mark.long  # in CI, the tests of values run under the checker
+def test_every_template_keeps_the_rules(checked):
+    layers = [(None, step) for step in POOLS] + [(None, samples.shrunken(step.spec, step.shape)) for step in SPARSE]
+    for schedule, step in COVER + layers:
+        step = samples.realised(step, CPU)
+        for name in step.spec.passes:
+            problem = step.problem(name)
+            plans = {plan.schedule: plan for plan in planner.candidates(problem, TARGETS["sm_90"])[::-1]}
+            plans = (
+                {plan.schedule: plan for plan in planner.plans(problem, INTERPRETER) if plan.schedule == schedule}
+                if schedule
+                else plans
+            )
+            for plan in plans.values():
+                assert Trial(samples.call(step, CPU), problem).error(Launcher(plan)) <= 1
+            if helper := step.epilogue_grad(name, INTERPRETER):
+                views = (view for launch in helper.launches for view in launch.views() if SCRATCH not in view.buffer)
+                Launcher(helper)({view.buffer: allocate(view, CPU).fill_(1) for view in views})
+    assert checked.templates == {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*.jinja")} - {"package"}
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("x_ok, other=0.0)", "None)", "a load outside x"),
+        ("mask = row_ok & channel_ok", "mask = channel_ok", "a store into y where program 0 has stored"),
+        ("(column < OUT)", "(column <= OUT)", "a store outside y"),
+        ("row_ok, n = n < batch,", "row_ok, n = (n < batch) & (rows != 7),", "5 elements of y were never written"),
+        ("tl.store(y_ptr + y_offsets", "tl.store(x_ptr + y_offsets * 0", "which the launch may only read"),
+        ("    acc = tl.zeros(", "    tl.load(y_ptr)\n    acc = tl.zeros(", "which nothing has written"),
+    ],
+)
+@pytest.mark.usefixtures("checked", "cache")
+def test_a_planted_fault_is_caught(monkeypatch, right, wrong, message):
+    step = Step(Spec(dims=1, kernel_size=3, padding=1, out_channels=5, layout="channels_last"), (1, 4, 70))
+    problem = step.problem("forward")
+    plan = next(plan for plan in planner.plans(problem, INTERPRETER) if plan.config.get("BLOCK_M") == 64)
+    text = plan.main.kernel.render()
+    assert text.count(right) == 1
+    monkeypatch.setattr(kernel.Kernel, "render", lambda _: text.replace(right, wrong))
+    try:
+        with pytest.raises(Fault, match=message):
+            Trial(samples.call(step, CPU), problem).error(Launcher(plan))
+    finally:
+        kernels._load.cache_clear()
+
+
+def huge(op, shape, layout="last", **keys):
+    return Step(Spec(op, dims=len(shape) - 2, layout=f"channels_{layout}", dtype="float16", **keys), shape)
+
+
+SAME = {"kernel_size": 3, "padding": 1}
+HUGE = {
+    "dense": huge("conv", (41, 64, 1000, 1000), **SAME, out_channels=64, bias=True, residual=True, activation="silu"),
+    "channels first": huge("conv", (1, 48, 7000, 7000), "first", **SAME, out_channels=48, padding_mode="reflect"),
+    "strided": huge("conv", (3000, 3, 500, 500), kernel_size=4, stride=4, out_channels=48),
+    "1x1": huge("conv", (1, 64, 2**25 + 7), kernel_size=1, out_channels=64),
+    "grouped": huge("conv", (2**15, 32, 2100), **SAME, groups=4, out_channels=32),
+    "depthwise": huge("conv", (2**21, 64, 3, 8), kernel_size=7, padding=3, groups=64, out_channels=64),
+    "a prefix": huge("conv", (70, 32, 2**20), kernel_size=4, padding="causal", prefix=True, groups=32, out_channels=32),
+    "max": huge("max_pool", (130, 16, 1024, 1024), "first", kernel_size=2, stride=1),
+    "adaptive": huge("adaptive_max_pool", (2**20, 64, 6, 6), output_size=4),
+    "global": huge("adaptive_avg_pool", (2**12, 64, 96, 96), output_size=1),
+    "unpool": huge("max_unpool", (2**12, 64, 96, 96), output_size=100),
+}
+# With this many multiprocessors, sums are split so finely that one program's share is short.
+VAST = replace(TARGETS["sm_90"], multiprocessors=2**20)
+
+
+def huge_plans(name):
+    step = HUGE[name]
+    for pass_name in step.spec.passes:
+        every = sorted(planner.plans(step.problem(pass_name), VAST), key=lambda plan: -plan.main.programs)
+        yield from ((step.problem(pass_name), plan) for plan in {one.schedule: one for one in every[::-1]}.values())
+        if helper := step.epilogue_grad(pass_name, VAST):
+            yield None, helper
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_past_two_billion_elements_the_first_and_last_programs_stay_inside_and_reach_the_ends(checked, name):
+    assert math.prod(HUGE[name].shape) > 2**31
+    for problem, plan in huge_plans(name):
+        run_on_meta(replace(plan, launches=tuple(one for one in plan.launches if one.kernel.template != "reduce")))
+        if problem and problem.pass_name != "grad_weight":
+            lowest, highest = checked.reached[problem.result.buffer]
+            assert lowest == 0 and highest >= 0.9 * (problem.result.span - 1), (plan.schedule, problem.pass_name)
+
+
+def test_an_index_that_is_too_narrow_is_caught(checked):
+    _, plan = next(huge_plans("dense"))
+    narrow = {**plan.main.arguments, "INDEX": Type("int32"), "UNSIGNED": Type("uint32")}
+    with pytest.raises(Fault, match="outside"):
+        run_on_meta(replace(plan, launches=(replace(plan.main, arguments=narrow),)))
+    assert checked.templates == {plan.main.kernel.template}
+
+
+@pytest.mark.parametrize("keys", [{"out_channels": 64}, {"groups": "depthwise"}, {"op": "sparse_max_pool"}])
+def test_sparse_kernels_reach_the_last_of_two_billion_features(checked, keys):
+    rows = 2**25 + 128
+    (step,) = steps(
+        Spec(
+            **{"op": "sparse_conv"} | keys, dims=1, kernel_size=1, stride=1, in_channels=64, dtype="float16", rows=rows
+        )
+    )
+    # Every table leads to the last row, and has one tap or pair.
+    checked.loaded = {"targets": rows - 1, "neighbours": rows - 1, "pairs": rows - 1, "counts": 1}
+    for name in step.spec.passes:
+        problem = step.problem(name)
+        plan = planner.candidates(problem, TARGETS["sm_90"])[0]
+        run_on_meta(replace(plan, launches=(plan.main,)))
+        assert name == "grad_weight" or checked.reached[problem.result.buffer][1] == problem.result.span - 1
