@@ -1,5 +1,6 @@
 """The work of `make gpu`, one item at a time. As a program, it reads item names and answers each with a JSON line."""
 
+import importlib.util
 import json
 import os
 import re
@@ -25,7 +26,11 @@ SEEDS_PER_KIND = 3
 
 @cache
 def workloads() -> dict[str, Step]:
-    specs = specfile.load(ROOT / "benchmarks" / "workloads.toml")
+    specs = [
+        spec
+        for name in ("workloads", "sparse_workloads")
+        for spec in specfile.load(ROOT / "benchmarks" / f"{name}.toml")
+    ]
     return {str(spec.name): steps(spec)[0] for spec in specs}
 
 
@@ -38,9 +43,12 @@ def stages(on_gpu: bool) -> dict[str, list[str]]:
     layers = sorted(ranks, key=ranks.__getitem__) if on_gpu else []
     kinds = (*random_specs.KINDS, *random_specs.POOLS)
     ragged = [f"ragged/{kind}/{seed}" for seed in range(SEEDS_PER_KIND) for kind in kinds]
+    # These need a network, or a library that this Python may lack.
+    left_out = {"install", "models", *([] if importlib.util.find_spec("hypothesis") else ["properties"])}
+    tests = [path.relative_to(ROOT) for path in sorted(ROOT.glob("tests/**/test_*.py"))]
     return {
         "values": ragged + [f"layer/{name}" for name in layers],
-        "tests": [f"test/{path.relative_to(ROOT)}" for path in sorted(ROOT.glob("tests/**/test_*.py"))],
+        "tests": [f"test/{path}" for path in tests if path.parts[1] not in left_out],
         "bench": [f"{kind}/{name}" for kind in ("bench", "bench_inductor") for name in layers],
     }
 
@@ -65,6 +73,7 @@ def _values(step: Step) -> dict[str, Any]:
     place = machine.kernel_device()
     from convgen.runtime.launcher import Launcher  # it imports Triton, so only once the interpreter is decided
 
+    step = samples.realised(step, place)
     target, call, checks = device.device_for(place).target, samples.call(step, place), []
     for pass_name in step.spec.passes:
         problem = step.problem(pass_name)

@@ -1,9 +1,6 @@
 """A spec: everything about an op that is known before it is called, checked once and frozen."""
 
-import keyword
 import math
-import numbers
-import unicodedata
 from collections.abc import Callable
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields
 from functools import cached_property, partial
@@ -13,7 +10,6 @@ from convgen.codegen import geometry, padding, sparse, values
 from convgen.codegen.epilogue import Activation, Epilogue, read_activation
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.pooling import Pool
-from convgen.codegen.view import DTYPES
 from convgen.codegen.window import Axis, Window, extent
 
 _COMMON = ("op", "dims", "in_channels", "dtype", "layout", "shapes")
@@ -92,10 +88,12 @@ class Spec:
         with blame(self.subject):
             self._read_window(_channel_axis)
             self._read_options()
-            self._check_keys()
-            self._check_padding()
             self._read_channels()
             self._read_shapes()
+            # Only now is every value of a type that can be compared and shown.
+            self._check_keys()
+            self._check_padding()
+            self._check_sizes()
 
     @property
     def subject(self) -> str:
@@ -219,15 +217,15 @@ class Spec:
             self._convert(key, values.flag)
         self._convert("prefix", self._read_prefix)
         self._convert("activation", lambda _, value: read_activation(value))
-        self._convert("divisor_override", _read_divisor, optional=True)
-        self._convert("p", _read_power)
-        self._convert("dtype", _read_dtype, optional=True)
+        self._convert("divisor_override", values.divisor, optional=True)
+        self._convert("p", values.power)
+        self._convert("dtype", values.dtype, optional=True)
         self._convert("layout", partial(values.word, known=LAYOUTS), optional=True)
         weight_layouts = (*LAYOUTS, "taps_first") if self.sparse else LAYOUTS
         self._convert("weight_layout", partial(values.word, known=weight_layouts), optional=True)
         self._convert("sites", partial(values.word, known=SITES))
         self._convert("rows", partial(values.integer, most=sparse.MAX_ROWS), optional=True)
-        self._convert("name", _read_name, optional=True)
+        self._convert("name", values.identifier, optional=True)
 
     def _read_prefix(self, key: str, value: Any) -> int:
         if self.op != "conv" or value is False:
@@ -273,11 +271,8 @@ class Spec:
             self._convert(key, partial(values.integer, most=values.MAX_CHANNELS), optional=True)
         if isinstance(self.groups, str):
             self._convert("groups", partial(values.word, known=("depthwise",)))
-            if self.out_channels is None:
-                object.__setattr__(self, "out_channels", self.in_channels)
         else:
             self._convert("groups", partial(values.integer, most=values.MAX_CHANNELS))
-        geometry.check_groups(self, self.in_channels, self.out_channels)
 
     def _read_shapes(self) -> None:
         example = f"[[{', '.join(['8', str(self.in_channels or 16), *['32'] * self.dims])}]]"
@@ -289,10 +284,15 @@ class Spec:
             tuple(values.integer(f"shapes[{index}][{axis}]", size, least=0) for axis, size in enumerate(shape))
             for index, shape in enumerate(self.shapes)
         )
-        if self.rows and not shapes and self.in_channels:
-            shapes = (self._room_for(self.rows, self.in_channels),)
         object.__setattr__(self, "shapes", shapes)
-        for shape in shapes:
+
+    def _check_sizes(self) -> None:
+        if self.groups == "depthwise" and self.out_channels is None:
+            object.__setattr__(self, "out_channels", self.in_channels)
+        geometry.check_groups(self, self.in_channels, self.out_channels)
+        if self.rows and not self.shapes and self.in_channels:
+            object.__setattr__(self, "shapes", (self._room_for(self.rows, self.in_channels),))
+        for shape in self.shapes:
             sizes = geometry.resolve(self, shape)
             if self.sites == "input":
                 geometry.check_same_shape(sizes)
@@ -325,40 +325,6 @@ class Spec:
 
 
 ALL_KEYS = tuple(key.name for key in fields(Spec) if key.name not in ("name", "source"))
-
-
-def _read_dtype(key: str, value: object) -> str:
-    named = str(value).removeprefix("torch.") if type(value).__name__ == "dtype" else value
-    return values.word(key, named, DTYPES)
-
-
-def _read_divisor(key: str, value: object) -> int:
-    if (divisor := values.integer(key, value, least=-values.MAX_EXTENT)) == 0:
-        raise SpecError(f"{key} = 0 is not allowed. Use any other whole number, or leave it out.")
-    return divisor
-
-
-def _read_power(key: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-30 < abs(float(value)) < 1e30:
-        raise SpecError(f"{key} = {values.show(value)} is not allowed. Use a finite number other than 0.")
-    return float(value)
-
-
-def _read_name(_: str, name: object) -> str:
-    # Python would rename an identifier that is not in its normal form, and gives double underscores a meaning.
-    if (
-        not isinstance(name, str)
-        or not name.isidentifier()
-        or keyword.iskeyword(name)
-        or name.startswith("__")
-        or unicodedata.normalize("NFKC", name) != name
-        or len(name.encode()) > 200
-    ):
-        raise SpecError(
-            "the name cannot be that of a Python function. Use up to 200 letters, digits and underscores, "
-            "no keyword, and neither a digit nor two underscores in front."
-        )
-    return name
 
 
 def _as_lists(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,6 +15,21 @@ from convgen.codegen.spec import ALL_KEYS, KEYS, OPS, Spec
 FORMAT = 1
 MAX_BYTES = 4 * 2**20
 MAX_OPS = 4096
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u00a0\u2002\u2003\u2009\u202f\u3000"), " ") | dict.fromkeys(
+    map(ord, "\u200b\ufeff")
+)
+_SLIPS = (
+    (r"^\s*```", "remove the Markdown fence"),
+    ("[\u2018\u2019\u201c\u201d]", "use straight quotes"),
+    ("[\u2013\u2212]", "use a plain minus sign"),
+    (r"=\s*(True|False|TRUE|FALSE)\b", "write true or false in lower case"),
+    (r"=[^\"']*\(", "write a list in square brackets"),
+    (r"^\s*\w+\s*:", "write = between the key and its value"),
+    (r"=\s*None\b", "leave the key out"),
+    (r"=\s*\[?\s*(?!true|false)[A-Za-z]", "put words in double quotes"),
+    (r"^\s*\[.*[^\x00-\x7f]", 'put a name with accents in double quotes, as in [ops."name"]'),
+)
 
 
 def load(path: Path, only: Sequence[str] = ()) -> list[Spec]:
@@ -28,6 +44,7 @@ def from_table(name: str, table: Any, source: str) -> Spec:
     with blame(f"{source}, op {json.dumps(name[:200])}"):
         if not isinstance(table, dict):
             raise SpecError(f"{values.show(table)} is not a table. Put each op's keys under its own [ops.NAME].")
+        table = _lower_keys(table)
         if "op" not in table:
             raise SpecError('op is missing. Add it, as in op = "conv".')
         keys = KEYS[values.word("op", table["op"], OPS)]
@@ -67,11 +84,28 @@ def _read_text(path: Path) -> str:
         raise SpecError(f"line {line} is not valid text. Save the file as UTF-8.") from None
 
 
-def _tables(text: str) -> dict[str, Any]:
+def _parsed(text: str) -> dict[str, Any]:
     try:
-        document = tomllib.loads(text)
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SpecError(f"is not valid TOML: {error}. Correct it there.") from None
+        found = re.search(r"at line (\d+), column (\d+)", str(error))
+        line = text.split("\n")[int(found[1]) - 1] if found else text.rpartition("\n")[2]
+        raise SpecError(f"is not valid TOML: {error}. {_remedy(line)}") from None
+
+
+def _remedy(line: str) -> str:
+    """For what editors, chat windows and habits from Python put into a line."""
+    code = line.partition("#")[0]
+    for pattern, remedy in _SLIPS:
+        if re.search(pattern, code):
+            return f"In {values.show(line.strip())}, {remedy}."
+    return "Correct it there."
+
+
+def _tables(text: str) -> dict[str, Any]:
+    # No value holds free text, so spaces that only look ordinary can all be read as ordinary ones.
+    document = _parsed(re.sub(r"\r\n?", "\n", text).translate(_INVISIBLE))
+    document = _lower_keys(document)
     version = document.pop("format", FORMAT)
     if type(version) is not int or version != FORMAT:
         raise SpecError(
@@ -85,6 +119,15 @@ def _tables(text: str) -> dict[str, Any]:
     if len(tables) > MAX_OPS:
         raise SpecError(f"holds {len(tables)} ops. Split it into files of at most {MAX_OPS}.")
     return tables
+
+
+def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in table.items():
+        if (word := str(key).strip().lower()) in lowered:
+            raise SpecError(f"{values.show(word)} is given twice, in different letter cases. Remove one.")
+        lowered[word] = value
+    return lowered
 
 
 def _select(tables: dict[str, Any], only: Sequence[str]) -> list[str]:

@@ -1,12 +1,16 @@
 """Readers for the plain values in a spec or a call: numbers, words, flags and per-axis sequences."""
 
 import difflib
+import keyword
+import numbers
 import operator
 import reprlib
+import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.view import DTYPES
 
 MAX_DIMS = 6
 MAX_TAPS = MAX_CHANNELS = 2**20
@@ -63,6 +67,40 @@ def word(key: str, value: object, known: Collection[str]) -> str:
         return value.strip().lower()
     options = either(f'"{option}"' for option in known)
     raise SpecError(f"{key} = {show(value)} is not known.{suggestion(value, known)} Use {options}.")
+
+
+def dtype(key: str, value: object) -> str:
+    named = str(value).removeprefix("torch.") if type(value).__name__ == "dtype" else value
+    return word(key, named, DTYPES)
+
+
+def divisor(key: str, value: object) -> int:
+    if (number := integer(key, value, least=-MAX_EXTENT)) == 0:
+        raise SpecError(f"{key} = 0 is not allowed. Use any other whole number, or leave it out.")
+    return number
+
+
+def power(key: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-30 < abs(float(value)) < 1e30:
+        raise SpecError(f"{key} = {show(value)} is not allowed. Use a finite number other than 0.")
+    return float(value)
+
+
+def identifier(_: str, name: object) -> str:
+    # Python would rename an identifier that is not in its normal form, and gives double underscores a meaning.
+    if (
+        not isinstance(name, str)
+        or not name.isidentifier()
+        or keyword.iskeyword(name)
+        or name.startswith("__")
+        or unicodedata.normalize("NFKC", name) != name
+        or len(name.encode()) > 200
+    ):
+        raise SpecError(
+            "the name cannot be that of a Python function. Use up to 200 letters, digits and underscores, "
+            "no keyword, and neither a digit nor two underscores in front."
+        )
+    return name
 
 
 def spatial_axes(dims: int, channel_axis: int) -> str:

@@ -134,3 +134,9 @@ def mode_padding(layer: Any) -> list[tuple[int, int]]:
     """What such a layer pads each axis by, under a padding mode."""
     cells = layer._reversed_padding_repeated_twice
     return [(cells[index], cells[index + 1]) for index in range(len(cells) - 2, -1, -2)]
+
+
+def inductor_options() -> list[str]:
+    from torch import _inductor
+
+    return _inductor.list_options()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.step import Step
-from convgen.runtime import scopes
+from convgen.runtime import scopes, torch_internals
 from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.tensors import Tensors
 from convgen.tools import samples
@@ -27,7 +27,7 @@ def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Con
     found = {"generated": on_backend("triton"), "auto": on_backend("auto"), "cudnn": eager}
     if inductor and not step.spec.sparse:
         torch.compiler.reset()  # or the limit on recompilations would soon leave it eager
-        known = torch._inductor.list_options()
+        known = torch_internals.inductor_options()
         options: dict[str, str | int | bool] = {
             key: "TRITON" for key in known if key.startswith("max_autotune_conv") and key.endswith("backends")
         }

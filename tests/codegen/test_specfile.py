@@ -22,6 +22,20 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path, encoding):
     assert specfile.load(tmp_path / "windows.toml") == specfile.load(write_spec(tmp_path, TEXT))
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TEXT.replace("\n", "\r"),
+        TEXT.replace(" = ", "\u00a0=\t").replace("\n", "  \u200b\n"),
+        TEXT.replace('op = "conv"', 'OP = " Conv "').replace("kernel_size", "Kernel_Size").replace("[ops", "[Ops"),
+    ],
+)
+def test_old_line_ends_odd_spaces_and_capitals_read_the_same(tmp_path, saved):
+    (folder := tmp_path / "données d'été").mkdir()
+    (folder / "ops.toml").write_bytes(saved.encode())
+    assert specfile.load(folder / "ops.toml") == specfile.load(write_spec(tmp_path, TEXT))
+
+
 def test_written_specs_read_back_equal(tmp_path):
     specs = [dataclasses.replace(random_specs.draw(seed).spec, name=f"é{seed}") for seed in range(200)]
     specs += [
@@ -46,6 +60,14 @@ def test_only_picks_ops_and_leaves_the_others_unread(tmp_path):
         (TEXT + "strides = 2", """op "stem": 'strides' is not a key. Did you mean "stride"?"""),
         (TEXT + "channel_axis = -1", "Use layout"),
         (TEXT + 'name = "other"', "'name' is not a key"),
+        (TEXT + "Dims = 3", "'dims' is given twice"),
+        (TEXT + "bias = True", "line 6, column 8). In 'bias = True', write true or false in lower case"),
+        (TEXT + "stride = (1, 2)", "square brackets"),
+        (TEXT + "dtype = float32", "put words in double quotes"),
+        (TEXT + "dtype = \u201cfloat32\u201d", "straight quotes"),
+        (TEXT + "stride: 2", "write = between"),
+        ("```toml\n" + TEXT, "Markdown fence"),
+        (TEXT.replace("stem", "étage"), "name with accents"),
         (TEXT + "stride = ", "is not valid TOML"),
         (TEXT + "stride = " + "[" * 5000, "is not valid TOML"),
         (TEXT.replace('op = "conv"\n', ""), "op is missing"),

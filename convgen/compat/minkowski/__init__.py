@@ -4,6 +4,13 @@ import sys
 
 from convgen.codegen.errors import SpecError
 from convgen.compat.minkowski import MinkowskiFunctional, MinkowskiOps, modules, rows, sitewise, utils
+from convgen.compat.minkowski.convolutions import (
+    MinkowskiChannelwiseConvolution,
+    MinkowskiConvolution,
+    MinkowskiConvolutionBase,
+    MinkowskiConvolutionTranspose,
+    MinkowskiGenerativeConvolutionTranspose,
+)
 from convgen.compat.minkowski.coordinates import CoordinateManager, CoordinateMapKey
 from convgen.compat.minkowski.enums import (
     ConvolutionMode,
@@ -20,6 +27,12 @@ from convgen.compat.minkowski.MinkowskiOps import (
     dense_coordinates,
     to_sparse,
     to_sparse_all,
+)
+from convgen.compat.minkowski.pools import (
+    MinkowskiAvgPooling,
+    MinkowskiMaxPooling,
+    MinkowskiPoolingTranspose,
+    MinkowskiSumPooling,
 )
 from convgen.compat.minkowski.rows import cat
 from convgen.compat.minkowski.samplewise import (
@@ -44,18 +57,7 @@ from convgen.compat.minkowski.sitewise import (
     MinkowskiUnion,
 )
 from convgen.compat.minkowski.tensor import SparseTensor, TensorField
-from convgen.compat.minkowski.windowed import (
-    MinkowskiAvgPooling,
-    MinkowskiChannelwiseConvolution,
-    MinkowskiConvolution,
-    MinkowskiConvolutionBase,
-    MinkowskiConvolutionTranspose,
-    MinkowskiGenerativeConvolutionTranspose,
-    MinkowskiMaxPooling,
-    MinkowskiModuleBase,
-    MinkowskiPoolingTranspose,
-    MinkowskiSumPooling,
-)
+from convgen.compat.minkowski.windowed import MinkowskiModuleBase
 
 globals().update(sitewise.NONLINEARITIES | rows.ACROSS_TENSORS)
 

@@ -1,10 +1,8 @@
-"""MinkowskiEngine's convolutions and pools: its rules choose the sites and the window, and convgen's ops run them."""
+"""What MinkowskiEngine's convolutions and pools share: its rules choose the sites, and convgen's ops run on them."""
 
-import math
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from convgen.codegen import values
@@ -15,14 +13,12 @@ from convgen.compat.minkowski.coordinates import CoordinateMapKey, Map, scaled
 from convgen.compat.minkowski.enums import RegionType
 from convgen.compat.minkowski.kernel import KernelGenerator
 from convgen.compat.minkowski.tensor import SparseTensor
-from convgen.runtime.graphs import untraced
 from convgen.runtime.sparse import table
 from convgen.runtime.sparse.op import SparseOp, placed_axes
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.sparse.tensor import check_within
 from convgen.sparse.functions import op_for
 
-_FLT_MAX = torch.finfo(torch.float32).max
 _ops: dict[tuple[Any, ...], SparseOp] = {}  # not on the layers, which are pickled. A program has few kinds of layer
 
 
@@ -30,7 +26,7 @@ class MinkowskiModuleBase(nn.Module):
     pass
 
 
-class _Windowed(MinkowskiModuleBase):
+class Windowed(MinkowskiModuleBase):
     """With `padding`, which MinkowskiEngine lacks, the result has the dense op's shape and the window's sites."""
 
     op: ClassVar[str]
@@ -176,199 +172,3 @@ def _given_key(input: SparseTensor, coordinates: Any, stride: tuple[int, ...]) -
         )
     key: CoordinateMapKey = coordinates
     return key
-
-
-class _Convolves(_Windowed):
-    op = "conv"
-    in_channels: int
-    out_channels: int
-    kernel: nn.Parameter
-    bias: nn.Parameter | None
-
-    def _make_parameters(self, shape: tuple[int, ...], bias: bool) -> None:
-        self.kernel = nn.Parameter(torch.empty(shape))
-        self.register_parameter("bias", nn.Parameter(torch.empty(1, self.out_channels)) if bias else None)
-        self.reset_parameters()
-
-    def reset_parameters(self, is_transpose: bool | None = None) -> None:
-        transposed = self.is_transpose if is_transpose is None else is_transpose
-        bound = 1 / math.sqrt(
-            (self.out_channels if transposed else self.in_channels) * self.kernel_generator.kernel_volume
-        )
-        for parameter in self.parameters(recurse=False):
-            nn.init.uniform_(parameter, -bound, bound)
-
-    @untraced
-    def _convolve(self, input: Any, coordinates: Any, weight: Tensor, groups: int) -> SparseTensor:
-        """`weight` is a view of the kernel in PyTorch's order, with its taps on one axis."""
-        op = self._op(bias=self.bias is not None, groups=groups)
-        with blame(type(self).__name__):
-            key, sizes, found = self._prepare(op, input, coordinates, (*weight.shape[:2], *op.spec.kernel_size))
-        tensors = {"x": input.F, "weight": weight} | ({} if self.bias is None else {"bias": self.bias.flatten()})
-        result: SparseTensor = input.on(key, op.run(sizes, found, tensors)[0])
-        return result
-
-    def extra_repr(self) -> str:
-        return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"
-
-
-class MinkowskiConvolutionBase(_Convolves):
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Any = -1,
-        stride: Any = 1,
-        dilation: Any = 1,
-        bias: bool = False,
-        kernel_generator: KernelGenerator | None = None,
-        expand_coordinates: bool = False,
-        convolution_mode: Any = None,
-        dimension: int | None = None,
-        *,
-        padding: Any = None,
-    ) -> None:
-        super().__init__(
-            kernel_generator, padding, expand_coordinates, kernel_size, stride, dilation, dimension=dimension
-        )
-        self.in_channels, self.out_channels = (
-            _channels("in_channels", in_channels),
-            _channels("out_channels", out_channels),
-        )
-        self.convolution_mode, volume = convolution_mode, self.kernel_generator.kernel_volume
-        self.use_mm = volume == 1 and max(self.kernel_generator.kernel_stride) == 1
-        self._make_parameters((volume, self.in_channels, self.out_channels)[self.use_mm :], bias)
-
-    def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
-        if self.use_mm and coordinates is None and self.padding is None and isinstance(input, SparseTensor):
-            if input.shape[1] != self.in_channels:
-                raise SpecError(
-                    f"{type(self).__name__}: the input has {input.shape[1]} channels. Give it {self.in_channels}."
-                )
-            return input.with_features(
-                nn.functional.linear(input.F, self.kernel.T, None if self.bias is None else self.bias[0])
-            )
-        kernel = self.kernel[None] if self.use_mm else self.kernel
-        return self._convolve(input, coordinates, kernel.permute((1, 2, 0) if self.is_transpose else (2, 1, 0)), 1)
-
-
-# These three are siblings, since programs pick the layers to initialise by `isinstance`.
-
-
-class MinkowskiConvolution(MinkowskiConvolutionBase):
-    pass
-
-
-class MinkowskiConvolutionTranspose(MinkowskiConvolutionBase):
-    op, is_transpose = "conv_transpose", True
-
-
-class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
-    op, is_transpose = "conv_transpose", True
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Any = -1,
-        stride: Any = 1,
-        dilation: Any = 1,
-        bias: bool = False,
-        kernel_generator: KernelGenerator | None = None,
-        convolution_mode: Any = None,
-        dimension: int | None = None,
-        *,
-        padding: Any = None,
-    ) -> None:
-        window = (kernel_size, stride, dilation, bias, kernel_generator, padding is None)
-        super().__init__(in_channels, out_channels, *window, convolution_mode, dimension, padding=padding)
-
-
-class MinkowskiChannelwiseConvolution(_Convolves):
-    def __init__(
-        self,
-        in_channels: int,
-        kernel_size: Any = -1,
-        stride: Any = 1,
-        dilation: Any = 1,
-        bias: bool = False,
-        kernel_generator: KernelGenerator | None = None,
-        dimension: int = -1,
-        *,
-        padding: Any = None,
-    ) -> None:
-        super().__init__(kernel_generator, padding, False, kernel_size, stride, dilation, dimension=dimension)
-        self.in_channels = self.out_channels = _channels("in_channels", in_channels)
-        self._make_parameters((self.kernel_generator.kernel_volume, self.in_channels), bias)
-
-    def forward(self, input: SparseTensor, coords: Any = None) -> SparseTensor:
-        return self._convolve(input, coords, self.kernel.T[:, None], self.in_channels)
-
-
-def _channels(key: str, count: Any) -> int:
-    return values.integer(key, count, most=values.MAX_CHANNELS)
-
-
-class _Pools(_Windowed):
-    def __init__(
-        self,
-        kernel_size: Any = -1,
-        stride: Any = 1,
-        dilation: Any = 1,
-        kernel_generator: KernelGenerator | None = None,
-        dimension: int | None = None,
-        *,
-        padding: Any = None,
-        expand_coordinates: bool = False,
-    ) -> None:
-        super().__init__(
-            kernel_generator, padding, expand_coordinates, kernel_size, stride, dilation, dimension=dimension
-        )
-
-    @untraced
-    def forward(self, input: SparseTensor, coordinates: Any = None) -> SparseTensor:
-        op = self._op()
-        with blame(type(self).__name__):
-            key, sizes, found = self._prepare(op, input, coordinates, None)
-        (features,) = op.run(sizes, found.reversed() if self.is_transpose else found, {"x": input.F})
-        if self.op == "max_pool" and (coordinates is not None or not self._fills_every_window()):
-            features = features.masked_fill(
-                found.present()[:, None] == 0, -min(_FLT_MAX, torch.finfo(features.dtype).max)
-            )
-        return input.on(key, features)
-
-    def _fills_every_window(self) -> bool:
-        return self.padding is not None or (
-            max(self.kernel_generator.kernel_stride) == 1 and not self.expand_coordinates
-        )
-
-
-class MinkowskiMaxPooling(_Pools):
-    op = "max_pool"
-
-
-class MinkowskiAvgPooling(_Pools):
-    op = "avg_pool"
-
-
-class MinkowskiSumPooling(_Pools):
-    op = "sum_pool"
-
-
-class MinkowskiPoolingTranspose(_Pools):
-    """Each site gets the sum of the coarse ones whose windows hold it."""
-
-    op, is_transpose = "sum_pool", True
-
-    def __init__(
-        self,
-        kernel_size: Any,
-        stride: Any,
-        dilation: Any = 1,
-        kernel_generator: KernelGenerator | None = None,
-        expand_coordinates: bool = False,
-        dimension: int | None = None,
-    ) -> None:
-        super().__init__(
-            kernel_size, stride, dilation, kernel_generator, dimension, expand_coordinates=expand_coordinates
-        )

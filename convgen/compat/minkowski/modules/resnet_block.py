@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from convgen.compat.minkowski.sitewise import NONLINEARITIES, MinkowskiBatchNorm
-from convgen.compat.minkowski.windowed import MinkowskiConvolution
+from convgen.compat.minkowski.convolutions import MinkowskiConvolution
 
 
 class _Block(nn.Module):
