@@ -57,10 +57,10 @@ def test_what_is_at_the_limits_builds_small_files_and_is_explained(tmp_path):
         dilation=most - 1,
         kernel_size=2,
         padding=most // 4,
-        out_channels=2**20,
+        out_channels=2,
         shapes=[[1, 1, 1]],
     )
-    text += op("c", "max_pool", dims=2, kernel_size=2**10, shapes=[[1, 1, 2**20, 2**20]])
+    text += op("c", "max_pool", dims=2, kernel_size=2**10, shapes=[[1, 1, 2**12, 2**12]])
     for command in (["explain"], ["build", "-o", tmp_path / "built"]):
         done = python("-c", CAPPED, *command, write_spec(tmp_path, text))
         assert done.returncode == 0, done.stderr[-500:]

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from convgen.compat.minkowski.sitewise import NONLINEARITIES, MinkowskiBatchNorm
 from convgen.compat.minkowski.convolutions import MinkowskiConvolution
+from convgen.compat.minkowski.sitewise import NONLINEARITIES, MinkowskiBatchNorm
 
 
 class _Block(nn.Module):
