@@ -48,7 +48,7 @@ def usual_size(spec: Spec) -> float:
 def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
     """With the problem's strides, and scaled so that sums stay near 1. The global random state is left alone."""
     generator = torch.Generator(call.place).manual_seed(seed)
-    terms = problem.flops / 2 / math.prod(problem.result.shape)
+    terms = problem.flops / 2 / max(math.prod(problem.result.shape), 1)
     scaled = "y" if problem.pass_name == "grad_weight" else "weight"
 
     def draw(view: View) -> Tensor:
