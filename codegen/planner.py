@@ -101,6 +101,9 @@ def _conv_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     if problem.pass_name == "grad_weight" and problem.extra:
         bias_sum = helpers.epilogue_grad(problem.y, None, None, problem.extra, target).launches
     for plan in for_task(problem.task).plans(problem, target):
+        if problem.prefix:
+            main = replace(plan.main, arguments={**plan.main.arguments, "TWO_LOADS": target.amd})
+            plan = replace(plan, launches=tuple(main if one is plan.main else one for one in plan.launches))
         if bias_sum and not any(view.buffer == "extra" for launch in plan.launches for view in launch.writes):
             plan = replace(plan, launches=(*bias_sum, *plan.launches))
         yield plan

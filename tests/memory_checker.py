@@ -165,7 +165,7 @@ def checking():
     with ExitStack() as stack:
         for patch in (
             around(launcher.Launcher, "__call__", checker.run_plan),
-            around(launcher._Interpreted, "through_triton", checker.launch),
+            around(launcher._Bound, "through_triton", checker.launch),
             around(builder, "create_masked_load", checker.load),
             around(builder, "create_masked_store", checker.store),
             around(interpreter, "_implicit_cvt", as_compiled),

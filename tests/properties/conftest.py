@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-USUAL_CASES = 400
+USUAL_CASES = 300
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -108,7 +109,23 @@ RAGGED = {
 
 @pytest.mark.parametrize("name", RAGGED)
 def test_every_candidate_on_a_ragged_shape(name):
-    check_plans(RAGGED[name], lambda problem: planner.candidates(problem, device.device_for(DEVICE).target))
+    def choose(problem):
+        """Those of the layer's own schedule, which on so small a layer may not be among the tuner's."""
+        own = plans_by_schedule(problem)[name, False] if name in ("banded", "rolling") else []
+        assert own or name not in ("banded", "rolling") or device.device_for(DEVICE).target.amd
+        return own[:: -(-len(own) // 3)] if own else planner.candidates(problem, device.device_for(DEVICE).target)
+
+    check_plans(RAGGED[name], choose)
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_a_prefix_with_the_two_loads_that_amd_needs(groups):
+    step = layer((2, 8, 4, 5), 8, 3, groups=groups, padding=(2, 1), prefix=1)
+    for pass_name in ("forward", "grad_weight"):
+        problem = step.problem(pass_name)
+        plan = planner.candidates(problem, replace(device.device_for(DEVICE).target, name="gfx942"))[0]
+        assert plan.main.arguments["TWO_LOADS"]
+        assert trial.Trial(samples.call(step, DEVICE), problem).error(Launcher(plan)) <= 1
 
 
 @pytest.mark.long
