@@ -13,7 +13,7 @@ import convgen
 
 CHANNELS = 32
 COUNTS = (100_000, 1_000_000)
-ROUNDS = 7
+ROUNDS = 9
 
 
 def shell(count: int) -> tuple[torch.Tensor, int]:
@@ -28,7 +28,7 @@ def shell(count: int) -> tuple[torch.Tensor, int]:
     return torch.nn.functional.pad(shuffled, (1, 0)).int(), side
 
 
-def contenders(count: int) -> tuple[int, dict[str, Callable[[], torch.Tensor]]]:
+def contenders(count: int, with_spconv: bool = True) -> tuple[int, dict[str, Callable[[], torch.Tensor]]]:
     """Each starts from coordinates, and so builds its table."""
     coords, side = shell(count)
     features, weight = torch.randn(len(coords), CHANNELS), torch.randn(CHANNELS, CHANNELS, 3, 3, 3) / 16
@@ -37,7 +37,7 @@ def contenders(count: int) -> tuple[int, dict[str, Callable[[], torch.Tensor]]]:
         x = convgen.sparse.SparseTensor(features, coords.clone(), (side,) * 3, 1)
         return convgen.sparse.conv(x, weight, padding="same", sites="input").features
 
-    if importlib.util.find_spec("spconv") is None:
+    if not with_spconv or importlib.util.find_spec("spconv") is None:
         return len(coords), {"convgen": ours}
     import spconv.pytorch as spconv
 
@@ -52,6 +52,7 @@ def contenders(count: int) -> tuple[int, dict[str, Callable[[], torch.Tensor]]]:
 
 
 def seconds(runs: dict[str, Callable[[], torch.Tensor]]) -> dict[str, float]:
+    """Medians. The runs take turns, so that they share the machine's moods."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(ROUNDS):
         for name, run in runs.items():
@@ -74,19 +75,20 @@ def peak_bytes(run: Callable[[], torch.Tensor]) -> int:
 def main() -> None:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    measured = []
-    for count in COUNTS:
-        rows, runs = contenders(count)
-        times, peak = seconds(runs), peak_bytes(runs["convgen"])
-        beside = (
-            f", spconv {times['spconv'] * 1e3:.0f} ms: {times['convgen'] / times['spconv']:.2f} of it"
-            if "spconv" in times
-            else ""
+    rows, small = contenders(COUNTS[0])
+    times = seconds(small)  # before the large case, whose traces in the allocator slow spconv down
+    more_rows, large = contenders(COUNTS[1], with_spconv=False)
+    scaling = seconds({"small": small["convgen"], "large": large["convgen"]})
+    peak, large_peak = peak_bytes(small["convgen"]), peak_bytes(large["convgen"])
+    print(f"{rows} sites, table and layer: {times['convgen'] * 1e3:.0f} ms, {peak / 2**20:.0f} MiB")
+    if "spconv" in times:
+        print(
+            f"spconv takes {times['spconv'] * 1e3:.0f} ms, and convgen {times['convgen'] / times['spconv']:.2f} of that"
         )
-        print(f"{rows} sites, table and layer: {peak / 2**20:.0f} MiB, {times['convgen'] * 1e3:.0f} ms{beside}")
-        measured.append((rows, times["convgen"], peak))
-    ratios = [large / small for small, large in zip(*measured, strict=True)]
-    print("{:.1f} times the sites cost {:.1f} times the time and {:.1f} times the memory.".format(*ratios))
+    print(
+        f"{more_rows / rows:.1f} times the sites cost {scaling['large'] / scaling['small']:.1f} times the time "
+        f"and {large_peak / peak:.1f} times the memory"
+    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.window import Axis
-from convgen.runtime.sparse.box import NO_KEY, Box
+from convgen.runtime.sparse.box import Box
 from convgen.runtime.sparse.sites import Sites
 
 # Entries that are looked for at a time. That bounds the temporaries, and on a CPU keeps them in its cache.
@@ -41,7 +41,19 @@ def neighbours(x: Sites, y: Sites, axes: tuple[Axis, ...]) -> Tensor:
     searched = (rows + 1) // 2 if mirrors else rows
     table = torch.empty(taps, count, dtype=torch.int32, device=device)
     corners, row_steps = box.keys(y.cells, scale, shift), steps.flatten()[::width]
-    _search(keys, corners, row_steps[:searched], table.view(rows, width, count)[:searched])
+    if math.prod(box.sizes) < 2**31 - width:  # narrow keys are faster to search
+        keys, corners, row_steps = keys.int(), corners.int(), row_steps.int()
+    by_rows = table.view(rows, width, count)
+    has_middle = mirrors and rows % 2 == 1 and width == 3
+    if has_middle:  # that row of taps can only meet the sites just before and after, so it needs no search
+        sites, apart, middle = (
+            torch.arange(count, dtype=torch.int32, device=device),
+            keys.diff() != 1,
+            by_rows[rows // 2],
+        )
+        middle.fill_(-1)[1] = sites
+        middle[0, 1:], middle[2, :-1] = sites[:-1].masked_fill(apart, -1), sites[1:].masked_fill(apart, -1)
+    _search(keys, corners, row_steps[: searched - has_middle], by_rows[: searched - has_middle])
     if mirrored := taps - searched * width:
         _reverse_into(table[-mirrored:], table[:mirrored], flipped=True)
     return table
@@ -68,7 +80,7 @@ def _reverse_into(result: Tensor, table: Tensor, flipped: bool) -> Tensor:
 def _search(keys: Tensor, corners: Tensor, row_steps: Tensor, table: Tensor) -> None:
     """Into `table` of (rows of taps, width, sites). A row's keys lie within `width` of its first tap's place."""
     width = table.shape[1]
-    extended = torch.cat([keys, keys.new_full((width,), NO_KEY)])
+    extended = torch.cat([keys, keys.new_full((width,), torch.iinfo(keys.dtype).max)])
     later = torch.arange(width, dtype=torch.int32, device=keys.device)[:, None]
     columns, rows = at_once(keys, width), at_once(keys, width * len(corners))
     for first, start in product(range(0, len(row_steps), rows), range(0, len(corners), columns)):
@@ -76,5 +88,5 @@ def _search(keys: Tensor, corners: Tensor, row_steps: Tensor, table: Tensor) -> 
         places = torch.searchsorted(keys, wanted, out_int32=True)[:, None] + later
         tap = extended.index_select(0, places.flatten()).view_as(places).sub_(wanted[:, None]).clamp_(max=width)
         # A key past the row lands in a spare tap.
-        part = places.new_full((len(wanted), width + 1, wanted.shape[1]), -1).scatter_(1, tap, places)
+        part = places.new_full((len(wanted), width + 1, wanted.shape[1]), -1).scatter_(1, tap.long(), places)
         table[first : first + rows, :, start : start + columns] = part[:, :width]

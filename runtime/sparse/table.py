@@ -111,9 +111,9 @@ def _rows(sites: Tensor, order: Tensor | None) -> Tensor:
     return F.pad(order.int(), (1, 0), value=-1).index_select(0, (sites + 1).flatten()).view(sites.shape)
 
 
-def _by_taps(found: Tensor) -> Tensor:
-    """The columns, sorted by which taps they have."""
-    shared = -(-len(found) // _MASK_BITS)  # past a mask's bits, neighbouring taps share one
+def _masks(found: Tensor) -> tuple[Tensor, int]:
+    """A bit for each tap that a column has, and how many neighbouring taps share a bit if there are too many."""
+    shared = -(-len(found) // _MASK_BITS)
     values = 1 << torch.arange(-(-len(found) // shared), dtype=torch.int32, device=found.device)[:, None]
     masks = []
     for part in found.split(search.at_once(found, len(found)), 1):
@@ -121,22 +121,38 @@ def _by_taps(found: Tensor) -> Tensor:
         if shared > 1:
             bits = F.pad(bits, (0, 0, 0, -len(found) % shared)).unflatten(0, (len(values), shared)).any(1)
         masks.append(bits.int().mul_(values).sum(0, dtype=torch.int32))
-    return torch.cat(masks).argsort(stable=True)
+    return torch.cat(masks), shared
+
+
+def _by_taps(masks: Tensor) -> Tensor:
+    """The columns in the order of a Gray code, in which neighbours differ in fewer taps than in that of the masks."""
+    ranks = masks.clone()
+    for shift in (1, 2, 4, 8, 16):
+        ranks ^= ranks >> shift
+    return ranks.argsort(stable=True)
 
 
 def _blocks(found: Tensor, own_order: Tensor | None) -> list[Block]:
-    size, by_site, blocks = max(_BLOCK_ENTRIES[found.is_cpu] // len(found), 16), found.T.contiguous(), []
-    for sites in _by_taps(found).split(size):
-        part = by_site.index_select(0, sites).add_(1)
-        used = part.amax(0).nonzero()[:, 0] if len(sites) else sites
-        blocks.append(
-            Block(sites if own_order is None else own_order[sites], used, part.gather(1, used.expand(len(sites), -1)))
+    (taps, count), (masks, shared), device = found.shape, _masks(found), found.device
+    size, sites = 1 << max(_BLOCK_ENTRIES[found.is_cpu] // taps, 16).bit_length() - 1, _by_taps(masks)
+    either = F.pad(masks[sites], (0, -count % size if count else size)).view(-1, size)
+    while either.shape[1] > 1:
+        either = torch.bitwise_or(*either.chunk(2, 1))
+    block, used = (either >> torch.arange(taps, device=device) // shared & 1).nonzero().unbind(1)
+    counts, entries = block.bincount(minlength=len(either)).tolist(), found.reshape(-1)
+    targets, firsts = sites if own_order is None else own_order[sites], used * count
+    if len(entries) < 2**31:  # narrow indices are faster
+        sites, firsts = sites.int(), firsts.int()
+    return [
+        Block(own, listed, entries.index_select(0, (part + starts).view(-1)).add_(1).view(len(own), len(listed)))
+        for own, part, listed, starts in zip(
+            targets.split(size), sites[:, None].split(size), used.split(counts), firsts.split(counts), strict=True
         )
-    return blocks
+    ]
 
 
 def _tiles(found: Tensor, source_order: Tensor | None, own_order: Tensor | None) -> Tensors:
-    taps, sites, spare = len(found), _by_taps(found), (0, -found.shape[1] % TILE)
+    taps, sites, spare = len(found), _by_taps(_masks(found)[0]), (0, -found.shape[1] % TILE)
     tiled = (
         F.pad(_rows(found.index_select(1, sites), source_order), spare, value=-1).view(taps, -1, TILE).transpose(0, 1)
     )

@@ -19,13 +19,17 @@ def product(table: Table, source: Tensor, weight: Tensor, groups: int, backwards
     order = (3, 0, 1, 2) if backwards else (3, 0, 2, 1)
     matrices: Tensor = widened(weight).unflatten(0, (groups, -1)).permute(order).contiguous()  # (tap, group, from, to)
 
+    _, _, inputs, outputs = matrices.shape
+
     def multiply(block: Block, rows: Tensor) -> Tensor:
-        own, shape = matrices.index_select(0, block.taps), (len(block.targets), groups * matrices.shape[3])
+        own, (count, taps) = matrices.index_select(0, block.taps), block.sources.shape
         if groups == 1:
-            return rows.reshape(len(block.targets), len(own) * own.shape[2]) @ own.reshape(-1, own.shape[3])
-        if own.shape[2] == 1:
-            return (rows[..., None] * own[:, :, 0]).sum(1).reshape(shape)
-        return torch.einsum("rtgi,tgio->rgo", rows.reshape(*rows.shape[:2], groups, own.shape[2]), own).reshape(shape)
+            return rows.view(count, taps * inputs).mm(own.view(taps * inputs, outputs))
+        if inputs == 1:
+            return (rows[..., None] * own[:, :, 0]).sum(1).reshape(count, groups * outputs)
+        return torch.einsum("rtgi,tgio->rgo", rows.view(count, taps, groups, inputs), own).reshape(
+            count, groups * outputs
+        )
 
     return _by_blocks(table, source, backwards, multiply)
 
@@ -87,7 +91,7 @@ def _by_blocks(table: Table, source: Tensor, backwards: bool, reduce: Callable[[
         part = reduce(block, _gathered(source, block))
         if result is None:
             result = part.new_empty(table.x_rows if backwards else table.y_rows, part.shape[1])
-        result[block.targets] = part
+        result.index_copy_(0, block.targets, part)
     assert result is not None
     return result
 
@@ -103,4 +107,4 @@ def _by_site(rows: Tensor, order: Tensor | None, absent: int) -> Tensor:
 
 
 def _gathered(rows: Tensor, block: Block) -> Tensor:
-    return rows.index_select(0, block.sources.flatten()).view(*block.sources.shape, rows.shape[1])
+    return torch.embedding(rows, block.sources)
