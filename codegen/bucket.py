@@ -1,12 +1,8 @@
 """Problems that differ only a little in their sizes share one tuned choice, so that variable-length input settles."""
 
-from collections.abc import Iterator
-
-from convgen.codegen import planner
-from convgen.codegen.kernel import Kernel
-from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task
+from convgen.codegen.problem import ConvProblem, PoolProblem, Problem
 from convgen.codegen.schedules.base import power_of_two
-from convgen.codegen.sparse import SparseConvProblem, SparsePoolProblem, SparseProblem
+from convgen.codegen.sparse import SparseProblem
 from convgen.codegen.view import View
 
 _WIDE_LOAD = 8  # bytes
@@ -53,18 +49,6 @@ def _sparse_bucket(problem: SparseProblem) -> tuple[object, ...]:
     ]
     how = (problem.pass_name, problem.epilogue, problem.tf32, getattr(problem, "pool", None))
     return ("sparse", *how, window, problem.taps, size_class(problem.input_rows, (1024, 4096)), *tensors)
-
-
-def kernels(problem: Problem) -> Iterator[Kernel]:
-    """Every kernel that a problem in this one's bucket could launch."""
-    if isinstance(problem, SparsePoolProblem):
-        return planner.sparse_kernels(Task(problem.pass_name, problem.window, problem.epilogue), problem.pool)
-    if isinstance(problem, SparseConvProblem):
-        return planner.sparse_kernels(problem.task, None)
-    if isinstance(problem, PoolProblem):
-        return planner.pool_kernels(problem.pass_name, problem.window, problem.pool)
-    assert isinstance(problem, ConvProblem)
-    return planner.kernels(problem.task)
 
 
 def _layout(view: View) -> str:

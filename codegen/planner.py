@@ -1,22 +1,19 @@
 """From a problem to its plans, best guess first."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
 
 from convgen.codegen import cost
+from convgen.codegen.epilogue import Activation
 from convgen.codegen.errors import SpecError
 from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import MAX_PROGRAMS, SCRATCH, Config, Launch, Plan
-from convgen.codegen.pooling import Pool
-from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task
-from convgen.codegen.schedules import for_task, helpers, pool, pool_wide, sparse_direct, sparse_gemm
-from convgen.codegen.sparse import SparseConvProblem, SparsePoolProblem
+from convgen.codegen.plan import MAX_PROGRAMS, Config, Plan
+from convgen.codegen.problem import Problem, Task
+from convgen.codegen.schedules import for_task, helpers, sparse_base
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
-from convgen.codegen.window import Window
 
 MAX_CANDIDATES = 8
 SCRATCH_FLOOR = 64 * 2**20  # a plan may use this much scratch, or as much as the pass's own tensors
@@ -78,74 +75,20 @@ def _rank(plan: Plan, target: Target) -> float:
 
 def plans(problem: Problem, target: Target) -> Iterator[Plan]:
     """Every plan of every schedule that applies."""
-    if isinstance(problem, SparsePoolProblem):
-        found = chain(sparse_direct.pool_plans(problem))
-    elif isinstance(problem, PoolProblem):
-        found = chain(pool_wide.plans(problem, target), pool.plans(problem))
-    else:
-        assert isinstance(problem, ConvProblem)
-        found = chain(_conv_plans(problem, target))
+    if problem.tf32 and not target.tf32:
+        problem = replace(problem, tf32=False)
+    found = for_task(problem.task).plans(problem, target)
     return (plan for plan in found if all(launch.programs <= MAX_PROGRAMS for launch in plan.launches))
 
 
-def _conv_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-    if problem.tf32 and not target.tf32:
-        problem = replace(problem, tf32=False)
-    if isinstance(problem, SparseConvProblem):
-        yield from (*sparse_gemm.plans(problem, target), *sparse_direct.plans(problem, target))
-        return
-    if problem.transposed and problem.window.has_modes:
-        yield from _folded_plans(problem, target)
-        return
-    bias_sum: tuple[Launch, ...] = ()
-    if problem.pass_name == "grad_weight" and problem.extra:
-        bias_sum = helpers.epilogue_grad(problem.y, None, None, problem.extra, target).launches
-    for plan in for_task(problem.task).plans(problem, target):
-        if problem.prefix:
-            main = replace(plan.main, arguments={**plan.main.arguments, "TWO_LOADS": target.amd})
-            plan = replace(plan, launches=tuple(main if one is plan.main else one for one in plan.launches))
-        if bias_sum and not any(view.buffer == "extra" for launch in plan.launches for view in launch.writes):
-            plan = replace(plan, launches=(*bias_sum, *plan.launches))
-        yield plan
-
-
-def kernels(task: Task) -> Iterator[Kernel]:
+def kernels(task: Task) -> Iterable[Kernel]:
     """Every kernel that a plan for this task can launch, whatever the shapes, strides, dtype and target."""
-    if task.pass_name == "grad_input" and task.window.has_modes:
-        yield helpers.fold_kernel(_modes(task.window))
-        task = replace(task, window=_without_modes(task.window))
-    yield from for_task(task).kernels(task)
+    return for_task(task).kernels(task)
 
 
-def sparse_kernels(task: Task, kind: Pool | None) -> Iterator[Kernel]:
-    if kind:
-        yield sparse_direct.pool_kernel(task.pass_name, kind)
-    else:
-        yield from (*sparse_gemm.kernels(task), *sparse_direct.kernels(task))
-
-
-def pool_kernels(pass_name: str, window: Window, kind: Pool) -> Iterator[Kernel]:
-    yield from pool_wide.kernels(pass_name, window, kind)
-    if kind.is_small(window):
-        yield from pool.kernels(pass_name, window, kind)
-
-
-def _folded_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-    """Under a padding mode: the gradient of the padded input, then its padding added to the cells that it copies."""
-    x, modes = problem.x, _modes(problem.window)
-    folded = [pad if mode != "zeros" else (0, 0) for pad, mode in zip(problem.pads, modes, strict=True)]
-    rest = tuple(pad if mode == "zeros" else (0, 0) for pad, mode in zip(problem.pads, modes, strict=True))
-    shape = (*x.shape[:2], *(size + sum(pad) for size, pad in zip(x.shape[2:], folded, strict=True)))
-    padded = View.dense(SCRATCH + "padded", shape, x.dtype, x.channels_last)
-    fold = helpers.fold(padded, x, modes, tuple(folded))
-    for plan in plans(replace(problem, x=padded, window=_without_modes(problem.window), pads=rest), target):
-        yield replace(plan, launches=(*plan.launches, fold))
-
-
-def _modes(window: Window) -> tuple[str, ...]:
-    return tuple(axis.mode for axis in window.axes)
-
-
-def _without_modes(window: Window) -> Window:
-    axes = (axis if axis.mode == "zeros" else replace(axis, before=0, after=0, mode="zeros") for axis in window.axes)
-    return replace(window, axes=tuple(axes))
+def epilogue_grad(
+    grad: View, saved: View | None, activation: Activation | None, bias: View | None, target: Target
+) -> Plan:
+    """The helper that starts a backward pass. Only a sparse tensor's features have no spatial axis."""
+    helper = sparse_base.epilogue_grad if len(grad.shape) == 2 else helpers.epilogue_grad
+    return helper(grad, saved, activation, bias, target)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.geometry import RESULT_OF, Geometry
@@ -16,7 +16,7 @@ from convgen.codegen.window import Window
 
 @dataclass(frozen=True)
 class Task:
-    """The part of a convolution's problem that kernels' source depends on, and so all that a package is built from."""
+    """The part of a problem that kernels' source depends on, and so all that a package is built from."""
 
     pass_name: str
     window: Window
@@ -24,6 +24,8 @@ class Task:
     # (groups, in / groups, out / groups) where they are known. It only rules schedules out.
     channels: tuple[int | None, int | None, int | None] = (None, None, None)
     prefix: bool = False
+    pool: Pool | None = None  # None for a convolution
+    sparse: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,11 @@ class Problem(ABC):
     tf32: bool = False
     epilogue: Epilogue = field(default_factory=Epilogue)
     with_extra: bool = False
+    sparse: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def task(self) -> Task: ...
 
     @property
     @abstractmethod
@@ -102,7 +109,7 @@ class ConvProblem(Problem):
     @cached_property
     def task(self) -> Task:
         channels = (self.groups, self.in_per_group, self.out_per_group)
-        return Task(self.pass_name, self.window, self.epilogue, channels, self.prefix is not None)
+        return Task(self.pass_name, self.window, self.epilogue, channels, self.prefix is not None, sparse=self.sparse)
 
     @property
     def extra(self) -> View | None:
@@ -170,6 +177,10 @@ class PoolProblem(Problem):
         return cls(
             pass_name=pass_name, window=geometry.window, pads=geometry.pads, x=x, y=y, pool=pool, choices=choices
         )
+
+    @property
+    def task(self) -> Task:
+        return Task(self.pass_name, self.window, self.epilogue, pool=self.pool, sparse=self.sparse)
 
     @property
     def extra(self) -> View | None:

@@ -34,6 +34,7 @@ def weight_strides(shape: tuple[int, ...], layout: str | None, transposed: bool)
 
 @dataclass(frozen=True, kw_only=True)
 class SparseProblem(Problem):
+    sparse = True
     taps: int  # the table's, which may leave out some of the window's
     input_rows: int  # of the op's own input, whichever pass this is
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.spec import ALL_KEYS, KEYS, OPS, Spec
+from convgen.codegen.ops import ALL_KEYS, KEYS, OPS
+from convgen.codegen.spec import Spec
 
 FORMAT = 1
 MAX_BYTES = 4 * 2**20

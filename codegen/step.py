@@ -11,7 +11,7 @@ from convgen.codegen.geometry import Geometry
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task, sum_dtype
-from convgen.codegen.schedules import helpers, sparse_base
+from convgen.codegen.schedules import helpers
 from convgen.codegen.spec import Spec
 from convgen.codegen.target import Target
 from convgen.codegen.view import View, dense_strides, is_channels_last
@@ -64,9 +64,8 @@ class Step:
         """`problem`, and then the other forms in which calls can meet that pass."""
         first = self.problem(pass_name, training)
         forms = [first, self.problem(pass_name, training=False)]
-        if (
-            isinstance(first, PoolProblem) and first.choices and not self.spec.sparse
-        ):  # PyTorch's forward pass leaves indices
+        if isinstance(first, PoolProblem) and first.choices and not first.sparse:
+            # PyTorch's forward pass leaves indices.
             forms.append(replace(first, choices=replace(first.choices, dtype="int64")))
         return list(dict.fromkeys(forms))
 
@@ -79,8 +78,7 @@ class Step:
         result = self.problem("forward").result
         saved = result.renamed("saved") if spec.activation else None
         bias = View.dense("grad_bias", result.shape[1:2], self.dtype) if spec.bias else None
-        helper = sparse_base.epilogue_grad if spec.sparse else helpers.epilogue_grad
-        return helper(result.renamed("grad"), saved, spec.activation, bias, target)
+        return planner.epilogue_grad(result.renamed("grad"), saved, spec.activation, bias, target)
 
 
 @dataclass(frozen=True)
@@ -121,18 +119,11 @@ def kernels(spec: Spec) -> Iterator[Kernel]:
     for pass_name in spec.passes:
         own = pass_name == ("grad_input" if spec.transposed else "forward")
         # Second derivatives run the op's own pass without its epilogue, and on a prefix and x that are one tensor.
-        epilogues, prefixes = (
-            {Epilogue(), spec.epilogue if own else Epilogue()},
-            {False, bool(spec.prefix) and pass_name != "grad_input"},
-        )
+        epilogues = {Epilogue(), spec.epilogue if own else Epilogue()}
+        prefixes = {False, bool(spec.prefix) and pass_name != "grad_input"}
         for epilogue, prefix in product(epilogues, prefixes):
-            task = Task(pass_name, spec.window, epilogue, _channels(spec), prefix)
-            if spec.sparse:
-                yield from planner.sparse_kernels(task, spec.pool)
-            else:
-                yield from (
-                    planner.pool_kernels(pass_name, spec.window, spec.pool) if spec.pool else planner.kernels(task)
-                )
+            task = Task(pass_name, spec.window, epilogue, _channels(spec), prefix, spec.pool, spec.sparse)
+            yield from planner.kernels(task)
     if spec.activation or spec.bias:
         yield helpers.epilogue_grad_kernel(spec.activation)
 

@@ -84,5 +84,5 @@ def ours_or_theirs(name: str, x: Any, ours: Callable[[], Any], theirs: Callable[
         reason = f"convgen has no kernels for {x.dtype}"
     result = theirs()
     op = name.removeprefix("torch.").removesuffix("_with_indices")[:-2]
-    tracing.record(tracing.Record(op, "forward", "torch", "torch", {}, "heuristic", None, None, reason))
+    tracing.record(tracing.Record.on_torch(op, "forward", None, reason))
     return result

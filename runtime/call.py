@@ -58,7 +58,7 @@ class Call(ABC):
         self.on_meta, self.may_use_tf32 = self.place.type == "meta", self.dtype == torch.float32 and not spec.pool
         self.won_a_pass = False  # whether a generated kernel has been chosen for any
         self.lost_passes: set[object] = set()  # those that PyTorch keeps, with the settings under which it does
-        self.choices: dict[object, Any] = {}  # the dispatcher's, by what else a plan depends on
+        self.memo: dict[object, Any] = {}  # launchers and results' layouts, by what else they depend on
 
     @abstractmethod
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
@@ -81,10 +81,10 @@ class Call(ABC):
     def results(self, pass_name: str, like: Tensor, with_extra: bool) -> Tensors:
         """Uninitialised, by their buffers' names."""
 
-    @cached_property
+    @property
+    @abstractmethod
     def traced_spec(self) -> Spec | None:
         """With this call's channels, dtype, layout and shape, if a spec can describe it."""
-        return None
 
     def readable(self, tensors: Tensors) -> Tensors:
         """As kernels can read them."""
@@ -113,8 +113,11 @@ class Call(ABC):
 
     @cached_property
     def kernel_device(self) -> device.Device:
+        return device.device_for(self.place)
+
+    def check_kernels_run(self) -> None:
         with blame(self.spec.subject):
-            return device.device_for(self.place)
+            _ = self.kernel_device
 
 
 def check_types(spec: Spec, given: dict[str, Facts]) -> None:

@@ -9,10 +9,11 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import OPERANDS_OF, RESULT_OF, Shape
 from convgen.codegen.problem import ConvProblem
 from convgen.codegen.view import is_channels_last
-from convgen.runtime import conv_autograd, passes, torch_convs
+from convgen.runtime import conv_autograd, passes
 from convgen.runtime.call import Facts, Job, Pass, Results
 from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.tensors import Tensors, in_layout
+from convgen.runtime.torch_backend import convs
 
 
 class ConvCall(DenseCall):
@@ -29,16 +30,16 @@ class ConvCall(DenseCall):
                 raise SpecError(f"{name} has shape {tuple(given[name][0])}, but {other}. Use {shape}.")
         self._pass_name, self._epilogue = self.geometry.swap("forward"), spec.epilogue
         self._weight_channels_last = is_channels_last(*given["weight"][:2])
-        self._passes = torch_convs.TorchConvs(self.geometry)
+        self.torch_passes = convs.TorchConvs(self.geometry)
         bare = not (spec.transposed or spec.residual or spec.activation or "prefix" in given)
-        self._operator = self._passes.single_operator() if bare else None
+        self._operator = self.torch_passes.single_operator() if bare else None
 
     def _as_given(self, shape: Shape) -> Shape:
         return shape if self.channel_axis == 1 else (shape[0], *shape[2:], shape[1])
 
     @property
     def torch_has_it(self) -> bool:
-        return len(self.geometry.pads) <= torch_convs.NATIVE_DIMS
+        return len(self.geometry.pads) <= convs.NATIVE_DIMS
 
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
         if job is None and self._operator:
@@ -78,7 +79,7 @@ class ConvCall(DenseCall):
             total = make_dual(total, sum(terms[1:], start=terms[0]))
         if one.name == "grad_weight":
             return total, None
-        result, total = self._finish(torch_convs.add_bias(total, tensors.get("bias")), tensors, one.epilogue, True)
+        result, total = self._finish(convs.add_bias(total, tensors.get("bias")), tensors, one.epilogue, True)
         return result, total if one.with_extra else None
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
@@ -86,19 +87,19 @@ class ConvCall(DenseCall):
             tensors = _joined(tensors)
         if pass_name == "grad_weight":
             y = tensors["y"]
-            weight = in_layout(self._passes.grad_weight(tensors["x"], y), self._weight_channels_last)
+            weight = in_layout(self.torch_passes.grad_weight(tensors["x"], y), self._weight_channels_last)
             return (weight, y.sum([0, *range(2, y.ndim)])) if with_extra else (weight,)
         if pass_name == "forward":
-            total = self._passes.forward(tensors["x"], tensors["weight"], tensors.get("bias"))
+            total = self.torch_passes.forward(tensors["x"], tensors["weight"], tensors.get("bias"))
         else:
-            total = self._passes.grad_input(tensors["y"], tensors["weight"], tensors.get("bias"))
+            total = self.torch_passes.grad_input(tensors["y"], tensors["weight"], tensors.get("bias"))
         return self._finish(total, tensors, epilogue, with_extra)
 
     def _finish(self, total: Tensor, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
         if epilogue.residual:
             total = total + tensors["residual"]
         total = self.laid_out(total)
-        result = torch_convs.activate(epilogue.activation, total) if epilogue.activation else total
+        result = convs.activate(epilogue.activation, total) if epilogue.activation else total
         return (result, total) if with_extra else (result,)
 
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> ConvProblem:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from convgen.codegen import geometry
 from convgen.codegen.errors import blame
-from convgen.codegen.spec import LAYOUTS, Spec
+from convgen.codegen.ops import LAYOUTS
+from convgen.codegen.spec import Spec
 from convgen.codegen.view import dense_strides, is_channels_last
 from convgen.runtime.call import Call, Facts, Pass, Results, check_types
 from convgen.runtime.tensors import DTYPE_NAMES, TORCH_DTYPES, Tensors, in_layout
@@ -62,11 +63,11 @@ class DenseCall(Call):
 
     def results(self, pass_name: str, like: Tensor, with_extra: bool) -> Tensors:
         key = ("results", pass_name, with_extra, like.dtype)
-        if (wanted := self.choices.get(key)) is None:
+        if (wanted := self.memo.get(key)) is None:
             problem = replace(self.dense_problem(pass_name, DTYPE_NAMES[like.dtype], False), with_extra=with_extra)
             last = self.is_channels_last(geometry.RESULT_OF[pass_name])
             # Axes of one cell get PyTorch's usual strides.
-            self.choices[key] = wanted = [
+            self.memo[key] = wanted = [
                 (
                     view.buffer,
                     view.shape,

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convgen.codegen import planner
 from convgen.codegen.errors import blame
 from convgen.codegen.geometry import RESULT_OF
 from convgen.codegen.problem import Problem
-from convgen.codegen.schedules import helpers, sparse_base
 from convgen.codegen.view import VECTOR_BYTES, View
-from convgen.runtime import device, scopes, settings, torch_internals, tracing
+from convgen.runtime import scopes, settings, torch_internals, tracing
 from convgen.runtime.call import Call, Job, Pass, Results
 from convgen.runtime.tensors import Tensors, is_aligned, is_known, view_of, without_autocast
 from convgen.runtime.tuning import tuner
@@ -30,7 +30,9 @@ def run_pass(one: Pass, tensors: Tensors) -> Results:
         tensors = one.job.call.readable(tensors)
         choice = _choice(one, tensors)
     if torch_internals.is_profiling():
-        with torch.profiler.record_function(f"convgen::{operator_name(one)} ({_record(one, choice).schedule})"):
+        record = _record(one, choice)
+        name = f"convgen::{operator_name(record.op, record.pass_name)} ({record.schedule})"
+        with torch.profiler.record_function(name):
             results = _launch(one, choice, tensors)
     else:
         results = _launch(one, choice, tensors)
@@ -65,8 +67,7 @@ def run_on_torch(one: Pass, tensors: Tensors) -> Results:
     return result, extra[0] if extra else None
 
 
-def operator_name(one: Pass) -> str:
-    op, own_name = one.job.call.spec.op, one.job.call.geometry.swap(one.name)
+def operator_name(op: str, own_name: str) -> str:
     return op if own_name == "forward" else f"{op}_{own_name}"
 
 
@@ -101,9 +102,7 @@ def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
 
     def record(*pass_names: str) -> None:
         for name in pass_names:
-            tracing.record(
-                tracing.Record(call.spec.op, name, "torch", "torch", {}, "heuristic", None, call.traced_spec)
-            )
+            tracing.record(tracing.Record.on_torch(call.spec.op, name, call.traced_spec))
 
     if not is_known(call.geometry.x + call.geometry.y):
         return
@@ -115,23 +114,24 @@ def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
 
 def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) -> tuple[Tensor, Tensor | None]:
     """The gradient before the activation, which `saved` comes from, and the bias's if asked."""
-    call, place = job.call, device.device_for(job.call.place)
+    call = job.call
     tensors = call.readable({"grad": grad} if saved is None else {"grad": grad, "saved": saved})
     key = ("epilogue", bias, *[(tensor.stride(), is_aligned(tensor)) for tensor in tensors.values()])
-    if key not in call.choices:
+    if key not in call.memo:
         from convgen.runtime.launcher import Launcher
 
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
         total = View.dense("grad_bias", grad.shape[1:2], views["grad"].dtype) if bias else None
-        helper = sparse_base.epilogue_grad if call.spec.sparse else helpers.epilogue_grad
-        plan = helper(views["grad"], views.get("saved"), call.spec.activation, total, place.target)
-        call.choices[key] = Launcher(plan, call.package)
+        plan = planner.epilogue_grad(
+            views["grad"], views.get("saved"), call.spec.activation, total, call.kernel_device.target
+        )
+        call.memo[key] = Launcher(plan, call.package)
     if saved is not None:
         tensors["grad_sum"] = saved.new_empty_strided(saved.shape, saved.stride())
     if bias:
         tensors["grad_bias"] = grad.new_empty(grad.shape[1])
-    with place.guard():
-        call.choices[key](tensors)
+    with call.kernel_device.guard():
+        call.memo[key](tensors)
     return tensors.get("grad_sum", grad), tensors.get("grad_bias")
 
 
@@ -145,14 +145,14 @@ def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:
     key: tuple[object, ...] = (backend, one.name, one.with_extra, one.epilogue.activation is None, state)
     for name, tensor in tensors.items():  # their names tell the rest of the epilogue
         key += (name, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
-    choice: tuner.Choice | None = call.choices.get(key)
+    choice: tuner.Choice | None = call.memo.get(key)
     if choice is None:
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
         with blame(call.spec.subject), scopes.own_operators.raised():
             choice = tuner.choose(call, problem(one, views), backend == "auto")
         call.won_a_pass |= choice.launcher is not None and backend == "auto"
         if not choice.provisional:
-            call.choices[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
+            call.memo[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
             if choice.launcher is None:
                 call.lost_passes.add((one.name, one.with_extra, state))
     return choice
@@ -175,4 +175,4 @@ def _record(one: Pass, choice: tuner.Choice) -> tracing.Record:
         return tracing.Record(
             op, own_name, "triton" if job.backend == "triton" else "torch", "empty", {}, "heuristic", None, spec
         )
-    return tracing.Record(op, own_name, "torch", "torch", {}, choice.source, None, spec, choice.reason)
+    return tracing.Record.on_torch(op, own_name, spec, choice.reason, choice.source)

@@ -21,6 +21,7 @@ from convgen.runtime import (
 )
 from convgen.runtime.call import Job, facts
 from convgen.runtime.dense_call import DenseCall
+from convgen.runtime.memo import Memo, describes_value
 from convgen.runtime.operators import make_call
 from convgen.runtime.tensors import Tensors, autocast, have_memory
 
@@ -28,8 +29,7 @@ __all__ = ["forget", "make_call", "run"]
 
 Resolver = Callable[..., DenseCall]
 
-MAX_CALLS = 4096
-_calls: dict[tuple[Any, ...], DenseCall] = {}  # oldest first
+_calls: Memo[tuple[Any, ...], DenseCall] = Memo(4096)
 
 
 def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> Any:
@@ -91,8 +91,8 @@ def _job(call: DenseCall, backend: str, given: Tensors) -> Job | None:
     if call.on_meta or (backend == "torch" and not (tracing.active and scopes.for_dynamo.is_raised())):
         return None
     job = Job(call, backend, call.may_use_tf32 and dispatch.tf32_allowed())
-    if backend == "triton" and not call.choices and not passes.are_traced(given.values()):
-        _ = call.kernel_device  # it raises where kernels cannot run
+    if backend == "triton" and not call.memo and not passes.are_traced(given.values()):
+        call.check_kernels_run()
     if backend != "auto":
         return job
     if torch_internals.is_transforming() or not (have_memory(given.values()) or passes.are_traced(given.values())):
@@ -107,17 +107,11 @@ def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given:
     with blame(subject):
         described = {name: facts(name, tensor) for name, tensor in given.items()}
     text = repr(arguments)
-    # An object without a repr of its own shows as <... at address>, which says nothing of its value.
-    if key is None or "<" in text or _has_symbols(arguments) or distributed.has_any(given):
+    if key is None or not describes_value(text) or _has_symbols(arguments) or distributed.has_any(given):
         return resolve(*arguments, described)
     if key[1] is None or repr(marshal.loads(key[1])) != text:  # NumPy's values, for one, come back as bytes
         key = (resolve, text, *key[2:])
-    if (call := _calls.get(key)) is None:
-        _calls[key] = call = resolve(*arguments, described)
-    if len(_calls) > MAX_CALLS:
-        for oldest in list(_calls)[: MAX_CALLS // 8]:
-            _calls.pop(oldest, None)
-    return call
+    return _calls.get(key) or _calls.keep(key, resolve(*arguments, described))
 
 
 def _has_symbols(value: Any) -> bool:

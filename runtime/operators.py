@@ -13,10 +13,12 @@ from torch.autograd.forward_ad import unpack_dual
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import PASSES, RESULT_OF
-from convgen.codegen.spec import DENSE_OPS, Spec
+from convgen.codegen.ops import DENSE_OPS
+from convgen.codegen.spec import Spec
 from convgen.codegen.view import dense_strides
 from convgen.runtime import dispatch, operator_format, passes, scopes, torch_internals, tracing
 from convgen.runtime.call import Pass, Results
+from convgen.runtime.choices import as_taps
 from convgen.runtime.conv_call import ConvCall
 from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.graphs import untraced
@@ -63,7 +65,7 @@ def _run(op: str, own_name: str, *given: Any) -> Pair:
     call.check_values(tensors)
     result, extra = dispatch.run_pass(one, tensors)
     if isinstance(call, PoolCall) and extra is not None and extra.dtype != _extra_dtype(one, result):
-        extra = call.passes.as_taps(extra)
+        extra = as_taps(call.geometry, extra)
     return _pair((_as_promised(one, result), None if extra is None else _as_promised(one, extra)), one.with_extra)
 
 
@@ -150,7 +152,7 @@ def _cast(operator: Any, kind: str, *given: Any) -> Any:
 
 
 def _register(op: str, own_name: str) -> None:
-    name = op if own_name == "forward" else f"{op}_{own_name}"
+    name = dispatch.operator_name(op, own_name)
     _library.define(name + operator_format.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.convgen, name).default
     _library.impl(name, partial(_run, op, own_name), "CompositeExplicitAutograd")

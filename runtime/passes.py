@@ -1,6 +1,7 @@
 """Runs a pass so that autograd can differentiate it: by a launch if nothing watches, and else as PyTorch's operator."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from operator import attrgetter
 
 import torch
@@ -48,9 +49,8 @@ def can_launch(tensors: Iterable[Tensor]) -> bool:
 
 
 def _are_unwrapped(tensors: Tensors) -> bool:
-    return not (torch_internals.is_transforming() or torch_internals.is_recording_a_graph()) and have_memory(
-        tensors.values()
-    )
+    is_watched = torch_internals.is_transforming() or torch_internals.is_recording_a_graph()
+    return not is_watched and have_memory(tensors.values())
 
 
 def are_traced(tensors: Iterable[Tensor]) -> bool:
@@ -74,13 +74,11 @@ def named(one: Pass, inputs: Sequence[Tensor | None]) -> Tensors:
 
 
 def as_operator(one: Pass, tensors: Tensors) -> Results:
-    operator = getattr(torch.ops.convgen, dispatch.operator_name(one)).default
+    call = one.job.call
+    operator = getattr(torch.ops.convgen, dispatch.operator_name(call.spec.op, call.geometry.swap(one.name))).default
     if torch_internals.has_dispatch_mode():
         flop_counting.teach()
-    if torch_internals.is_recording_a_graph():
-        with scopes.for_a_tracer.raised():
-            result, extra = operator(*operator_format.write(one, tensors))
-    else:
+    with scopes.for_a_tracer.raised() if torch_internals.is_recording_a_graph() else nullcontext():
         result, extra = operator(*operator_format.write(one, tensors))
     return result, extra if one.with_extra else None
 

@@ -9,11 +9,13 @@ from torch.autograd.forward_ad import make_dual, unpack_dual
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
 from convgen.codegen.problem import PoolProblem
-from convgen.runtime import device, passes, torch_pools
+from convgen.runtime import device, passes
 from convgen.runtime.call import Facts, Job, Pass, Results
+from convgen.runtime.choices import as_indices, gather
 from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.pool_autograd import Pooling, linear_pass, powers, raised
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, without_autocast
+from convgen.runtime.torch_backend.pools import TorchPools
 
 _PLAIN = Epilogue()
 
@@ -30,11 +32,11 @@ class PoolCall(DenseCall):
                 raise SpecError(
                     f"indices do not suit input {shape}. Pass the int64 tensor of that shape from max_pool."
                 )
-        self.passes = torch_pools.TorchPools(self.geometry, self.pool, self.spec.ceil_mode, self.dtype, self.place)
+        self.torch_passes = TorchPools(self.geometry, self.pool, self.spec.ceil_mode, self.dtype, self.place)
 
     @property
     def torch_has_it(self) -> bool:
-        return self.passes.native
+        return self.torch_passes.native.applies
 
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
         x, indices, power = tensors["x"], tensors.get("indices"), self.spec.p if self.spec.op == "lp_pool" else None
@@ -67,7 +69,7 @@ class PoolCall(DenseCall):
         )
 
     def chosen_values(self, x: Tensor, choices: Tensor) -> Tensor:
-        return torch_pools.gather(x, self.passes.as_indices(choices), 0.0)
+        return gather(x, as_indices(self.geometry, choices), 0.0)
 
     def with_tangents(self, one: Pass, tensors: Tensors) -> Results:
         name = self.operand_names(one.name)[0]
@@ -78,9 +80,9 @@ class PoolCall(DenseCall):
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:  # noqa: ARG002
         if pass_name == "forward":
-            results = self.passes.forward(tensors["x"], tensors.get("choices"), with_extra)
+            results = self.torch_passes.forward(tensors["x"], tensors.get("choices"), with_extra)
         else:
-            results = (self.passes.grad_input(tensors["y"], tensors.get("choices")),)
+            results = (self.torch_passes.grad_input(tensors["y"], tensors.get("choices")),)
         return tuple(map(self.laid_out, results))
 
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> PoolProblem:  # noqa: ARG002

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from convgen.codegen import specfile
-from convgen.codegen.spec import MAX_SHAPES, Spec
+from convgen.codegen.ops import MAX_SHAPES
+from convgen.codegen.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class Record:
     origin: str | None  # of the main kernel: package, generated, cache or rendered
     spec: Spec | None = field(repr=False)  # of this call alone, with its channels, dtype, layout and shape
     reason: str | None = None  # why PyTorch ran it
+
+    @classmethod
+    def on_torch(
+        cls, op: str, pass_name: str, spec: Spec | None, reason: str | None = None, choice: str = "heuristic"
+    ) -> "Record":
+        return cls(op, pass_name, "torch", "torch", {}, choice, None, spec, reason)
 
 
 class Trace(list[Record]):

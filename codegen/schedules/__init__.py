@@ -1,7 +1,20 @@
 """The ways to run a pass. A schedule is one template and one small module, listed here."""
 
 from convgen.codegen.problem import Task
-from convgen.codegen.schedules import banded, depthwise, gemm, gemm_weight, rewrites, rolling, tma
+from convgen.codegen.schedules import (
+    around,
+    banded,
+    depthwise,
+    gemm,
+    gemm_weight,
+    pool,
+    pool_wide,
+    rewrites,
+    rolling,
+    sparse_direct,
+    sparse_gemm,
+    tma,
+)
 from convgen.codegen.schedules.base import Schedule, any_of
 
 _POINTERS = any_of(gemm.SCHEDULE, gemm_weight.SCHEDULE)
@@ -9,7 +22,7 @@ _PRODUCTS = any_of(_POINTERS, tma.SCHEDULE)
 _DIRECT = any_of(_PRODUCTS, depthwise.SCHEDULE)
 
 # Where the model of time ties, the earlier schedule wins.
-_ALL = any_of(
+_DENSE = any_of(
     rewrites.pointwise(_PRODUCTS),
     rewrites.patches(_PRODUCTS),
     rewrites.single_window(_DIRECT),
@@ -19,7 +32,16 @@ _ALL = any_of(
     rolling.SCHEDULE,
 )
 _WITH_PREFIX = any_of(_POINTERS, depthwise.SCHEDULE, rewrites.grouped(_POINTERS))
+_SPARSE = any_of(sparse_gemm.SCHEDULE, sparse_direct.SCHEDULE)
+_POOLS = any_of(pool_wide.SCHEDULE, pool.SCHEDULE)
 
 
 def for_task(task: Task) -> Schedule:
-    return _WITH_PREFIX if task.prefix else _ALL
+    """All that can run it, as one."""
+    if task.sparse:
+        return sparse_direct.POOL_SCHEDULE if task.pool else _SPARSE
+    if task.pool:
+        return _POOLS
+    if task.pass_name == "grad_input" and task.window.has_modes:
+        return around.with_fold(_DENSE)
+    return around.with_bias_sum(_WITH_PREFIX if task.prefix else _DENSE)

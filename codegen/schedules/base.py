@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Argument, Plan, Type
@@ -20,7 +21,7 @@ INDEX_LIMIT = 2**31 - 2**21
 class Schedule:
     """One way to run passes. Both functions yield nothing where it does not apply."""
 
-    plans: Callable[[ConvProblem, Target], Iterable[Plan]]  # every config worth ranking
+    plans: Callable[[Any, Target], Iterable[Plan]]  # every config worth ranking, for a problem of its own kind
     kernels: Callable[[Task], Iterable[Kernel]]  # every kernel that those plans can launch, for a package
 
 
@@ -92,7 +93,6 @@ def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -
     cells = (reach + 2 * lead for reach in reaches(problem, overhang))
     index = index_type(*problem.views, *counts, padded + lead * source.strides[2], *cells)
     return {
-        **(strided("prefix", prefix) if prefix else {}),
         "GROUPS": problem.groups if isinstance(problem, ConvProblem) else None,
         "INDEX": index,
         "UNSIGNED": Type("u" + index.name),
@@ -101,6 +101,10 @@ def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -
         "batch": problem.x.shape[0],
         **per_axis("pad_{}", (before for before, _ in problem.pads)),
     }
+
+
+def prefix_arguments(problem: ConvProblem, target: Target) -> Arguments:
+    return {**strided("prefix", problem.prefix), "TWO_LOADS": target.amd} if problem.prefix else {}
 
 
 def result_arguments(problem: ConvProblem) -> Arguments:

@@ -98,11 +98,13 @@ def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     if problem.pass_name == "grad_weight":
         yield from _weight_plans(problem, target, run)
         return
-    yield from _window_plans(operands.Staged(problem, (), {"repack": 0}), run)
+    yield from _window_plans(operands.Staged(problem, (), {"repack": 0}), target, run)
     if problem.result.channels_last and problem.weight.strides[0] != 1:
         # Lanes are channels, so the weight must have them innermost to load as vectors. Widening it then is free.
         weight, launch = operands.with_outputs_innermost(problem.weight, problem.sum_dtype)
-        yield from _window_plans(operands.Staged(replace(problem, weight=weight), (launch,), {"repack": 1}), run)
+        yield from _window_plans(
+            operands.Staged(replace(problem, weight=weight), (launch,), {"repack": 1}), target, run
+        )
 
 
 def _lengths(problem: ConvProblem, run: Run, channels_last: bool) -> list[int]:
@@ -129,7 +131,7 @@ def _load_instructions(view: View, lanes: int, vector: int) -> float:
     return lanes / min(vector, lanes) * 5 + lanes * (view.itemsize == 2)
 
 
-def _window_plans(staged: operands.Staged, run: Run) -> Iterator[Plan]:
+def _window_plans(staged: operands.Staged, target: Target, run: Run) -> Iterator[Plan]:
     problem = staged.problem
     source, result = problem.source, problem.result
     channels, summed = result.shape[1], source.shape[1] // problem.groups
@@ -141,7 +143,11 @@ def _window_plans(staged: operands.Staged, run: Run) -> Iterator[Plan]:
     steps = summed * math.prod(problem.window.axes[index].size for index in others)  # of all phases together
     slab = slab_size(channels, len(others)) if result.channels_last else 1
     kernel = _kernel(problem.task, run)
-    tensors = {**base.result_arguments(problem), **base.weight_arguments(problem)}
+    tensors = {
+        **base.result_arguments(problem),
+        **base.weight_arguments(problem),
+        **base.prefix_arguments(problem, target),
+    }
     scatter = 1 if source.channels_last == result.channels_last or source.shape[1] == 1 else 8
 
     for length in _lengths(problem, run, result.channels_last):
@@ -211,6 +217,7 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
     positions = math.prod(y.shape) // y.shape[1] // y.shape[run.index + 2]
     kernel = _kernel(problem.task, run)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": problem.in_per_group, "OUT": problem.out_per_group}
+    tensors |= base.prefix_arguments(problem, target)
     scatter = 1 if x.channels_last == y.channels_last or x.shape[1] == 1 else 4
 
     for length in _lengths(problem, run, not channels_first):

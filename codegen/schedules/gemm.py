@@ -64,6 +64,7 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
         **base.window_arguments(problem, rows, overhang=256),
         **base.result_arguments(problem),
         **base.weight_arguments(problem),
+        **base.prefix_arguments(problem, target),
     }
     for tile in tiles(problem, target, rows, columns, depth, (source.vector, weight.vector)):
         blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups

@@ -63,6 +63,7 @@ def _staged_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     vectors = (x_access.vector, y_access.vector)
     kernel = weight_kernel("gemm_weight", problem.window, problem.task.prefix)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": channels, "OUT": columns}
+    tensors |= base.prefix_arguments(problem, target)
     for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors):
         if rows % 4 and tile.m * tile.n > 64 * 32 * tile.warps:
             continue  # stored one by one, so many sums and their addresses would spill

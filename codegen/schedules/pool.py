@@ -8,10 +8,11 @@ from functools import lru_cache
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Launch, Plan, Work
 from convgen.codegen.pooling import Pool
-from convgen.codegen.problem import PoolProblem
+from convgen.codegen.problem import PoolProblem, Task
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Arguments, cdiv
+from convgen.codegen.schedules.base import Arguments, Schedule, cdiv
 from convgen.codegen.schedules.depthwise import slab_size
+from convgen.codegen.target import Target
 from convgen.codegen.walk import label, walks
 from convgen.codegen.window import Window
 
@@ -27,10 +28,12 @@ def _kernel(pass_name: str, window: Window, pool: Pool) -> Kernel:
     return Kernel.of("pool_grad", pool.kind, label(window), axes=walks(window, True), pool=pool, cropped=cropped)
 
 
-def kernels(pass_name: str, window: Window, pool: Pool) -> Iterator[Kernel]:
-    yield _kernel(pass_name, window, pool)
-    if pass_name == "grad_input" and pool.selects:  # PyTorch's forward pass leaves indices
-        yield _kernel(pass_name, window, replace(pool, returns_indices=True))
+def kernels(task: Task) -> Iterator[Kernel]:
+    pool = task.pool
+    if pool and pool.is_small(task.window):
+        yield _kernel(task.pass_name, task.window, pool)
+        if task.pass_name == "grad_input" and pool.selects:  # PyTorch's forward pass leaves indices
+            yield _kernel(task.pass_name, task.window, replace(pool, returns_indices=True))
 
 
 def pool_arguments(problem: PoolProblem, *counts: int) -> Arguments:
@@ -54,7 +57,7 @@ def pool_arguments(problem: PoolProblem, *counts: int) -> Arguments:
     }
 
 
-def plans(problem: PoolProblem) -> Iterator[Plan]:
+def plans(problem: PoolProblem, _: Target) -> Iterator[Plan]:
     pool, window, source, result = problem.pool, problem.window, problem.source, problem.result
     if not pool.is_small(window):
         return
@@ -122,3 +125,6 @@ def plans(problem: PoolProblem) -> Iterator[Plan]:
             _kernel(problem.pass_name, window, pool), programs, arguments, base.written(problem), work, role="main"
         )
         yield Plan("pool", (main,), {"RUN": length, "BLOCK": block})
+
+
+SCHEDULE = Schedule(plans, kernels)

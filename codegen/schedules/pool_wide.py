@@ -8,9 +8,9 @@ from functools import lru_cache
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import SCRATCH, Launch, Plan, Work
 from convgen.codegen.pooling import Pool
-from convgen.codegen.problem import PoolProblem
+from convgen.codegen.problem import PoolProblem, Task
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import cdiv, power_of_two
+from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
 from convgen.codegen.schedules.pool import pool_arguments
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
@@ -39,7 +39,9 @@ def _combine_kernel(pool: Pool) -> Kernel:
     return Kernel.of("pool_combine", pool.kind, pool=Pool(pool.kind))
 
 
-def kernels(pass_name: str, window: Window, pool: Pool) -> Iterator[Kernel]:
+def kernels(task: Task) -> Iterator[Kernel]:
+    pass_name, window, pool = task.pass_name, task.window, task.pool
+    assert pool is not None
     if pool.kind == "unpool":
         yield from (_kernel(pass_name, window, pool, False), _CLEAR)
         return
@@ -185,3 +187,6 @@ def _unpool(problem: PoolProblem) -> Plan:
         return Plan("unpool", (main,))
     zeros: base.Arguments = {"y_ptr": large, "count": large.span, "BLOCK": 2 * _TILE, "INDEX": index}
     return Plan("unpool", (Launch(_CLEAR, cdiv(large.span, 2 * _TILE), zeros, (large,), Work(large.nbytes)), main))
+
+
+SCHEDULE = Schedule(plans, kernels)

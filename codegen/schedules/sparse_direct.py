@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Launch, Plan, Work
-from convgen.codegen.pooling import Pool
 from convgen.codegen.problem import Task
 from convgen.codegen.schedules import base, helpers, operands, sparse_base
-from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
+from convgen.codegen.schedules.base import Arguments, Schedule, cdiv, power_of_two
 from convgen.codegen.sparse import TILE, SparseConvProblem, SparsePoolProblem, SparseProblem, capacity
 from convgen.codegen.target import Target
 from convgen.codegen.view import View
@@ -44,12 +43,13 @@ def plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
         yield Plan("sparse_depthwise", (*before, main), config)
 
 
-def pool_kernel(pass_name: str, pool: Pool) -> Kernel:
-    kind = "mean" if isinstance(pool.divisor, str) else pool.kind
-    return Kernel.of("sparse_pool", kind, pass_name, kind=kind, backwards=pass_name == "grad_input")
+def _pool_kernel(task: Task) -> Kernel:
+    assert task.pool is not None
+    kind = "mean" if isinstance(task.pool.divisor, str) else task.pool.kind
+    return Kernel.of("sparse_pool", kind, task.pass_name, kind=kind, backwards=task.pass_name == "grad_input")
 
 
-def pool_plans(problem: SparsePoolProblem) -> Iterator[Plan]:
+def _pool_plans(problem: SparsePoolProblem, _: Target) -> Iterator[Plan]:
     arguments: Arguments = {**sparse_base.tile_arguments(problem), "CHANNELS": problem.x.shape[1]}
     if problem.pool.selects:
         arguments["choices_ptr"] = problem.choices or problem.extra
@@ -57,7 +57,7 @@ def pool_plans(problem: SparsePoolProblem) -> Iterator[Plan]:
         arguments["present_ptr"] = View.dense("present", problem.y.shape[:1], "int32")
     else:
         arguments["DIVISOR"] = problem.pool.divisor
-    for main, config in _row_launches(problem, pool_kernel(problem.pass_name, problem.pool), arguments):
+    for main, config in _row_launches(problem, _pool_kernel(problem.task), arguments):
         yield Plan("sparse_pool", (main,), config)
 
 
@@ -99,3 +99,7 @@ def _work(problem: SparseProblem, operations: float, block: int, loaded: float) 
         issue=3 + 30 * 128 / block,
         fed_bytes=round(loaded * problem.x.itemsize),
     )
+
+
+SCHEDULE = Schedule(plans, kernels)
+POOL_SCHEDULE = Schedule(_pool_plans, lambda task: [_pool_kernel(task)])

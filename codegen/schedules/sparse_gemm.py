@@ -8,7 +8,7 @@ from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Launch, Plan, Work
 from convgen.codegen.problem import Task
 from convgen.codegen.schedules import base, helpers, operands, sparse_base
-from convgen.codegen.schedules.base import cdiv
+from convgen.codegen.schedules.base import Schedule, cdiv
 from convgen.codegen.schedules.tiles import Tile, tiles
 from convgen.codegen.sparse import TILE, SparseConvProblem, capacity
 from convgen.codegen.target import Target
@@ -95,3 +95,6 @@ def _fits(tile: Tile, problem: SparseConvProblem) -> bool:
 def _stages(tile: Tile) -> int:
     """Triton shares the stages between the table's loads and those that depend on them."""
     return 2 * tile.stages - 1
+
+
+SCHEDULE = Schedule(plans, kernels)

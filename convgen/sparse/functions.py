@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
-from convgen.codegen.errors import SpecError
+from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.spec import Spec
 from convgen.convolutions import Activation, Padding, PerAxis
 from convgen.runtime.graphs import untraced
+from convgen.runtime.memo import Memo, describes_value
 from convgen.runtime.sparse.op import SparseOp
-from convgen.runtime.sparse.tensor import SparseTensor
+from convgen.runtime.sparse.tensor import SparseTensor, check_sparse
 
 Sites = str | SparseTensor
 
-_MOST_OPS = 1024
-_ops: dict[str, SparseOp] = {}
+_ops: Memo[str, SparseOp] = Memo(1024)
 
 
 def conv(
@@ -145,13 +145,8 @@ def lp_pool(
 def op_for(op: str, **keys: Any) -> SparseOp:
     """The same one for equal arguments, so that its checks and choices are kept."""
     text = repr((op, keys))
-    # An object without a repr of its own shows as <... at address>, which says nothing of its value.
-    if text not in _ops or "<" in text:
-        if len(_ops) >= _MOST_OPS:
-            _ops.clear()
-        _ops[text] = made = SparseOp(Spec(f"sparse_{op}", **keys))
-        return made
-    return _ops.get(text) or op_for(op, **keys)
+    known = _ops.get(text) if describes_value(text) else None
+    return known or _ops.keep(text, SparseOp(Spec(f"sparse_{op}", **keys)))
 
 
 @untraced
@@ -180,8 +175,5 @@ def _run(op: str, x: Any, given: dict[str, Any], sites: Any, keys: dict[str, Any
 
 
 def _dims(op: str, x: Any) -> int:
-    if not isinstance(x, SparseTensor):
-        raise SpecError(
-            f"sparse_{op}: x is a {type(x).__name__}. Pass a convgen.sparse.SparseTensor, as from_dense makes."
-        )
-    return x.sites.dims
+    with blame(f"sparse_{op}"):
+        return check_sparse(x).sites.dims

@@ -34,9 +34,7 @@ def _pool(kind: str, x: Any) -> Tensor:
             f"global_{kind}_pool: x is {x!r:.80}. Pass a convgen.sparse.SparseTensor of floating-point features."
         )
     reason = "a global pool is one of PyTorch's reductions"
-    tracing.record(
-        tracing.Record(f"sparse_global_{kind}_pool", "forward", "torch", "torch", {}, "heuristic", None, None, reason)
-    )
+    tracing.record(tracing.Record.on_torch(f"sparse_global_{kind}_pool", "forward", None, reason))
     rows = x.features if x.sites.order is None else x.features.index_select(0, x.sites.order.clone())
     return reduce_rows(kind, rows, x.sites.cells[0].clone(), x.batch_size)  # they may be from inference mode
 

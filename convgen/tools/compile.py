@@ -25,7 +25,7 @@ KIND = "convgen compile 1"
 
 
 @dataclass(frozen=True)
-class Job:
+class Compilation:
     step: Step
     pass_name: str
     plan: Plan
@@ -40,20 +40,20 @@ def compile_specs(
     machine.need_shapes(specs)
     ours = _earlier_files(folder) if folder else set()
     tuned = tuned_gpus(target)
-    jobs = [job for spec in specs for step in steps(spec, tf32) for job in step_jobs(step, target, passes, tuned)]
+    wanted = [one for spec in specs for step in steps(spec, tf32) for one in compilations(step, target, passes, tuned)]
     launches: list[dict[str, Any]] = []
     binaries: dict[str, bytes] = {}
     failures = []
-    for job, result in compiled(jobs, target):
-        spec = job.step.spec
+    for one, result in compiled(wanted, target):
+        spec = one.step.spec
         if isinstance(result, str):
-            failures.append(f"{spec.subject}, {job.pass_name} of {job.step.shape}: {result}")
-        elif job.listed:
-            stem = f"{spec.name}.{spec.shapes.index(job.step.shape)}.{job.pass_name}"
-            for launch, binary in zip(job.plan.launches, result, strict=True):
+            failures.append(f"{spec.subject}, {one.pass_name} of {one.step.shape}: {result}")
+        elif one.listed:
+            stem = f"{spec.name}.{spec.shapes.index(one.step.shape)}.{one.pass_name}"
+            for launch, binary in zip(one.plan.launches, result, strict=True):
                 name = next(n for i in range(len(binaries) + 1) if (n := f"{stem}.{i}.{binary.suffix}") not in binaries)
                 binaries[name] = binary.code
-                launches.append(_entry(job, launch, binary, name))
+                launches.append(_entry(one, launch, binary, name))
 
     data = {"kind": KIND, "target": target.name, "launches": launches}
     if failures:
@@ -73,26 +73,26 @@ def tuned_gpus(target: Target) -> dict[str, Target]:
     return {model: gpu for model, gpu in gpus.items() if gpu.name == target.name}
 
 
-def step_jobs(
+def compilations(
     step: Step, target: Target, passes: Sequence[str] = PASSES, tuned: Mapping[str, Target] | None = None
-) -> Iterator[Job]:
+) -> Iterator[Compilation]:
     training = set(passes) != {"forward"}
     for pass_name in (name for name in passes if name in step.spec.passes):
         for index, gpu in enumerate(dict.fromkeys([target, *(tuned or {}).values()])):
             if helper := step.epilogue_grad(pass_name, gpu):
-                yield Job(step, pass_name, helper, listed=index == 0)
+                yield Compilation(step, pass_name, helper, listed=index == 0)
         with blame(step.spec.subject):
             chosen = [
                 one for problem in step.problems(pass_name, training) for one in _chosen(problem, target, tuned or {})
             ]
         for index, (plan, choice) in enumerate(chosen):
-            yield Job(step, pass_name, plan, choice, listed=index == 0)
+            yield Compilation(step, pass_name, plan, choice, listed=index == 0)
 
 
-def compiled(jobs: Sequence[Job], target: Target) -> Iterator[tuple[Job, list[Binary] | str]]:
-    with CrossCompiler(workers=1 if len(jobs) < 4 else None) as compiler:
-        results = compiler.compile([job.plan for job in jobs], target)
-        yield from report.progress(zip(jobs, results, strict=True), f"Compiling for {target.name}", len(jobs))
+def compiled(wanted: Sequence[Compilation], target: Target) -> Iterator[tuple[Compilation, list[Binary] | str]]:
+    with CrossCompiler(workers=1 if len(wanted) < 4 else None) as compiler:
+        results = compiler.compile([one.plan for one in wanted], target)
+        yield from report.progress(zip(wanted, results, strict=True), f"Compiling for {target.name}", len(wanted))
 
 
 def _chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> list[tuple[Plan, str]]:
@@ -106,17 +106,17 @@ def _chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> li
     return chosen or [(planner.candidates(problem, target)[0], "heuristic")]
 
 
-def _entry(job: Job, launch: Launch, binary: Binary, name: str) -> dict[str, Any]:
+def _entry(one: Compilation, launch: Launch, binary: Binary, name: str) -> dict[str, Any]:
     return {
-        "op": job.step.spec.name,
-        "shape": list(job.step.shape),
-        "pass": job.pass_name,
+        "op": one.step.spec.name,
+        "shape": list(one.step.shape),
+        "pass": one.pass_name,
         "role": launch.role,
         "binary": name,
         "kernel": launch.kernel.name,
-        "schedule": job.plan.schedule,
-        "config": dict(job.plan.config),
-        "choice": job.choice,
+        "schedule": one.plan.schedule,
+        "config": dict(one.plan.config),
+        "choice": one.choice,
         "grid": [launch.programs, 1, 1],
         "warps": launch.warps,
         "stages": launch.stages,
@@ -130,7 +130,7 @@ def _entry(job: Job, launch: Launch, binary: Binary, name: str) -> dict[str, Any
         "issued_flops": launch.work.issued_flops,
         "bytes": launch.work.nbytes,
         "trips": launch.work.trips,
-        "scratch_bytes": job.plan.scratch_bytes,
+        "scratch_bytes": one.plan.scratch_bytes,
     }
 
 

@@ -8,7 +8,7 @@ from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import TARGETS
 from convgen.tools import machine_code
-from convgen.tools.compile import compiled, step_jobs
+from convgen.tools.compile import compilations, compiled
 from convgen.tools.machine_code import Loop
 
 H100 = TARGETS["sm_90"]
@@ -35,22 +35,22 @@ class Figures:
 def gauge(specs: Sequence[Spec]) -> list[Figures]:
     figures = {(step, name): Figures(step, name) for spec in specs for step in steps(spec) for name in spec.passes}
     every_step = dict.fromkeys(step for step, _ in figures)
-    for job, binaries in compiled([job for step in every_step for job in step_jobs(step, H100) if job.listed], H100):
+    for one, binaries in compiled([one for step in every_step for one in compilations(step, H100) if one.listed], H100):
         if isinstance(binaries, str):
-            raise RuntimeError(f"{job.step.spec.name}, {job.pass_name}: {binaries}")
-        row = figures[job.step, job.pass_name]
-        for launch, binary in zip(job.plan.launches, binaries, strict=True):
+            raise RuntimeError(f"{one.step.spec.name}, {one.pass_name}: {binaries}")
+        row = figures[one.step, one.pass_name]
+        for launch, binary in zip(one.plan.launches, binaries, strict=True):
             row.spills, row.shared = max(row.spills, binary.spills), max(row.shared, binary.shared)
             load = 1.0
             if launch.role == "main":
-                problem, row.loop = job.step.problem(job.pass_name), machine_code.read(binary.code)
-                row.schedule, row.stages = job.plan.schedule, launch.stages
+                problem, row.loop = one.step.problem(one.pass_name), machine_code.read(binary.code)
+                row.schedule, row.stages = one.plan.schedule, launch.stages
                 row.ceiling = launch.work.flops / max(launch.work.issued_flops, 1) * cost.balance(launch.programs, H100)
-                row.scratch_bytes, row.own_bytes = job.plan.scratch_bytes, cost.own_bytes(problem)
-                row.roofline_seconds = cost.roofline_seconds(problem, job.plan, H100)
+                row.scratch_bytes, row.own_bytes = one.plan.scratch_bytes, cost.own_bytes(problem)
+                row.roofline_seconds = cost.roofline_seconds(problem, one.plan, H100)
                 # Off the tensor cores, peak takes a multiply-add in every slot.
                 load = row.loop.issue or (1 if binary.tensor_cores else 1 / max(row.loop.multiply_adds, 0.01))
-                if job.step.spec.pool:  # it has no multiply-adds to count, so the planner's estimate stands
+                if one.step.spec.pool:  # it has no multiply-adds to count, so the planner's estimate stands
                     load = launch.work.issue
             row.modelled_seconds += cost.launch_seconds(launch, H100, load)
     return list(figures.values())

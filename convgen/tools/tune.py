@@ -27,7 +27,7 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
             "No GPU: timing Triton's interpreter, which is slow on large shapes and whose choices serve no GPU."
         )
     training = set(passes) != {"forward"}
-    jobs = [
+    wanted = [
         (step, name, problem)
         for spec in specs
         for step in samples.runnable(steps(spec, tf32), place)
@@ -37,7 +37,7 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
     ]
     results: list[dict[str, Any]] = []
     failures = []
-    for step, name, problem in report.progress(jobs, "Tuning", len(jobs)):
+    for step, name, problem in report.progress(wanted, "Tuning", len(wanted)):
         try:
             with blame(step.spec.subject):
                 entry, choice = tuner.tune(samples.call(step, place), problem, torch_races=on_gpu)

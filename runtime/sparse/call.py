@@ -14,15 +14,16 @@ from convgen.codegen.geometry import OPERANDS_OF, RESULT_OF, Geometry
 from convgen.codegen.problem import Problem
 from convgen.codegen.spec import Spec
 from convgen.codegen.view import View
-from convgen.runtime import conv_autograd, passes, pool_autograd, torch_convs
+from convgen.runtime import conv_autograd, passes, pool_autograd
 from convgen.runtime.call import Call, Job, Pass
 from convgen.runtime.sparse import torch_passes
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.tensors import DTYPE_NAMES, Tensors
+from convgen.runtime.torch_backend.convs import activate
 
 
 class SparseCall(Call):
-    """There is one for each use, since the table changes. Those whose rows have the same capacity share `choices`."""
+    """There is one for each use, since the table changes. Those whose rows have the same capacity share a `memo`."""
 
     def __init__(
         self,
@@ -31,13 +32,13 @@ class SparseCall(Call):
         sizes: Geometry,
         table: Table,
         like: Tensor,
-        choices: dict[object, Any],
+        memo: dict[object, Any],
         weight_strides: tuple[int, ...] = (),
     ) -> None:
         """`sizes` is the dense op's on the sparse tensor's shape. `weight_strides` are those of a dense weight."""
         super().__init__(spec, package, like.dtype, like.device)
         self.geometry = sparse.flattened(sizes, table.x_rows, table.y_rows, table.taps)
-        self.table, self.choices, self._shape, self._weight_strides = table, choices, sizes.input_shape, weight_strides
+        self.table, self.memo, self._shape, self._weight_strides = table, memo, sizes.input_shape, weight_strides
         self.won_a_pass = True  # PyTorch has no such operator, so helpers never run beside one
 
     @property
@@ -109,7 +110,7 @@ class SparseConvCall(SparseCall):
         total = torch_passes.product(self.table, first, second, self.geometry.groups, pass_name == "grad_input")
         for name in ("bias", "residual"):
             total = total + tensors[name] if name in tensors else total
-        result = torch_convs.activate(epilogue.activation, total) if epilogue.activation else total
+        result = activate(epilogue.activation, total) if epilogue.activation else total
         return (result.to(first.dtype), total.to(first.dtype))[: 1 + with_extra]
 
 

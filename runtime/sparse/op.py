@@ -18,30 +18,28 @@ from convgen.runtime import entry, pool_autograd, scopes, torch_internals, traci
 from convgen.runtime.call import Job, check_types, facts
 from convgen.runtime.dispatch import record_on_torch, tf32_allowed
 from convgen.runtime.graphs import untraced
+from convgen.runtime.memo import Memo
 from convgen.runtime.sparse import reach, table
 from convgen.runtime.sparse.box import Box
 from convgen.runtime.sparse.call import SparseCall, SparseConvCall, SparsePoolCall
 from convgen.runtime.sparse.sites import Sites
 from convgen.runtime.sparse.table import Table
-from convgen.runtime.sparse.tensor import SparseTensor, check_within, features_on
+from convgen.runtime.sparse.tensor import SparseTensor, check_sparse, check_within, features_on
 from convgen.runtime.tensors import Tensors, have_memory, without_autocast
-
-_MOST_REMEMBERED = 256
 
 
 class SparseOp:
     def __init__(self, spec: Spec, package: Path | None = None) -> None:
         self.spec, self.package = spec, package
-        self._choices: dict[object, dict[object, Any]] = {}
-        self._sizes: dict[object, Geometry] = {}
+        self._memos: Memo[object, dict[object, Any]] = Memo(256)
+        self._sizes: Memo[object, Geometry] = Memo(256)
 
     @untraced
     def __call__(self, x: SparseTensor, given: dict[str, Any], wanted: SparseTensor | None = None) -> Any:
         """`given` has the weight, bias and residual that the op takes, and `wanted` the result's sites."""
         spec = self.spec
         with blame(spec.subject):
-            if not isinstance(x, SparseTensor):
-                raise SpecError(f"x is a {type(x).__name__}. Pass a convgen.sparse.SparseTensor, as from_dense makes.")
+            check_sparse(x)
             weight = tuple(facts("weight", given.get("weight"))[0]) if not spec.pool else None
             sizes, shape, sites, found = self.prepare(x, weight, wanted)
             tensors = {"x": x.features} | given | ({"weight": given["weight"].flatten(2)} if weight else {})
@@ -60,19 +58,13 @@ class SparseOp:
         if spec.sites == "window":
             sites = reach.reached(x.sites, axes, spec.transposed, shape)
         ends = (sites, x.sites) if spec.transposed else (x.sites, sites)
-        return (
-            sizes,
-            shape,
-            sites,
-            table.between(*ends, axes, range(spec.window.taps)[::-1] if spec.window.flip else None),
-        )
+        taps = range(spec.window.taps)[::-1] if spec.window.flip else None
+        return sizes, shape, sites, table.between(*ends, axes, taps)
 
     def sizes(self, shape: Shape, weight: Shape | None, output_size: Shape | None = None) -> Geometry:
         """The dense op's."""
         key = (shape, weight, output_size)
-        return self._sizes.get(key) or _remember(
-            self._sizes, key, geometry.resolve(self.spec, shape, weight, 1, output_size)
-        )
+        return self._sizes.get(key) or self._sizes.keep(key, geometry.resolve(self.spec, shape, weight, 1, output_size))
 
     @untraced
     def run(self, sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
@@ -98,15 +90,16 @@ class SparseOp:
         strides = () if weight is None else _dense_like(weight.shape, weight.stride())
         rows = (sparse.capacity(found.x_rows), sparse.capacity(found.y_rows))
         key = (like.device, like.dtype, sizes.x[1], sizes.y[1], strides, found.taps, rows)
-        choices = self._choices[key] if key in self._choices else _remember(self._choices, key, {})
+        if (memo := self._memos.get(key)) is None:
+            memo = self._memos.keep(key, {})
         kind = SparsePoolCall if self.spec.pool else SparseConvCall
-        return kind(self.spec, self.package, sizes, found, like, choices, strides)
+        return kind(self.spec, self.package, sizes, found, like, memo, strides)
 
     def _job(self, call: SparseCall, backend: str, tensors: Tensors) -> Job | None:
         """None where PyTorch must differentiate its own operators."""
         backend = "torch" if backend == "auto" and not call.can_race else backend
         if backend == "triton":
-            _ = call.kernel_device  # it raises where kernels cannot run
+            call.check_kernels_run()
         elif torch_internals.is_transforming() or not have_memory(tensors.values()):
             return None
         is_empty = not (call.table.x_rows and call.table.y_rows)
@@ -159,13 +152,6 @@ def placed_axes(sizes: Geometry) -> tuple[Axis, ...]:
 @lru_cache(maxsize=1024)
 def _dense_like(shape: Shape, strides: Shape) -> Shape:
     return torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
-
-
-def _remember(known: dict[Any, Any], key: object, value: Any) -> Any:
-    if len(known) >= _MOST_REMEMBERED:
-        known.clear()
-    known[key] = value
-    return value
 
 
 def _flat_indices(x: SparseTensor, rows: Tensor) -> Tensor:

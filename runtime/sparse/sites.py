@@ -44,7 +44,7 @@ class Sites:
         cells = coords.long().T
         if not len(coords):
             return cls(cells, Box((0,) * len(cells), (0,) * len(cells))), None, None
-        box = Box(*map(tuple, torch.stack(coords.long().aminmax(dim=0)).tolist()))
+        box = Box(*map(tuple, torch.stack(cells.T.aminmax(dim=0)).tolist()))
         unsorted = box.keys(cells)
         keys, order = unsorted.sort(stable=True)
         repeats = keys[1:] == keys[:-1]
@@ -93,18 +93,11 @@ class Sites:
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """Made once for these sites."""
-        if key not in self._derived:
-            self._derived.setdefault(key, kept(make))
-        made: T = self._derived[key]
-        return made
+        return made_once(self._derived, key, make)
 
     def shared_with(self, other: "Sites", key: Hashable, make: Callable[[], T]) -> T:
         """Made once for the two, and kept while both live. It must refer to neither."""
-        known = self._shared.setdefault(other, {})
-        if key not in known:
-            known.setdefault(key, kept(make))
-        made: T = known[key]
-        return made
+        return made_once(self._shared.setdefault(other, {}), key, make)
 
     def rows_of(self, coords: Tensor) -> Tensor:
         """The features' row for each of these coordinates, or -1."""
@@ -116,6 +109,12 @@ class Sites:
         places = torch.searchsorted(keys, wanted).clamp(max=len(self) - 1)
         found = (keys[places] == wanted) & ((cells >= low) & (cells <= high)).all(0)
         return torch.where(found, places if self.order is None else self.order[places], -1)
+
+
+def made_once(known: dict[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:
+    """Threads that race all get the first one made."""
+    made: T = known[key] if key in known else known.setdefault(key, kept(make))
+    return made
 
 
 def kept(make: Callable[..., T], *arguments: Any) -> T:

@@ -1,8 +1,8 @@
 """A neighbour table, in the forms that kernels and PyTorch's operators read. Each form is made on first use."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +11,8 @@ from torch import Tensor
 from convgen.codegen.sparse import TILE
 from convgen.codegen.window import Axis
 from convgen.runtime.sparse import search
-from convgen.runtime.sparse.sites import Sites, kept
+from convgen.runtime.sparse.sites import Sites, made_once
 from convgen.runtime.tensors import Tensors
-
-T = TypeVar("T")
 
 _MASK_BITS = 31
 _BLOCK_ENTRIES = {True: 2**13, False: 2**19}  # on a CPU, a block's gathered rows should stay in the cache
@@ -51,7 +49,7 @@ class Table:
         """`found` is as `search.neighbours` gives it. The orders lead from sorted sites to rows of features."""
         self._found, self.x_order, self.y_order = found, x_order, y_order
         (self.taps, self.y_rows), self.x_rows = found.shape, x_rows
-        self._forms: dict[object, object] = {}
+        self._forms: dict[Hashable, Any] = {}
 
     def tiles(self, backwards: bool) -> Tensors:
         """For kernels that write rows of y, or `backwards` of x, which are sorted by which taps they have.
@@ -59,28 +57,27 @@ class Table:
         Per tile: `targets`, its rows; `counts` and `taps`, the taps that any of them has; and for each of those,
         `neighbours`, the rows to read. An absent row is -1.
         """
-        return self._form(("tiles", backwards), lambda: _tiles(*self._side(backwards)))
+        return made_once(self._forms, ("tiles", backwards), lambda: _tiles(*self._side(backwards)))
 
     def pairs(self) -> Tensors:
         """For weight gradients. Per tap, the first `counts` of `pairs` are the rows of x and of y that it joins."""
-        return self._form("pairs", self._pairs)
+        return made_once(self._forms, "pairs", self._pairs)
 
     def blocks(self, backwards: bool) -> list[Block]:
         """The same idea for PyTorch's operators. It waits for the device."""
-        return self._form(("blocks", backwards), lambda: _blocks(*self._side(backwards)[::2]))
+        return made_once(self._forms, ("blocks", backwards), lambda: _blocks(*self._side(backwards)[::2]))
 
     def present(self) -> Tensor:
         """How many neighbours each row of y has."""
-        return self._form("present", lambda: _in_rows((self._found >= 0).sum(0, dtype=torch.int32), self.y_order))
+        return made_once(
+            self._forms, "present", lambda: _in_rows((self._found >= 0).sum(0, dtype=torch.int32), self.y_order)
+        )
 
     def reversed(self) -> "Table":
         """With x and y exchanged."""
-        return self._form("reversed", lambda: Table(self._side(True)[0], self.y_rows, self.y_order, self.x_order))
-
-    def _form(self, name: object, make: Callable[[], T]) -> T:
-        if name not in self._forms:
-            self._forms.setdefault(name, kept(make))
-        return self._forms[name]  # type: ignore[return-value]
+        return made_once(
+            self._forms, "reversed", lambda: Table(self._side(True)[0], self.y_rows, self.y_order, self.x_order)
+        )
 
     def _side(self, backwards: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The table with a column for each site of the result, and the orders of the source and the result."""

@@ -109,6 +109,12 @@ class SparseTensor:
         return f"SparseTensor(shape={self.shape}, rows={len(self.sites)}, dtype={self.dtype}, device={self.device})"
 
 
+def check_sparse(x: Any) -> SparseTensor:
+    if not isinstance(x, SparseTensor):
+        raise SpecError(f"x is a {type(x).__name__}. Pass a convgen.sparse.SparseTensor, as from_dense makes.")
+    return x
+
+
 def features_on(sites: Sites, other: Any, name: str) -> Tensor:
     """Those of a sparse tensor that must have these very sites, in their order."""
     if not isinstance(other, SparseTensor):

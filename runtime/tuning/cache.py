@@ -8,16 +8,16 @@ from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 
-from convgen.codegen import bucket
+from convgen.codegen import bucket, planner
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import Problem
 from convgen.runtime import cache_folder
+from convgen.runtime.memo import Memo
 from convgen.runtime.tuning import entries
 from convgen.runtime.tuning.entries import Entry, digest
 
-_MAX_UNWRITTEN = 4096
-_unwritten: dict[Path, Entry] = {}  # what a full or read-only disk did not take, oldest first
+_unwritten: Memo[Path, Entry] = Memo(4096)  # what a full or read-only disk did not take
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Keys:
 
     @cached_property
     def bucket(self) -> str:
-        sources = _sources(bucket.kernels(self.problem))
+        sources = _sources(planner.kernels(self.problem.task))
         return digest(repr((entries.FORMAT, bucket.bucket(self.problem), self.architecture, sources, versions())))
 
     @property
@@ -64,9 +64,7 @@ def write(entry: Entry) -> None:
     file = path(entry.key, entry.device)
     _unwritten.pop(file, None)
     if not cache_folder.store(file, text(entry)):
-        _unwritten[file] = entry
-        for oldest in list(_unwritten)[:-_MAX_UNWRITTEN]:
-            _unwritten.pop(oldest, None)
+        _unwritten.keep(file, entry)
 
 
 def text(entry: Entry) -> str:

@@ -12,7 +12,6 @@ import torch
 
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import Problem
-from convgen.runtime import device
 from convgen.runtime.call import Call
 from convgen.runtime.launcher import Launcher
 from convgen.runtime.tuning import budget, cache
@@ -31,7 +30,7 @@ class Race:
     """On tensors of its own, outside the caller's autograd and autocast."""
 
     def __init__(self, call: Call, problem: Problem) -> None:
-        self.call, self.problem, self.place = call, problem, device.device_for(call.place)
+        self.call, self.problem, self.device = call, problem, call.kernel_device
         pass_name, layout = call.geometry.swap(problem.pass_name), "last" if problem.source.channels_last else "first"
         sizes = f"{call.geometry.input_shape} {problem.dtype}, channels {layout}"
         weight = f", weight {call.geometry.weight}" if call.geometry.weight else f", window {problem.window.sizes}"
@@ -39,12 +38,12 @@ class Race:
 
     def run(self, key: str, plans: Sequence[Plan], torch_races: bool, left: Callable[[], float]) -> Entry:
         """`left` gives the seconds of budget that remain. The race goes on past it only to find a plan that works."""
-        binaries = self.place.compile(plans)
+        binaries = self.device.compile(plans)
         try:
             with self._trial() as trial:
                 candidates = list(self._candidates(trial, plans, binaries, left))
-                gpu = [self.place.target.name, self.place.target.multiprocessors, self.place.target.shared_bytes]
-                entry = Entry(key, self.words, self.place.model, tuple(candidates), None, None, gpu=gpu)
+                gpu = [self.device.target.name, self.device.target.multiprocessors, self.device.target.shared_bytes]
+                entry = Entry(key, self.words, self.device.model, tuple(candidates), None, None, gpu=gpu)
                 entry = replace(entry, shape=list(self.problem.x.shape), versions=cache.versions())
                 if not entry.ranking:
                     if not entry.complete:
@@ -66,7 +65,7 @@ class Race:
     def _trial(self) -> Iterator[Trial]:
         try:
             with (
-                self.place.guard(),
+                self.device.guard(),
                 torch.no_grad(),
                 torch.autocast(self.call.place.type, enabled=False),
             ):
@@ -80,7 +79,7 @@ class Race:
         deadline = None  # the clock starts when there is a plan to fall back on
         for plan, binary in zip(plans, binaries, strict=True):
             candidate = Candidate(plan.schedule, dict(plan.config))
-            patience = None if deadline is None else deadline - self.place.clock()
+            patience = None if deadline is None else deadline - self.device.clock()
             try:
                 if patience is None or patience > 0:
                     failure = binary.result(None if patience is None or patience > 1e6 else patience)
@@ -88,14 +87,14 @@ class Race:
             except _PASSING:  # so is the TimeoutError of a compiler that is still at work
                 pass
             if deadline is None and candidate.seconds is not None:
-                deadline = self.place.clock() + left() * budget.SHARE
+                deadline = self.device.clock() + left() * budget.SHARE
             yield candidate
 
     def _timed(self, trial: Trial, plan: Plan, candidate: Candidate, failure: str | None) -> Candidate:
         if fault := failure or self._fault(trial, plan):
             return replace(candidate, dropped=fault[-300:])
         run = partial(Launcher(plan, self.call.package), trial.tensors)
-        return replace(candidate, seconds=float(self.place.seconds(run, with_host=False)))
+        return replace(candidate, seconds=float(self.device.seconds(run, with_host=False)))
 
     def _fault(self, trial: Trial, plan: Plan) -> str | None:
         try:
@@ -117,7 +116,7 @@ class Race:
         like = trial.operands[problem.source.buffer]
 
         def launch() -> None:
-            with self.place.guard():
+            with self.device.guard():
                 launcher(trial.tensors | call.results(problem.pass_name, like, problem.with_extra))
 
         def as_a_call() -> None:
@@ -127,7 +126,7 @@ class Race:
         on_torch()
         as_a_call()
         times: dict[str, Callable[[], object]] = {"torch_seconds": on_torch, "seconds": as_a_call}
-        return {name: float(self.place.seconds(run, with_host=True)) for name, run in times.items()}
+        return {name: float(self.device.seconds(run, with_host=True)) for name, run in times.items()}
 
 
 class _Node(torch.autograd.Function):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from convgen.codegen.problem import Problem
 from convgen.codegen.spec import Spec
 from convgen.codegen.view import View
 from convgen.runtime.call import Call
+from convgen.runtime.choices import as_indices, as_taps
 from convgen.runtime.tensors import Tensors, allocate, memory_of
 
 # The largest error allowed, as a share of the largest expected value. Rounding stays a few times below these.
@@ -62,19 +62,16 @@ def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
     return {view.buffer: draw(view) for view in problem.views if view.buffer not in results}
 
 
-def _fill_choices(call: Any, choices: Tensor, generator: torch.Generator) -> Tensor:
+def _fill_choices(call: Call, choices: Tensor, generator: torch.Generator) -> Tensor:
     """Those of a pool on random values; for max_unpool, distinct cells while they last."""
-    if call.spec.sparse:
-        x = torch.randn(call.geometry.x, generator=generator, device=call.place)
-        wanted = call.on_torch("forward", {"x": x}, Epilogue(), with_extra=True)[1]
-    elif call.pool.kind == "unpool":
+    if call.spec.op == "max_unpool":
         count, cells = math.prod(choices.shape[2:]), math.prod(call.geometry.y[2:])
         order = torch.randperm(max(count, cells), generator=generator, device=call.place)[:count]
         wanted = order.masked_fill(order >= cells, -1).reshape(choices.shape[2:]).expand(choices.shape)
     else:
         x = torch.randn(call.geometry.x, generator=generator, device=call.place)
-        wanted = call.passes.forward(x, None, with_indices=True)[1]
-        wanted = call.passes.as_taps(wanted) if choices.dtype == torch.uint8 else wanted
+        wanted = call.on_torch("forward", {"x": x}, Epilogue(), with_extra=True)[1]
+        wanted = as_taps(call.geometry, wanted) if choices.dtype == torch.uint8 else wanted
     for dim, stride in enumerate(choices.stride()):  # a broadcast axis holds one value
         wanted = wanted if stride else wanted.narrow(dim, 0, 1)
     choices.as_strided(wanted.shape, choices.stride()).copy_(wanted)
@@ -106,9 +103,5 @@ class Trial:
     def _difference(self, got: Tensor, expected: Tensor) -> float:
         if got.is_floating_point():
             return relative_error(got, expected, usual_size(self.call.spec))
-        pool_call: Any = self.call
-        return (
-            0.0
-            if torch.equal(got if self.call.spec.sparse else pool_call.passes.as_indices(got), expected)
-            else math.inf
-        )
+        chosen = got if self.problem.sparse else as_indices(self.call.geometry, got)
+        return 0.0 if torch.equal(chosen, expected) else math.inf

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import convgen
 from convgen.codegen import padding
 from convgen.codegen.epilogue import ACTIVATIONS
-from convgen.codegen.spec import ALL_KEYS, KEYS, LAYOUTS, OPS
+from convgen.codegen.ops import ALL_KEYS, KEYS, LAYOUTS, OPS
 from convgen.codegen.step import step_of
 from convgen.codegen.view import DTYPES
 

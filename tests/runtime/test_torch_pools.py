@@ -7,8 +7,9 @@ from torch.autograd import forward_ad
 
 import convgen
 from convgen import Spec
-from convgen.runtime import device, entry, torch_pools
+from convgen.runtime import device, entry
 from convgen.runtime.call import facts
+from convgen.runtime.torch_backend import native_pools
 from convgen.tools import reference
 from tests.support import DEVICE, assert_close, tensor
 
@@ -20,7 +21,7 @@ def on_torch():
 
 
 def passes(op, x, **keys):
-    return entry.make_call(Spec(op, dims=x.ndim - 2, **keys), None, 1, {"x": facts("x", x)}).passes
+    return entry.make_call(Spec(op, dims=x.ndim - 2, **keys), None, 1, {"x": facts("x", x)}).torch_passes
 
 
 def operators(run):
@@ -59,7 +60,7 @@ def test_deterministic_mode_keeps_away_from_pytorchs_atomics(op):
 
 
 def test_a_padded_average_avoids_the_channels_last_kernel_where_that_is_wrong(monkeypatch):
-    monkeypatch.setattr(torch_pools, "_MISPLACES_PADDING", (DEVICE.type,))
+    monkeypatch.setattr(native_pools, "_MISPLACES_PADDING", (DEVICE.type,))
     x = tensor(2, 4, 5, 5, channels_last=True)
     for padding in (0, 1):
         pools = passes("avg_pool", x, kernel_size=3, padding=padding, stride=1)

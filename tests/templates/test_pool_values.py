@@ -8,6 +8,7 @@ from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.step import Step
 from convgen.codegen.target import TARGETS
+from convgen.runtime.choices import as_indices, as_taps
 from convgen.runtime.launcher import Launcher
 from convgen.runtime.tensors import allocate
 from convgen.runtime.tuning import trial
@@ -51,11 +52,11 @@ def check_plans(step, run_plans):
     for results in run_plans(step.problem("forward"), operands):
         assert torch.equal(results["y"].isfinite(), finite)
         assert_close(results["y"].where(finite, 0), expected.where(finite, 0))
-        assert "extra" not in results or torch.equal(call.passes.as_indices(results["extra"]), returned[1])
+        assert "extra" not in results or torch.equal(as_indices(call.geometry, results["extra"]), returned[1])
 
     given = {"y": samples.result_grad(step, expected)}
     if step.spec.pool.selects:
-        choices = call.passes.as_taps(returned[1]) if backward.choices.dtype == "uint8" else returned[1]
+        choices = as_taps(call.geometry, returned[1]) if backward.choices.dtype == "uint8" else returned[1]
         given["choices"] = allocate(backward.choices, DEVICE).copy_(choices)
     elif "choices" in operands:
         given["choices"] = operands["choices"]

@@ -13,13 +13,15 @@ from convgen.compat.minkowski.coordinates import CoordinateMapKey, Map, scaled
 from convgen.compat.minkowski.enums import RegionType
 from convgen.compat.minkowski.kernel import KernelGenerator
 from convgen.compat.minkowski.tensor import SparseTensor
+from convgen.runtime.memo import Memo
 from convgen.runtime.sparse import table
 from convgen.runtime.sparse.op import SparseOp, placed_axes
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.sparse.tensor import check_within
 from convgen.sparse.functions import op_for
 
-_ops: dict[tuple[Any, ...], SparseOp] = {}  # not on the layers, which are pickled. A program has few kinds of layer
+# It spares each call the translation of its layer's window. Not on the layers, which are pickled.
+_ops: Memo[tuple[Any, ...], SparseOp] = Memo(1024)
 
 
 class MinkowskiModuleBase(nn.Module):
@@ -49,9 +51,7 @@ class Windowed(MinkowskiModuleBase):
         kernel = self.kernel_generator
         window = (kernel.kernel_size, kernel.kernel_stride, kernel.kernel_dilation)
         key = (self.op, *map(tuple, window), repr(self.padding), self.expand_coordinates, *keys.values())
-        if key not in _ops:
-            _ops[key] = self._new_op(**keys)
-        return _ops[key]
+        return _ops.get(key) or _ops.keep(key, self._new_op(**keys))
 
     def _new_op(self, **keys: Any) -> SparseOp:
         axes = self.kernel_generator.axes(self.op.endswith("pool") and self.padding is None)
