@@ -42,6 +42,8 @@ class Epilogue:
 def read_activation(value: Any) -> Activation | None:
     if value is None or isinstance(value, Activation):
         return value
+    if isinstance(value, str) and value.strip().lower() == "swish":  # the nearest name is another function's
+        raise SpecError(f'activation = {values.show(value)} is not known. Use "silu", which is the same function.')
     if not (values.is_sequence(value) and len(value) == 2):
         name = values.word("activation", value, ACTIVATIONS)
         return Activation(name, _PARAMETERS.get(name))

@@ -55,5 +55,11 @@ def describe(name: str, multiprocessors: int, shared_bytes: int) -> Target:
     )
 
 
+# With an A10, an RTX 4090 and an RTX 5090, which have less shared memory and take an A100's schedules.
+NAMED_TARGETS = TARGETS | {
+    name: describe(name, multiprocessors, 101_376)
+    for name, multiprocessors in (("sm_86", 72), ("sm_89", 128), ("sm_120", 170))
+}
+
 # The interpreter takes an H100's schedules. Its cost is per program, so few multiprocessors give it large tiles.
 INTERPRETER = replace(TARGETS["sm_90"], multiprocessors=2)

@@ -4,18 +4,19 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import convgen
 from convgen.codegen import specfile, values
 from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import PASSES
-from convgen.codegen.target import TARGETS
+from convgen.codegen.target import NAMED_TARGETS
 from convgen.tools.report import Report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().parse_args(_with_passes_joined(sys.argv[1:] if argv is None else argv))
     try:
         report = _run(arguments)
         report.show(arguments.json)
@@ -52,11 +53,12 @@ def _run(arguments: argparse.Namespace) -> Report:
         case "explain":
             from convgen.tools.explain import explain
 
-            return explain(specs, TARGETS[arguments.target], arguments.tf32)
+            return explain(specs, NAMED_TARGETS[arguments.target], arguments.tf32)
         case "compile":
             from convgen.tools.compile import compile_specs
 
-            return compile_specs(specs, TARGETS[arguments.target], arguments.output, _passes(arguments), arguments.tf32)
+            target = NAMED_TARGETS[arguments.target]
+            return compile_specs(specs, target, arguments.output, _passes(arguments), arguments.tf32)
         case "verify":
             from convgen.tools.verify import verify
 
@@ -69,6 +71,16 @@ def _run(arguments: argparse.Namespace) -> Report:
             from convgen.tools.tune import tune
 
             return tune(specs, _passes(arguments), arguments.tf32)
+
+
+def _with_passes_joined(argv: Sequence[str]) -> list[str]:
+    """`--passes` takes any number of words, so it would swallow a spec file that follows them."""
+    words = list(argv)
+    if "--passes" in words:
+        start = words.index("--passes")
+        names = list(takewhile(lambda word: not (word.startswith("-") or word.endswith(".toml")), words[start + 1 :]))
+        words[start : start + 1 + len(names)] = [f"--passes={','.join(names)}" if names else "--passes"]
+    return words
 
 
 def _passes(arguments: argparse.Namespace) -> list[str]:
@@ -112,7 +124,9 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, metavar="DIR", help="where to write the binaries and report.json"
     )
     for sub in (explain, compiler):
-        sub.add_argument("--target", type=str.lower, choices=list(TARGETS), default="sm_90", help="default: sm_90")
+        sub.add_argument(
+            "--target", type=str.lower, choices=list(NAMED_TARGETS), default="sm_90", help="default: sm_90, an H100"
+        )
 
     command("verify", "check the generated kernels against a float64 reference")
     command("tune", "time each shape's candidates and cache the winners", passes=True, tf32=True)

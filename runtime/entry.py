@@ -85,10 +85,10 @@ def under_autocast(given: Tensors) -> Tensors:
 
 def _job(call: DenseCall, backend: str, given: Tensors) -> Job | None:
     """None where there is nothing to choose, so that PyTorch runs and differentiates its own operators."""
-    if backend == "auto" and not call.can_race:
+    if call.on_meta or (backend == "auto" and not call.can_race):
         backend = "torch"
     # Only convgen's operator can tell a trace that compiled code has run it.
-    if call.on_meta or (backend == "torch" and not (tracing.active and scopes.for_dynamo.is_raised())):
+    if backend == "torch" and not (tracing.active and scopes.for_dynamo.is_raised()):
         return None
     job = Job(call, backend, call.may_use_tf32 and dispatch.tf32_allowed())
     if backend == "triton" and not call.memo and not passes.are_traced(given.values()):

@@ -88,6 +88,8 @@ def _extra_dtype(one: Pass, like: Tensor) -> torch.dtype:
 def _fake(op: str, own_name: str, *given: Any) -> Pair:
     (one, _), like = _read(op, own_name, given), given[0]
     call, name = dense_call(one.job), RESULT_OF[one.name]
+    if tracing.active and not passes.are_traced([like]):  # compiled code is running on meta tensors
+        tracing.record(tracing.Record.on_torch(op, own_name, call.traced_spec))
     shape = call.geometry.shape_of(name)
     empty = partial(like.new_empty_strided, shape, dense_strides(shape, call.is_channels_last(name)))
     return _pair((empty(), empty(dtype=_extra_dtype(one, like)) if one.with_extra else None), one.with_extra)

@@ -1,5 +1,6 @@
 """`convgen.trace()`: a record of every pass that runs."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,8 @@ class Record:
 class Trace(list[Record]):
     def to_spec(self) -> str:
         """The text of a spec file with every op and shape that ran."""
+        if not self:
+            warnings.warn("the trace is empty. Run the model inside it, after convgen.convert(model).", stacklevel=2)
         shapes: dict[Spec, dict[tuple[int, ...], None]] = {}
         for spec in dict.fromkeys(record.spec for record in self if record.spec):
             shapes.setdefault(replace(spec, shapes=(), name=None), {})[spec.shapes[0]] = None

@@ -14,13 +14,17 @@ from convgen.codegen.spec import Spec
 from convgen.runtime.sparse.tensor import SparseTensor
 from convgen.sparse import functions, global_pools
 
-_SITES = ("window", "input")
+
+def _rule(sites: Any) -> str:
+    if isinstance(sites, SparseTensor):
+        raise SpecError("sites is a SparseTensor, which a layer takes when it is called. Write layer(x, sites=other).")
+    return values.word("sites", sites, ("window", "input"))
 
 
 class Conv(dense.Conv):
     def __init__(self, *arguments: Any, dims: int, sites: str = "window", **options: Any) -> None:
         super().__init__(*arguments, dims=dims, **options)
-        self.sites = values.word("sites", sites, _SITES)
+        self.sites = _rule(sites)
         if self.padding_mode != "zeros":
             raise SpecError(f'padding_mode = {self.padding_mode!r} needs a dense tensor. Use "zeros".')
 
@@ -31,7 +35,7 @@ class Conv(dense.Conv):
 class ConvTranspose(dense.ConvTranspose):
     def __init__(self, *arguments: Any, dims: int, sites: str = "window", **options: Any) -> None:
         super().__init__(*arguments, dims=dims, **options)
-        self.sites = values.word("sites", sites, _SITES)
+        self.sites = _rule(sites)
 
     def forward(self, input: SparseTensor, sites: SparseTensor | None = None, output_size: Any = None) -> SparseTensor:  # type: ignore[override]
         keys: dict[str, Any] = _keys(self) | {"output_padding": self.output_padding, "output_size": output_size}
@@ -59,7 +63,7 @@ class _Pool(nn.Module):
     ) -> None:
         super().__init__()
         self.options = {"kernel_size": kernel_size, "stride": stride, "padding": padding, **options}
-        self.dims, self.sites = dims, values.word("sites", sites, _SITES)
+        self.dims, self.sites = dims, _rule(sites)
         if dims is not None:
             Spec(f"sparse_{self.op}", dims=dims, **self.options)
 
@@ -74,12 +78,20 @@ class MaxPool(_Pool):
     op = "max_pool"
 
 
+class MinPool(_Pool):
+    op = "min_pool"
+
+
 class AvgPool(_Pool):
     op = "avg_pool"
 
 
 class SumPool(_Pool):
     op = "sum_pool"
+
+
+class LPPool(_Pool):
+    op = "lp_pool"
 
 
 class GlobalMaxPool(nn.Module):
@@ -90,6 +102,11 @@ class GlobalMaxPool(nn.Module):
 class GlobalAvgPool(nn.Module):
     def forward(self, input: SparseTensor) -> Tensor:
         return global_pools.global_avg_pool(input)
+
+
+class GlobalSumPool(nn.Module):
+    def forward(self, input: SparseTensor) -> Tensor:
+        return global_pools.global_sum_pool(input)
 
 
 class OnFeatures(nn.Sequential):
@@ -125,4 +142,12 @@ class ELU(_OnFeatures, nn.ELU):  # type: ignore[misc]
 
 
 class GELU(_OnFeatures, nn.GELU):  # type: ignore[misc]
+    pass
+
+
+class LeakyReLU(_OnFeatures, nn.LeakyReLU):  # type: ignore[misc]
+    pass
+
+
+class SiLU(_OnFeatures, nn.SiLU):  # type: ignore[misc]
     pass

@@ -15,5 +15,7 @@ def build(specs: Sequence[Spec], folder: Path, check: bool = False, kernels_only
     if check and changed:
         lines = [f"{folder} is out of date. Build it again without --check.", *(f"  {name}" for name in changed)]
         return Report(data, lines, failed=True)
-    state = f"{len(changed)} files changed" if changed else "up to date"
+    removed = sum(name not in wanted for name in changed)
+    state = f"{len(changed) - removed} files written" if changed else "up to date"
+    state += f", and {removed} kernels of an earlier build removed" if removed else ""
     return Report(data, [f"{folder}: {len(specs)} ops, {len(wanted) - 1} kernels, {state}"])

@@ -58,11 +58,13 @@ def compile_specs(
     data = {"kind": KIND, "target": target.name, "launches": launches}
     if failures:
         return Report({**data, "failures": failures}, [*failures, "Nothing was written."], failed=True)
+    mains = [launch for launch in launches if launch["role"] == "main"]
+    from_cache = sum(launch["choice"] == "cache" for launch in mains)
+    lines = [*_table(launches), f"{from_cache} of {len(mains)} passes have a tuned choice for {target.name}."]
     if folder:
         _write(folder, {**binaries, "report.json": json.dumps(data, indent=1).encode()}, ours)
-    return Report(
-        data, [*_table(launches), *([f"Wrote {len(binaries)} binaries and report.json to {folder}."] if folder else [])]
-    )
+        lines.append(f"Wrote {len(binaries)} binaries and report.json to {folder}.")
+    return Report(data, lines)
 
 
 def tuned_gpus(target: Target) -> dict[str, Target]:
@@ -135,18 +137,7 @@ def _entry(one: Compilation, launch: Launch, binary: Binary, name: str) -> dict[
 
 
 def _table(launches: list[dict[str, Any]]) -> list[str]:
-    header = (
-        "op",
-        "shape",
-        "pass",
-        "kernel",
-        ">programs",
-        ">warps",
-        ">registers",
-        ">spills",
-        ">shared",
-        "tensor cores",
-    )
+    header = ("op", "shape", "pass", "schedule", ">programs", ">warps", ">registers", ">spills", ">shared")
     rows = [
         (
             *(entry["op"], report.shape(entry["shape"]), entry["pass"]),
@@ -156,7 +147,7 @@ def _table(launches: list[dict[str, Any]]) -> list[str]:
         )
         for entry in launches
     ]
-    return report.table(header, rows)
+    return report.table((*header, "tensor cores"), rows)
 
 
 def _earlier_files(folder: Path) -> set[str]:

@@ -1,6 +1,7 @@
 """Features at some sites of a batch of grids."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -107,6 +108,15 @@ class SparseTensor:
 
     def __repr__(self) -> str:
         return f"SparseTensor(shape={self.shape}, rows={len(self.sites)}, dtype={self.dtype}, device={self.device})"
+
+
+def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
+    """Joins the channels of tensors on the same sites, as a U-Net does with its skip connections."""
+    with blame("sparse.cat"):
+        if not (isinstance(tensors, Sequence) and tensors and isinstance(tensors[0], SparseTensor)):
+            raise SpecError(f"tensors = {values.show(tensors)} is not allowed. Pass a list of SparseTensors.")
+        parts = [features_on(tensors[0].sites, one, f"tensors[{index}]") for index, one in enumerate(tensors)]
+    return tensors[0].replace_features(torch.cat(parts, 1))
 
 
 def check_sparse(x: Any) -> SparseTensor:

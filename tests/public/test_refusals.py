@@ -40,7 +40,7 @@ def refusal(op, x=(1, 4, 8, 8), weight=(4, 4, 3, 3), **options):
         ({"weight": (0, 4, 3, 3)}, "non-empty"),
         ({"channel_axis": 2}, "Use 1 or -1"),
         ({"flip": "yes"}, "Use true or false"),
-        ({"activation": "swish"}, "is not known"),
+        ({"activation": "swish"}, 'is not known. Use "silu"'),
         ({"activation": ("relu", 0.1)}, "takes no number"),
         ({"activation": ("elu", float("nan"))}, "finite number"),
         ({"x": [[1.0]]}, "x is a list. Pass a torch.Tensor."),

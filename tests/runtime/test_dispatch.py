@@ -124,3 +124,8 @@ def test_a_trace_changes_nothing_that_checkpointing_sees():
         result = checkpoint(lambda x: convgen.conv(x, weight, activation="silu"), x, use_reentrant=False)
     expected = torch.autograd.grad(convgen.conv(x, weight, activation="silu").sum(), x)
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x), expected)
+
+
+def test_the_spec_of_an_empty_trace_comes_with_a_warning():
+    with convgen.trace() as calls, pytest.warns(UserWarning, match="convgen.convert"):
+        calls.to_spec()

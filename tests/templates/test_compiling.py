@@ -7,7 +7,7 @@ from convgen.codegen import kernel, planner, specfile
 from convgen.codegen.epilogue import ACTIVATIONS
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.step import Step, steps
-from convgen.codegen.target import TARGETS
+from convgen.codegen.target import NAMED_TARGETS, TARGETS
 from tests import random_specs
 from tests.support import ROOT, WORKLOADS
 
@@ -71,7 +71,13 @@ def covering_plans(target):
             yield from filter(None, [*plans[-1:], step.epilogue_grad(name, target)])
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+EVERY_TARGET = [
+    pytest.param(target, id=name, marks=() if name in TARGETS else pytest.mark.long)
+    for name, target in NAMED_TARGETS.items()
+]
+
+
+@pytest.mark.parametrize("target", EVERY_TARGET)
 def test_every_template_compiles(compiler, target):
     plans = list(covering_plans(target))
     templates = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*.jinja")} - {"package"}
@@ -144,6 +150,14 @@ def test_every_candidate_of_every_workload_compiles(compiler, spec, target):
         [plan for name in spec.passes for plan in planner.candidates(steps(spec)[0].problem(name), target)],
         target,
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", [name for name in NAMED_TARGETS if name not in TARGETS])
+@pytest.mark.parametrize("spec", specfile.load(WORKLOADS), ids=lambda spec: spec.name)
+def test_every_workload_fits_a_gpu_with_less_shared_memory(compiler, spec, target):
+    gpu = NAMED_TARGETS[target]
+    assert_compile(compiler, [planner.candidates(steps(spec)[0].problem(name), gpu)[0] for name in spec.passes], gpu)
 
 
 def test_a_new_image_size_reuses_the_binary(compiler):

@@ -313,3 +313,13 @@ def test_the_fusing_backend_leads_to_inductor():
         expected = model(x)
         assert_close(torch.compile(convgen.convert(model), backend=convgen.fusing(), fullgraph=True)(x), expected)
     assert [(call.spec.residual, call.spec.activation.name) for call in calls] == [(True, "relu")]
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_a_fused_model_on_meta_tensors_traces_as_it_would_run(compiler):
+    model = convgen.convert(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())).to("meta")
+    compiled = torch.compile(model, backend=convgen.fusing(compiler))
+    for _ in range(2):
+        with convgen.trace() as calls, torch.no_grad():
+            compiled(torch.empty(2, 3, 8, 8, device="meta"))
+        assert [call.spec.activation.name for call in calls] == ["relu"]

@@ -237,6 +237,15 @@ def test_a_u_net_shares_tables_between_layers_and_passes_and_frees_them(monkeypa
         gc.enable()
 
 
+def test_layers_and_cat_give_what_the_features_say():
+    x = sparse.SparseTensor(torch.tensor([[3.0], [-4], [2]], device=DEVICE), torch.tensor([[0, 0], [0, 1], [0, 3]]))
+    assert sparse.nn.MinPool(2)(x).features.flatten().tolist() == [-4, 2]
+    assert sparse.nn.LPPool(2, p=2)(x).features.flatten().tolist() == pytest.approx([5, 2])
+    joined = sparse.cat([x, sparse.nn.LeakyReLU(0.5)(x), sparse.nn.SiLU()(x)])
+    assert joined.sites is x.sites and joined.features[1].tolist() == pytest.approx([-4, -2, -4 / (1 + math.exp(4))])
+    assert sparse.nn.GlobalSumPool()(joined)[0, :2].tolist() == [1, 3]
+
+
 def test_a_given_tensor_restores_an_odd_size_and_a_residual_joins_in():
     x, weight = scattered((1, 2, 7), 0.8), tensor(2, 2, 2, dtype=torch.float64)
     coarse = sparse.conv(x, weight, stride=2)
@@ -312,6 +321,9 @@ def sites(*rows, **options):
         (lambda: sparse.conv(sites([0, 4]), tensor(1, 1, 3), sites=None), "sites is a NoneType"),
         (lambda: sparse.conv(sites([0, 4]), tensor(1, 1, 3), residual=sites([0, 1])), "residual has other sites"),
         (lambda: sparse.max_pool(sites([0, 4]), 2**15 + 1), "too many taps"),
+        (lambda: sparse.cat([sites([0, 4]), sites([0, 1])]), r"tensors\[1\] has other sites"),
+        (lambda: sparse.cat([]), "Pass a list of SparseTensors"),
+        (lambda: sparse.nn.Conv(1, 1, 1, dims=1, sites=sites([0, 4])), r"layer\(x, sites=other\)"),
     ],
 )
 def test_bad_input_names_its_cause(make, message):

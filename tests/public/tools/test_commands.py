@@ -62,8 +62,16 @@ def test_compile_writes_binaries_and_their_report_and_replaces_only_its_own(run,
     assert all((out / launch["binary"]).read_bytes().startswith(b"\x7fELF") for launch in printed["launches"])
 
     (out / "mine.cubin").write_text("mine")
-    assert "registers" in run("compile", "--target", "sm_80", "-o", out, "--passes", "forward")
+    printed = run("compile", "--target", "sm_80", "-o", out, "--passes", "forward")
+    assert "registers" in printed and "0 of 1 passes have a tuned choice" in printed
     assert sorted(path.name for path in out.iterdir()) == ["down.0.forward.0.cubin", "mine.cubin", "report.json"]
+
+
+def test_the_spec_file_may_follow_the_passes(tmp_path, capsys):
+    spec = str(write_spec(tmp_path, SPEC))
+    assert main(["compile", "--json", "--target", "sm_89", "--passes", "forward", "grad_weight", spec]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["target"] == "sm_89" and {one["pass"] for one in printed["launches"]} == {"forward", "grad_weight"}
 
 
 def test_compile_refuses_before_it_starts(run, tmp_path):
