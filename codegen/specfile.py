@@ -17,6 +17,8 @@ FORMAT = 1
 MAX_BYTES = 4 * 2**20
 MAX_OPS = 4096
 
+_MAX_DOTS, _MAX_KEY_DOTS = 2**18, 32  # the parser's memory grows with the first, and with the square of the second
+_TEXT_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|(#.*)""")
 _INVISIBLE = dict.fromkeys(map(ord, "\u00a0\u2002\u2003\u2009\u202f\u3000"), " ") | dict.fromkeys(
     map(ord, "\u200b\ufeff")
 )
@@ -46,9 +48,9 @@ def from_table(name: str, table: Any, source: str) -> Spec:
         if not isinstance(table, dict):
             raise SpecError(f"{values.show(table)} is not a table. Put each op's keys under its own [ops.NAME].")
         table = _lower_keys(table)
-        if "op" not in table:
-            raise SpecError('op is missing. Add it, as in op = "conv".')
-        keys = KEYS[values.word("op", table["op"], OPS)]
+        if inner := [key for key, value in table.items() if isinstance(value, dict) and key not in ALL_KEYS]:
+            raise SpecError(f"{values.show(inner[0])} is a table inside it. Write a name with no dot, as in [ops.a_b].")
+        keys = KEYS[values.word("op", table["op"], OPS)] if "op" in table else ALL_KEYS
         for key in table:
             if key == "channel_axis":
                 raise SpecError("a spec has no channel_axis: shapes are (batch, channels, *spatial). Use layout.")
@@ -56,6 +58,8 @@ def from_table(name: str, table: Any, source: str) -> Spec:
                 raise SpecError(
                     f"{values.show(key)} is not a key.{values.suggestion(key, keys)} Use {values.either(keys)}."
                 )
+        if "op" not in table:
+            raise SpecError('op is missing. Add it, as in op = "conv".')
     return Spec(**table, name=name, source=source)
 
 
@@ -77,17 +81,27 @@ def _read_text(path: Path) -> str:
         raise SpecError(f"cannot be read ({error.strerror}). Give the path of a spec file.") from None
     if len(data) > MAX_BYTES:
         raise SpecError("is larger than 4 MiB. Split it into several spec files.")
-    try:
-        # Windows editors write byte-order marks, and PowerShell's redirection writes UTF-16.
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SpecError(f"line {line} is not valid text. Save the file as UTF-8.") from None
+    # Windows editors write byte-order marks, and PowerShell's redirection writes UTF-16.
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    # No value holds free text, so spaces that only look ordinary can all be read as ordinary ones.
+    text = re.sub(r"\r\n?", "\n", text).translate(_INVISIBLE)
+    # In a comment, an accent in another encoding does no harm.
+    before, damaged, _ = _without_comments(text).partition("\ufffd")
+    if damaged:
+        raise SpecError(f"line {len(before.split(chr(10)))} is not valid text. Save the file as UTF-8.")
+    return text
+
+
+def _without_comments(text: str) -> str:
+    return _TEXT_OR_COMMENT.sub(lambda found: "" if found[1] else found[0], text)
 
 
 def _parsed(text: str) -> dict[str, Any]:
+    code = _TEXT_OR_COMMENT.sub("", text)
+    if code.count(".") > _MAX_DOTS or any(part.count(".") > _MAX_KEY_DOTS for part in re.split("[\n=,]", code)):
+        raise SpecError("has keys with too many dots. Put each op's keys under its own [ops.NAME].")
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text + "\n")  # so that a fault on the last line has a number too
     except (ValueError, RecursionError) as error:
         found = re.search(r"at line (\d+), column (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1] if found else text.rpartition("\n")[2]
@@ -100,21 +114,21 @@ def _remedy(line: str) -> str:
     for pattern, remedy in _SLIPS:
         if re.search(pattern, code):
             return f"In {values.show(line.strip())}, {remedy}."
-    return "Correct it there."
+    return f"Correct {values.show(line.strip())}." if line.strip() else "Correct it there."
 
 
 def _tables(text: str) -> dict[str, Any]:
-    # No value holds free text, so spaces that only look ordinary can all be read as ordinary ones.
-    document = _parsed(re.sub(r"\r\n?", "\n", text).translate(_INVISIBLE))
-    document = _lower_keys(document)
-    version = document.pop("format", FORMAT)
-    if type(version) is not int or version != FORMAT:
+    document = _lower_keys(_parsed(text))
+    version = values.integer("format", document.pop("format", FORMAT))
+    if version != FORMAT:
         raise SpecError(
             f"has format = {values.show(version)}, but this convgen reads format {FORMAT}. Upgrade convgen."
         )
     tables = document.pop("ops", None)
     if document:
-        raise SpecError(f"{values.show(next(iter(document)))} is outside any op. Put keys under [ops.NAME].")
+        key = next(iter(document))
+        hint = values.suggestion(key, ("format", "ops"))
+        raise SpecError(f"{values.show(key)} is outside any op.{hint} Put keys under [ops.NAME].")
     if not isinstance(tables, dict) or not tables:
         raise SpecError("holds no op. Add a table such as [ops.my_conv].")
     if len(tables) > MAX_OPS:

@@ -18,15 +18,20 @@ MAX_EXTENT = 2**31 - 1
 
 T = TypeVar("T")
 
-_SHORT = reprlib.Repr()
+
+class _Short(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to write out a very long number."""
+        return f"a number of {x.bit_length()} bits" if x.bit_length() > 128 else super().repr_int(x, level)
+
+
+_SHORT = _Short()
 _SHORT.maxlist = _SHORT.maxtuple = 10
 _SHORT.maxstring = 60
 
 
 def show(value: object) -> str:
     """A user's value for a message: escaped, and cut if it is long."""
-    if isinstance(value, int) and value.bit_length() > 128:
-        return f"a number of {value.bit_length()} bits"
     return _SHORT.repr(value)
 
 
@@ -81,7 +86,8 @@ def divisor(key: str, value: object) -> int:
 
 
 def power(key: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-30 < abs(float(value)) < 1e30:
+    number: Any = value  # compared as it is, since a long integer has no float
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-30 < abs(number) < 1e30:
         raise SpecError(f"{key} = {show(value)} is not allowed. Use a finite number other than 0.")
     return float(value)
 

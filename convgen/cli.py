@@ -1,7 +1,6 @@
 """The `convgen` command. Exit status 0 is success, 1 a failed check, 2 bad input."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
@@ -20,14 +19,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         report = _run(arguments)
         report.show(arguments.json)
-        sys.stdout.flush()
     except SpecError as error:
         print(f"convgen: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has seen enough, as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return int(report.failed)
 

@@ -16,7 +16,7 @@ from convgen.codegen.spec import Spec
 from convgen.codegen.values import either
 from convgen.codegen.view import DTYPES
 from convgen.runtime import device
-from convgen.runtime.tensors import DTYPE_NAMES, Tensors
+from convgen.runtime.tensors import DTYPE_NAMES, Tensors, readable
 
 # A tensor's shape, strides, dtype and device: what a call's checks and plans depend on.
 Facts = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -88,8 +88,9 @@ class Call(ABC):
 
     def readable(self, tensors: Tensors) -> Tensors:
         """As kernels can read them."""
-        if any(map(Tensor.is_neg, tensors.values())):
-            return {name: tensor.resolve_neg() for name, tensor in tensors.items()}
+        if any(map(Tensor.is_neg, tensors.values())) or not all(map(Tensor.data_ptr, tensors.values())):
+            with blame(self.spec.subject):
+                return {name: readable(name, tensor) for name, tensor in tensors.items()}
         return tensors
 
     def tables(self, pass_name: str) -> Tensors:  # noqa: ARG002 - only sparse calls have any

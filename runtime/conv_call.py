@@ -30,7 +30,7 @@ class ConvCall(DenseCall):
                 raise SpecError(f"{name} has shape {tuple(given[name][0])}, but {other}. Use {shape}.")
         self._pass_name, self._epilogue = self.geometry.swap("forward"), spec.epilogue
         self._weight_channels_last = is_channels_last(*given["weight"][:2])
-        self.torch_passes = convs.TorchConvs(self.geometry)
+        self.torch_passes = convs.TorchConvs(self.geometry, self.dtype, self.place)
         bare = not (spec.transposed or spec.residual or spec.activation or "prefix" in given)
         self._operator = self.torch_passes.single_operator() if bare else None
 

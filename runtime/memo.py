@@ -21,5 +21,5 @@ class Memo(dict[K, V]):
 
 
 def describes_value(text: str) -> bool:
-    """Whether a repr can be a key. An object without one of its own shows as <... at address>."""
-    return "<" not in text
+    """Whether a repr can be a key. An object without one shows as <... at address>, and an array's may be cut."""
+    return not any(mark in text for mark in ("<", "array(", "tensor("))

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from convgen.codegen.errors import SpecError
 from convgen.codegen.view import ITEMSIZES, VECTOR_BYTES, View, dense_strides, is_channels_last
+from convgen.runtime import torch_internals
 
 Tensors = dict[str, torch.Tensor]
 
@@ -29,6 +31,15 @@ def have_memory(tensors: Iterable[torch.Tensor]) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """With its values in its memory, where a kernel expects them."""
+    if torch_internals.is_zero_tensor(tensor):
+        return torch.zeros_like(tensor)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise SpecError(f"{name}'s memory has been freed, as by sharding or offloading. Restore it before the call.")
+    return tensor.resolve_neg()
 
 
 def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -25,6 +25,8 @@ REPLICATE = "_replicate_for_data_parallel"
 
 
 is_any_autocast_enabled = _C._is_any_autocast_enabled
+# Some of autograd's formulas give such a tensor, which stands for zeros and has no memory.
+is_zero_tensor = torch.Tensor._is_zerotensor
 # `torch.backends.cudnn.conv.fp32_precision`, without the microsecond that it takes to get here.
 convolution_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
 

@@ -47,7 +47,10 @@ class Buffer:
 
 class Checker:
     def __init__(self):
-        self.templates, self.reached = set(), {}  # the latter: each buffer's lowest and highest written element
+        self.templates, self.reached = (
+            set(),
+            {},
+        )  # the latter: each buffer's lowest and highest element, read or written
         self.loaded = {}  # what a meta buffer gives in the place of zeros
         self._buffers, self._missing, self._writable, self._program = [], {}, set(), 0
 
@@ -109,8 +112,6 @@ class Checker:
         for buffer, elements in parts:
             if buffer.name not in self._writable:
                 raise Fault(f"a store into {buffer.name}, which the launch may only read")
-            lowest, highest = self.reached.get(buffer.name, (buffer.span, -1))
-            self.reached[buffer.name] = (min(lowest, elements.min()), max(highest, elements.max()))
             if buffer.writers is not None:
                 earlier = buffer.writers[elements]
                 if (rivals := earlier[(earlier >= 0) & (earlier != self._program)]).size:
@@ -127,7 +128,9 @@ class Checker:
         true, parts = addresses.copy(), []
         for buffer in self._buffers if touched.size else ():
             if (own := numbers == buffer.number).any():
-                parts.append((buffer, buffer.elements(touched[own], verb)))
+                parts.append((buffer, elements := buffer.elements(touched[own], verb)))
+                lowest, highest = self.reached.get(buffer.name, (buffer.span, -1))
+                self.reached[buffer.name] = (min(lowest, elements.min()), max(highest, elements.max()))
                 touched = numpy.where(own, touched + (buffer.tensor.data_ptr() - buffer.data_ptr()), touched)
         if sum(elements.size for _, elements in parts) != touched.size:
             raise Fault(f"{verb} outside every buffer")

@@ -1,11 +1,12 @@
 """`convgen build`: specs into an importable package."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from convgen.codegen import package
 from convgen.codegen.spec import Spec
-from convgen.tools.report import Report
+from convgen.tools.report import Report, note
 
 
 def build(specs: Sequence[Spec], folder: Path, check: bool = False, kernels_only: bool = False) -> Report:
@@ -18,4 +19,6 @@ def build(specs: Sequence[Spec], folder: Path, check: bool = False, kernels_only
     removed = sum(name not in wanted for name in changed)
     state = f"{len(changed) - removed} files written" if changed else "up to date"
     state += f", and {removed} kernels of an earlier build removed" if removed else ""
+    if folder.name in sys.stdlib_module_names:
+        note(f"{folder} hides Python's own {folder.name} from programs that run beside it. Prefer another name.")
     return Report(data, [f"{folder}: {len(specs)} ops, {len(wanted) - 1} kernels, {state}"])

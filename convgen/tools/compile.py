@@ -1,6 +1,8 @@
 """`convgen compile`: the binaries that each op and shape would launch on a target, and a report on them."""
 
 import json
+import os
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,11 +155,12 @@ def _table(launches: list[dict[str, Any]]) -> list[str]:
 def _earlier_files(folder: Path) -> set[str]:
     """What an earlier run wrote there, which this one may replace."""
     try:
-        earlier = json.loads((folder / "report.json").read_bytes())
+        file = folder / "report.json"
+        earlier = json.loads(file.read_bytes() if stat.S_ISREG(file.lstat().st_mode) else "")
         if earlier["kind"] != KIND:
             raise ValueError
         names = {launch["binary"] for launch in earlier["launches"]}
-        return {"report.json", *(n for n in names if Path(n).name == n and n.endswith((".cubin", ".hsaco")))}
+        return {"report.json", *(n for n in names if Path(n).name == n and _is_binary(folder / n))}
     except FileNotFoundError:
         return set()
     except OSError as error:
@@ -166,9 +169,16 @@ def _earlier_files(folder: Path) -> set[str]:
         raise SpecError(f"{folder / 'report.json'} is not convgen's. Move it, or choose another folder.") from None
 
 
+def _is_binary(path: Path) -> bool:
+    if path.suffix not in (".cubin", ".hsaco") or path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
 def _write(folder: Path, contents: dict[str, bytes], ours: set[str]) -> None:
     for name in sorted(contents.keys() - ours):
-        if (folder / name).exists():
+        if os.path.lexists(folder / name):
             raise SpecError(f"{folder / name} exists, and convgen did not write it. Move it, or choose another folder.")
     try:
         files.write_all({folder / name: content for name, content in contents.items()})

@@ -1,10 +1,13 @@
 """What a command hands back, and how it is shown."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from convgen.codegen.errors import SpecError
 
 T = TypeVar("T")
 
@@ -16,7 +19,15 @@ class Report:
     failed: bool = False
 
     def show(self, as_json: bool) -> None:
-        print(json.dumps(self.data, indent=1) if as_json else "\n".join(self.lines))
+        text, encoding = json.dumps(self.data, indent=1) if as_json else "\n".join(self.lines), sys.stdout.encoding
+        try:
+            # A name or a path may hold letters that the terminal lacks.
+            print(text.encode(encoding, "backslashreplace").decode(encoding) if encoding else text, flush=True)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it ends
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise SpecError(f"the report cannot be written ({error.strerror}). Send it elsewhere.") from None
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

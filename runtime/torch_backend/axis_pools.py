@@ -1,4 +1,4 @@
-"""Pools that PyTorch has no operator for: one axis after another, through a table of each window's cells."""
+"""Pools that PyTorch has no operator for: one axis after another, mostly through a table of each window's cells."""
 
 import math
 
@@ -8,15 +8,21 @@ from torch import Tensor
 
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import Pool
+from convgen.codegen.window import covered_size
 from convgen.runtime.choices import window_starts
-from convgen.runtime.tensors import widened
+from convgen.runtime.tensors import is_known, widened
+
+_TABLE_TAPS = 32  # on one axis. Past that, a table of every window's cells would dwarf the tensor
 
 
 def summed(geometry: Geometry, pool: Pool, x: Tensor) -> Tensor:
     total = widened(x)
     for dim in range(len(geometry.window.axes)):
-        cells, count = _table(geometry, pool, dim, x)
-        total = _windows(total, dim + 2, cells, 0).sum(-1)
+        if _slides(geometry, pool, dim):
+            total, count = _sliding_sums(geometry, dim, total.movedim(dim + 2, -1)), _counts(geometry, pool, dim, x)
+        else:
+            cells, count = _table(geometry, pool, dim, x)
+            total = _windows(total, dim + 2, cells, 0).sum(-1)
         total = (total / count if isinstance(pool.divisor, str) else total).movedim(-1, dim + 2)
     return (total if isinstance(pool.divisor, str) else total / pool.divisor).to(x.dtype)
 
@@ -24,11 +30,15 @@ def summed(geometry: Geometry, pool: Pool, x: Tensor) -> Tensor:
 def spread(geometry: Geometry, pool: Pool, y: Tensor) -> Tensor:
     grad = widened(y) if isinstance(pool.divisor, str) else widened(y) / pool.divisor
     for dim, size in enumerate(geometry.x[2:]):
-        cells, count = _table(geometry, pool, dim, y)
+        slides = _slides(geometry, pool, dim)
+        cells, count = (None, _counts(geometry, pool, dim, y)) if slides else _table(geometry, pool, dim, y)
         shares = grad.movedim(dim + 2, -1) / (count if isinstance(pool.divisor, str) else 1)
-        shares = shares[..., None].expand(*shares.shape, cells.shape[1]).flatten(-2)
-        grad = shares.new_zeros(*shares.shape[:-1], size + 1).index_add(-1, cells.flatten(), shares)
-        grad = grad[..., :size].movedim(-1, dim + 2)
+        if cells is None:
+            grad = _sliding_shares(geometry, dim, shares)
+        else:
+            shares = shares[..., None].expand(*shares.shape, cells.shape[1]).flatten(-2)
+            grad = shares.new_zeros(*shares.shape[:-1], size + 1).index_add(-1, cells.flatten(), shares)[..., :size]
+        grad = grad.movedim(-1, dim + 2)
     return grad.to(y.dtype)
 
 
@@ -67,3 +77,57 @@ def _windows(x: Tensor, dim: int, cells: Tensor, missing: float) -> Tensor:
     """With `dim` moved to the end, and split there into outputs and taps."""
     extended = F.pad(x.movedim(dim, -1), (0, 1), value=missing)
     return torch.unflatten(extended.index_select(-1, cells.flatten()), -1, cells.shape)
+
+
+def _slides(geometry: Geometry, pool: Pool, dim: int) -> bool:
+    """Whether a padded copy of the axis is smaller than its table. PyTorch's own average can then slide over it."""
+    axis, outputs = geometry.window.axes[dim], geometry.y[dim + 2]
+    known = is_known(geometry.x + geometry.pads[dim]) and geometry.x[0] > 0
+    return known and not pool.adaptive and axis.size > _TABLE_TAPS and covered_size(outputs, axis) < outputs * axis.size
+
+
+def _counts(geometry: Geometry, pool: Pool, dim: int, like: Tensor) -> Tensor:
+    """As `_table`'s."""
+    axis, size, after = geometry.window.axes[dim], geometry.x[dim + 2], geometry.pads[dim][1]
+    starts = window_starts(geometry, dim, like).flatten()
+
+    def taps_below(cell: int) -> Tensor:
+        return (-((starts - cell) // axis.dilation)).clamp(0, axis.size)
+
+    counted = taps_below(size + after) if pool.divisor == "padded" else taps_below(size + min(after, 0)) - taps_below(0)
+    return counted.clamp(min=1)
+
+
+def _grid(geometry: Geometry, dim: int) -> tuple[int, int, int]:
+    """The padded axis as rows of `dilation` cells, so that a window is a column's run: the rows, the stride from row to
+    row, and the stride that is left for the flattened sums."""
+    axis = geometry.window.axes[dim]
+    rows = -(-covered_size(geometry.y[dim + 2], axis) // axis.dilation)
+    return (rows, axis.stride, 1) if axis.dilation == 1 else (rows, 1, axis.stride)
+
+
+def _sliding_sums(geometry: Geometry, dim: int, x: Tensor) -> Tensor:
+    """Along the last axis of `x`."""
+    axis, (before, after), (rows, down, across) = geometry.window.axes[dim], geometry.pads[dim], _grid(geometry, dim)
+    real = x[..., : max(x.shape[-1] + min(after, 0), 0)]
+    grid = _shifted(real, before, rows * axis.dilation).reshape(-1, 1, rows, axis.dilation)
+    sums = F.avg_pool2d(grid, (axis.size, 1), (down, 1), divisor_override=1)
+    return sums.reshape(*x.shape[:-1], -1)[..., ::across][..., : geometry.y[dim + 2]]
+
+
+def _sliding_shares(geometry: Geometry, dim: int, y: Tensor) -> Tensor:
+    """The adjoint of `_sliding_sums`."""
+    axis, (before, after), (rows, down, across) = geometry.window.axes[dim], geometry.pads[dim], _grid(geometry, dim)
+    size, windows = geometry.x[dim + 2], (rows - axis.size) // down + 1
+    spaced = _shifted(F.pad(y[..., None], (0, across - 1)).flatten(-2), 0, windows * axis.dilation)
+    sums = spaced.reshape(-1, 1, windows, axis.dilation)
+    like, window = sums.new_empty(len(sums), 1, rows, axis.dilation), ((axis.size, 1), (down, 1), (0, 0))
+    grid = torch.ops.aten.avg_pool2d_backward(sums, like, *window, False, True, 1)
+    return _shifted(_shifted(grid.reshape(*y.shape[:-1], -1), -before, max(size + min(after, 0), 0)), 0, size)
+
+
+def _shifted(x: Tensor, by: int, size: int) -> Tensor:
+    """`size` cells of the last axis, where x's first lands at `by` and zeros fill the rest."""
+    lead = min(max(by, 0), size)
+    kept = x[..., max(-by, 0) :][..., : size - lead]
+    return F.pad(kept, (lead, size - lead - kept.shape[-1]))

@@ -1,7 +1,7 @@
 """A convolution's three passes on PyTorch's own operators, at any rank. Each is differentiable by PyTorch."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -13,16 +13,13 @@ from convgen.codegen.epilogue import Activation
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.padding import Pair
 from convgen.codegen.window import Axis, covered_size
-from convgen.runtime.tensors import is_known, widened
+from convgen.runtime.tensors import is_known, widened, without_autocast
+from convgen.runtime.torch_backend import onednn
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 _INPUT: dict[int, Any] = {1: grad.conv1d_input, 2: grad.conv2d_input, 3: grad.conv3d_input}
-_WEIGHT: dict[int, Any] = {
-    1: grad.conv1d_weight,
-    2: grad.conv2d_weight,
-    3: grad.conv3d_weight,
-}
+_WEIGHT: dict[int, Any] = {1: grad.conv1d_weight, 2: grad.conv2d_weight, 3: grad.conv3d_weight}
 NATIVE_DIMS = 3
 
 
@@ -33,11 +30,24 @@ def activate(activation: Activation, z: Tensor) -> Tensor:
     return function(z) if activation.parameter is None else function(z, activation.parameter)
 
 
+def _in_safe_dtype(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(method)
+    def run(self: "TorchConvs", first: Tensor, *others: Tensor | None) -> Tensor:
+        if self.safe_dtype is None:
+            return method(self, first, *others)
+        dtype = torch.promote_types(first.dtype, self.safe_dtype)
+        with without_autocast(first.device):
+            return method(self, *(None if one is None else one.to(dtype) for one in (first, *others))).to(first.dtype)
+
+    return run
+
+
 class TorchConvs:
     """PyTorch pads with equal numbers of zeros on up to three axes. What is left over is done around its operator."""
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, dtype: torch.dtype, place: torch.device) -> None:
         self.geometry, self.axes = geometry, geometry.window.axes
+        self.safe_dtype = onednn.safe_dtype(geometry, dtype, place)
         dims = len(self.axes)
         self._flipped = tuple(range(2, dims + 2)) if geometry.window.flip else ()
         self._strides_matter = geometry.groups > 1 and 1 in geometry.weight
@@ -53,7 +63,7 @@ class TorchConvs:
 
     def single_operator(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]] | None:
         """If `forward` is one call of PyTorch's: the function, and its arguments after the bias."""
-        if self._pads or self._flipped or self._strides_matter or len(self.axes) > NATIVE_DIMS:
+        if self._pads or self._flipped or self._strides_matter or self.safe_dtype or len(self.axes) > NATIVE_DIMS:
             return None
         options = [self._stride, self._padding, self._dilation, self.geometry.groups]
         defaults = [(1,) * len(self.axes), (0,) * len(self.axes), (1,) * len(self.axes), 1]
@@ -61,6 +71,7 @@ class TorchConvs:
             options.pop()
         return _CONV[len(self.axes)], tuple(options)
 
+    @_in_safe_dtype
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = self._prepared(weight)
         if self._pads:
@@ -72,6 +83,7 @@ class TorchConvs:
         # An output_padding of a stride or more adds windows that the transposed op never had.
         return _leading(y, self.geometry.y[2:]) if self.geometry.transposed else y
 
+    @_in_safe_dtype
     def grad_input(self, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = self._prepared(weight)
         sizes = self.geometry.x[2:]
@@ -94,6 +106,7 @@ class TorchConvs:
             padded = _unpad(padded, dim, axis, pad, size)
         return add_bias(padded, bias).to(y.dtype)
 
+    @_in_safe_dtype
     def grad_weight(self, x: Tensor, y: Tensor) -> Tensor:
         weight = self._weight(self._pad(x) if self._pads else x, y, self.geometry.weight)
         return weight.flip(self._flipped) if self._flipped else weight

@@ -16,7 +16,7 @@ def test_a_table_becomes_a_spec_that_knows_its_file(tmp_path):
     assert spec.subject == f'{tmp_path / "ops.toml"}, op "stem"'
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_as_windows_saves_it_reads_the_same(tmp_path, encoding):
     (tmp_path / "windows.toml").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert specfile.load(tmp_path / "windows.toml") == specfile.load(write_spec(tmp_path, TEXT))
@@ -75,6 +75,17 @@ def test_only_picks_ops_and_leaves_the_others_unread(tmp_path):
         ("format = 2\n" + TEXT, "Upgrade convgen"),
         ("[ops]\nstem = 3", "is not a table"),
         ("", "holds no op"),
+        (TEXT.replace("op =", "opp ="), 'Did you mean "op"?'),
+        (TEXT.replace("stem", "layer1.conv"), "'conv' is a table inside it"),
+        ("fromat = 1\n" + TEXT, 'Did you mean "format"?'),
+        (TEXT.replace("ops.", "op."), 'Did you mean "ops"?'),
+        ('format = "1"\n' + TEXT, "Use a whole number"),
+        (TEXT + "dims = 3", "line 6, column 9). Correct 'dims = 3'"),
+        (".".join('"#,"' for _ in range(30_000)) + " = 1", "too many dots"),
+        ("".join(f"a{index}.b.c.d.e = 1\n" for index in range(70_000)), "too many dots"),
+        (TEXT + f"stride = [0x{'f' * 5000}, 1]", "a number of 20000 bits"),
+        (TEXT + f"bias = [0x{'f' * 5000}]", "[a number of 20000 bits]"),
+        (f'[ops.a]\nop = "lp_pool"\ndims = 1\nkernel_size = 2\np = {10**400}', "Use a finite number"),
         ("#" * 2**22 + "\n" + TEXT, "larger than 4 MiB"),
         ("".join(f"[ops.a{index}]\n" for index in range(4097)), "at most 4096"),
     ],
@@ -87,7 +98,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, said):
 
 
 def test_an_unreadable_file_is_refused(tmp_path):
-    (tmp_path / "latin.toml").write_bytes(TEXT.encode("latin-1"))
+    (tmp_path / "latin.toml").write_bytes(TEXT.replace("stem", '"é"').encode("latin-1"))
     for name, said in (("absent.toml", "cannot be read"), (".", "cannot be read"), ("latin.toml", "line 1 .* UTF-8")):
         with pytest.raises(SpecError, match=said):
             specfile.load(tmp_path / name)

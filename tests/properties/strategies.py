@@ -59,7 +59,7 @@ def steps(draw, ops=OPS, dtypes=tuple(DTYPES), linear=False):
 
 
 _WORDS = [*OPS, *padding.WORDS, *padding.MODES, *ACTIVATIONS, *DTYPES, *LAYOUTS, "depthwise", "input", " SAME ", ""]
-_NUMBERS = [0, 1, 2, 3, 4, 8, -1, 2**15 + 1, 2**20, 2**31 - 1, 2**31, 2**63 - 1]
+_NUMBERS = [0, 1, 2, 3, 4, 8, -1, 2**15 + 1, 2**20, 2**31 - 1, 2**31, 2**63 - 1, 10**400]
 _atoms = st.one_of(st.sampled_from(_NUMBERS), st.sampled_from(_WORDS), st.booleans(), st.floats(), st.text(max_size=4))
 in_files = st.recursive(_atoms, lambda inner: st.lists(inner, max_size=5), max_leaves=10)
 in_python = st.recursive(

@@ -1,5 +1,6 @@
 """Inputs that broke other libraries. Here eager PyTorch in float64 is the reference, where no value is given."""
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,3 +130,22 @@ def test_a_huge_dilation_over_huge_padding():
     assert_close(result, expected)
     for got, want in zip(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (result, expected)), strict=True):
         assert_close(got, want.double())
+
+
+@pytest.mark.parametrize("op", [lambda x: convgen.conv(x, x, activation="silu"), lambda x: convgen.avg_pool(x, 2)])
+def test_a_gradient_that_is_zero_by_formula_and_has_no_memory(op):
+    x = tensor(2, 2, 4).requires_grad_()
+    assert torch.equal(torch.autograd.grad(op(x).sgn().sum(), x)[0], torch.zeros_like(x))
+
+
+def test_a_weight_whose_memory_was_freed_is_refused():
+    weight = tensor(4, 4, 3)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(convgen.SpecError, match="conv: weight's memory has been freed"):
+        convgen.conv(tensor(1, 4, 4), weight)
+
+
+def test_arrays_that_print_alike_are_different_arguments():
+    x = tensor(1, 1, 2, 6, 2)
+    with numpy.printoptions(threshold=2, edgeitems=1):
+        assert [convgen.max_pool(x, numpy.array([1, size, 1])).shape[3] for size in (2, 3)] == [3, 2]

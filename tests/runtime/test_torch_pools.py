@@ -1,5 +1,7 @@
 """Pools on PyTorch's operators: which operators run, and the guards against their faults."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ import convgen
 from convgen import Spec
 from convgen.runtime import device, entry
 from convgen.runtime.call import facts
-from convgen.runtime.torch_backend import native_pools
+from convgen.runtime.torch_backend import axis_pools, native_pools
 from convgen.tools import reference
 from tests.support import DEVICE, assert_close, tensor
 
@@ -106,3 +108,19 @@ def test_auto_gives_dual_tensors_to_pytorch(monkeypatch):
     with convgen.backend("auto"), forward_ad.dual_level():
         result = convgen.avg_pool(forward_ad.make_dual(x, tangent), 2)
         assert_close(forward_ad.unpack_dual(result).tangent, F.avg_pool1d(tangent, 2))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_wide_sum_slides_with_no_table(monkeypatch, seed):
+    pick = random.Random(seed).choice
+    keys = {"kernel_size": (pick([33, 40]), 1), "stride": (pick([1, 2, 5]), 1), "dilation": (pick([1, 2, 3]), 1)}
+    keys |= {"padding": [pick(["causal", "same", (-4, 150), (130, -7)]), 0], "ceil_mode": pick([False, True])}
+    keys |= {"count_include_pad": pick([False, True])}
+    tabled, real = [], axis_pools._table
+    monkeypatch.setattr(axis_pools, "_table", lambda *given: tabled.append(given[2]) or real(*given))
+    x = tensor(2, 3, 61, 2, dtype=torch.float64).requires_grad_()
+    expected, pools = reference.evaluate("avg_pool", x, **keys), passes("avg_pool", x, **keys)
+    grad = torch.randn_like(expected)
+    assert_close(axis_pools.summed(pools.geometry, pools.pool, x), expected)
+    assert_close(axis_pools.spread(pools.geometry, pools.pool, grad), torch.autograd.grad(expected, x, grad)[0])
+    assert tabled == [1, 1]

@@ -1,6 +1,5 @@
 """The memory checker catches what it should, and every template keeps its rules, on tensors past 2^31 elements too."""
 
-import math
 import os
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import torch
 
 from convgen import Spec
 from convgen.codegen import kernel, planner
-from convgen.codegen.plan import SCRATCH, Type
+from convgen.codegen.plan import SCRATCH, Plan, Type
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import INTERPRETER, TARGETS
 from convgen.runtime import kernels
@@ -24,12 +23,24 @@ pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reaso
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 
-def run_on_meta(plan):
-    views = sorted((view for launch in plan.launches for view in launch.views()), key=lambda view: view.span)
-    Launcher(plan)({view.buffer: allocate(view, META) for view in views if not view.buffer.startswith(SCRATCH)})
+def run_on_meta(launch):
+    """Returns the span of each buffer that its kernel takes."""
+    taken = {name: launch.arguments[name] for name in kernels.load(launch.kernel).parameters}
+    launch = replace(launch, arguments=taken)
+    views = {view.buffer: view for view in sorted(launch.views(), key=lambda view: view.span)}
+    Launcher(Plan("alone", (launch,)))({name: allocate(view, META) for name, view in views.items()})
+    return {name: view.span for name, view in views.items()}
 
 
-@pytest.mark.long  # in CI, the tests of values run under the checker
+def assert_reaches_the_ends(checked, launch, slack=0):
+    """Of every buffer past 2^31 elements, read or written. Returns how many there are."""
+    large = {name: span for name, span in run_on_meta(launch).items() if span > 2**31}
+    for name, span in large.items():
+        lowest, highest = checked.reached.get(name, (span, -1))
+        assert lowest <= slack and highest >= span - 1 - slack, f"{launch.kernel.name} stops short in {name}"
+    return len(large)
+
+
 def test_every_template_keeps_the_rules(checked):
     layers = [(None, step) for step in POOLS] + [(None, samples.shrunken(step.spec, step.shape)) for step in SPARSE]
     for schedule, step in COVER + layers:
@@ -98,31 +109,48 @@ HUGE = {
 VAST = replace(TARGETS["sm_90"], multiprocessors=2**20)
 
 
-def huge_plans(name):
-    step = HUGE[name]
+# Elements that the first and last programs may leave out: a row under a reflection, and an image under a scatter.
+SLACK = {"channels first": 7002 * 48, "unpool": 100 * 100 * 64}
+# Here it is the weight, or what a helper makes of it, that is so large.
+HUGE_WEIGHTS = {
+    "reduce": huge("conv", (1, 2**15, 3), "first", kernel_size=3, out_channels=2**15),
+    "spread": huge("conv", (1, 2**20, 200), kernel_size=200, groups=2**16, out_channels=2**20),
+    "band": huge("conv", (1, 2**20, 16, 16), kernel_size=13, groups=2**20, out_channels=2**20),
+}
+
+
+def huge_launches(step):
     for pass_name in step.spec.passes:
-        every = sorted(planner.plans(step.problem(pass_name), VAST), key=lambda plan: -plan.main.programs)
-        yield from ((step.problem(pass_name), plan) for plan in {one.schedule: one for one in every[::-1]}.values())
-        if helper := step.epilogue_grad(pass_name, VAST):
-            yield None, helper
+        every = sorted(planner.plans(step.problem(pass_name), VAST), key=lambda plan: plan.main.programs)
+        for plan in filter(None, [*{one.schedule: one for one in every}.values(), step.epilogue_grad(pass_name, VAST)]):
+            yield from plan.launches
 
 
 @pytest.mark.parametrize("name", HUGE)
 def test_past_two_billion_elements_the_first_and_last_programs_stay_inside_and_reach_the_ends(checked, name):
-    assert math.prod(HUGE[name].shape) > 2**31
-    for problem, plan in huge_plans(name):
-        run_on_meta(replace(plan, launches=tuple(one for one in plan.launches if one.kernel.template != "reduce")))
-        if problem and problem.pass_name != "grad_weight":
-            lowest, highest = checked.reached[problem.result.buffer]
-            assert lowest == 0 and highest >= 0.9 * (problem.result.span - 1), (plan.schedule, problem.pass_name)
+    checked.loaded = {"choices": 0} if name == "unpool" else {}
+    # So many splits would keep `reduce` busy for minutes, and their sums are fewer than 2^31.
+    launches = [launch for launch in huge_launches(HUGE[name]) if launch.kernel.template != "reduce"]
+    assert sum(assert_reaches_the_ends(checked, launch, SLACK.get(name, 0)) for launch in launches)
+
+
+@pytest.mark.parametrize("template", HUGE_WEIGHTS)
+def test_so_do_the_helpers_of_a_weight_that_large(checked, template):
+    launch = next(launch for launch in huge_launches(HUGE_WEIGHTS[template]) if launch.kernel.template == template)
+    assert assert_reaches_the_ends(checked, launch)
+
+
+def test_a_grid_that_is_too_short_is_caught(checked):
+    launch = next(huge_launches(HUGE["dense"]))
+    with pytest.raises(AssertionError, match="stops short"):
+        assert_reaches_the_ends(checked, replace(launch, programs=launch.programs * 999 // 1000))
 
 
 def test_an_index_that_is_too_narrow_is_caught(checked):
-    _, plan = next(huge_plans("dense"))
-    narrow = {**plan.main.arguments, "INDEX": Type("int32"), "UNSIGNED": Type("uint32")}
+    launch = next(huge_launches(HUGE["dense"]))
     with pytest.raises(Fault, match="outside"):
-        run_on_meta(replace(plan, launches=(replace(plan.main, arguments=narrow),)))
-    assert checked.templates == {plan.main.kernel.template}
+        run_on_meta(replace(launch, arguments={**launch.arguments, "INDEX": Type("int32"), "UNSIGNED": Type("uint32")}))
+    assert checked.templates == {launch.kernel.template}
 
 
 @pytest.mark.parametrize("keys", [{"out_channels": 64}, {"groups": "depthwise"}, {"op": "sparse_max_pool"}])
@@ -138,5 +166,5 @@ def test_sparse_kernels_reach_the_last_of_two_billion_features(checked, keys):
     for name in step.spec.passes:
         problem = step.problem(name)
         plan = planner.candidates(problem, TARGETS["sm_90"])[0]
-        run_on_meta(replace(plan, launches=(plan.main,)))
+        run_on_meta(plan.main)
         assert name == "grad_weight" or checked.reached[problem.result.buffer][1] == problem.result.span - 1

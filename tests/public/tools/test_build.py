@@ -167,3 +167,13 @@ def test_a_kernel_cut_short_in_a_package_is_never_run(tmp_path, monkeypatch):
         with convgen.trace() as calls:
             torch.testing.assert_close(op(x, weight), torch.nn.functional.conv1d(x, weight))
         assert calls[0].origin in origins
+
+
+def test_a_pipe_in_the_folder_is_not_read(build, tmp_path):
+    (tmp_path / "my_ops").mkdir()
+    os.mkfifo(tmp_path / "my_ops" / "__init__.py")
+    assert (build("--check"), build()) == (1, 2)
+
+
+def test_a_name_from_the_standard_library_gets_a_note(build, capsys):
+    assert build(folder="random") == 0 and "hides Python's own random" in capsys.readouterr().err

@@ -189,3 +189,22 @@ def test_pools_are_spec_ops_like_any_other(run, tmp_path, monkeypatch):
         kept.backward(torch.ones_like(kept))
     assert torch.equal(kept, x * x.grad) and x.grad.sum() == 2 * 3 * 3 * 4
     assert [(call.origin, call.choice) for call in calls] == [("package", "cache")] * 4
+
+
+@pytest.mark.parametrize("put", [lambda path: path.write_text("mine"), lambda path: path.symlink_to("nowhere")])
+def test_compile_leaves_what_took_the_place_of_a_binary(run, tmp_path, put):
+    options = ("compile", "--target", "sm_80", "--passes", "forward", "-o", tmp_path / "out")
+    run(*options)
+    (binary := tmp_path / "out" / "down.0.forward.0.cubin").unlink()
+    put(binary)
+    assert "convgen did not write it" in run(*options, status=2)
+    assert binary.is_symlink() or binary.read_text() == "mine"
+
+
+def test_a_report_survives_its_terminal(tmp_path):
+    spec = write_spec(tmp_path, BARE.replace("bare", '"卷积"'))
+    done = python("-m", "convgen", "explain", spec, PYTHONIOENCODING="cp1252")
+    assert done.returncode == 0 and done.stdout.startswith("\\u5377\\u79ef: conv_transpose")
+    onto_a_full_disk = "import os, convgen.cli; os.dup2(os.open('/dev/full', os.O_WRONLY), 1); exit(convgen.cli.main())"
+    done = python("-c", onto_a_full_disk, "explain", spec)
+    assert done.returncode == 2 and done.stderr.startswith("convgen: the report cannot be written")

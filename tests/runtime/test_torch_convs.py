@@ -1,0 +1,46 @@
+"""Layers on which PyTorch's own CPU convolutions give wrong values or crash."""
+
+import pytest
+import torch
+
+import convgen
+from convgen.codegen import geometry
+from convgen.runtime.torch_backend.onednn import safe_dtype
+from tests.support import check, tensor
+
+
+@pytest.fixture(autouse=True)
+def on_torch(monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", "torch")
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "weight", "options"),
+    [
+        ("conv", (2, 16, 8, 3), (32, 1, 3, 3), {"stride": (1, 2), "groups": 16}),
+        ("conv", (2, 16, 12, 1), (16, 16, 3, 3), {"stride": (1, 2), "padding": 1}),
+        ("conv", (2, 32, 4), (32, 32, 5), {"stride": 9, "padding": 1}),
+        ("conv", (2, 16, 1, 6, 12), (16, 16, 2, 3, 3), {"padding": (1, 0, 0), "dilation": (1, 1, 5)}),
+        ("conv", (2, 32, 9, 1), (16, 32, 5, 1), {"stride": (1, 2), "padding": 1, "dilation": 2}),
+        ("conv_transpose", (2, 32, 7, 2), (32, 20, 2, 1), {"stride": (1, 2), "padding": (0, 1)}),
+    ],
+)
+def test_bfloat16_on_a_short_axis(op, shape, weight, options):
+    check(op, *(tensor(*sizes, dtype=torch.bfloat16, channels_last=True) for sizes in (shape, weight)), **options)
+
+
+def test_a_very_long_stride():
+    check("conv_transpose", tensor(2, 16, 3), tensor(16, 16, 2), stride=8192)
+    check("conv", tensor(2, 16, 40_000), tensor(16, 16, 2), stride=16_384)
+
+
+def test_autocast_does_not_undo_the_widening():
+    x, weight = torch.randn(2, 16, 8, 3).to(memory_format=torch.channels_last), torch.randn(32, 1, 3, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = convgen.conv(x, weight, stride=(1, 2), groups=16)
+    assert torch.equal(got, convgen.conv(x.bfloat16(), weight.bfloat16(), stride=(1, 2), groups=16))
+
+
+def test_an_ordinary_layer_keeps_its_type():
+    sizes = geometry.resolve(convgen.Spec(dims=2, kernel_size=3, stride=2, padding=1, out_channels=8), (1, 8, 28, 28))
+    assert safe_dtype(sizes, torch.bfloat16, torch.device("cpu")) is None
