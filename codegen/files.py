@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import stat
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,11 @@ def is_sealed(text: str) -> bool:
     return any(
         digest == f"{hashlib.sha256(body.encode()).hexdigest()}\n" for body in (source.removesuffix("\n\n"), source)
     )
+
+
+def read_regular(path: Path) -> bytes:
+    """Empty for a link, a pipe or a folder, none of which convgen writes."""
+    return path.read_bytes() if stat.S_ISREG(path.lstat().st_mode) else b""
 
 
 def write_all(files: Mapping[Path, str | bytes]) -> None:

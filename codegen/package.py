@@ -65,7 +65,7 @@ def _ours(path: Path) -> bool:
 
 def _read(path: Path) -> str | None:
     try:
-        return path.read_text(encoding="utf-8") if path.is_file() else None  # a pipe would never end
+        return path.read_text(encoding="utf-8") if path.is_file() else None  # reading a pipe would never end
     except (OSError, UnicodeDecodeError):
         return None
 

@@ -58,7 +58,7 @@ class Call(ABC):
         self.on_meta, self.may_use_tf32 = self.place.type == "meta", self.dtype == torch.float32 and not spec.pool
         self.won_a_pass = False  # whether a generated kernel has been chosen for any
         self.lost_passes: set[object] = set()  # those that PyTorch keeps, with the settings under which it does
-        self.memo: dict[object, Any] = {}  # launchers and results' layouts, by what else they depend on
+        self.memo: dict[object, Any] = {}  # launchers, results' layouts and the like, by what else they depend on
 
     @abstractmethod
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:

@@ -65,15 +65,18 @@ def dense_call(job: Job) -> DenseCall:
 
 
 def text(job: Job) -> str:
-    call = dense_call(job)
+    call, key = dense_call(job), ("text", job.backend)
+    known: str = call.memo.get(key) or call.memo.setdefault(key, _text(call, job.backend))
+    return known
+
+
+def _text(call: DenseCall, backend: str) -> str:
     table = {key: value for key, value in call.spec.table().items() if key not in _IMPLIED}
     table |= {"output_size": 1} if call.spec.output_size else {}  # the result's shape holds the sizes
     layouts = {"input": call.input_last, "weight": call.is_channels_last("weight"), "result": call.channels_last}
     last = [name for name, is_last in layouts.items() if is_last]
     package = call.package and call.package.name
-    return json.dumps(
-        {"format": FORMAT, "spec": table, "backend": job.backend, "channels_last": last, "package": package}
-    )
+    return json.dumps({"format": FORMAT, "spec": table, "backend": backend, "channels_last": last, "package": package})
 
 
 def with_groups(call: str, factor: int) -> str:

@@ -102,7 +102,7 @@ def _differentiate(op: str, own_name: str, *given: Any) -> Pair:
     if any(unpack_dual(tensor).tangent is not None for tensor in tensors.values()):
         return _pair(dense_call(one.job).with_tangents(one, tensors), one.with_extra)
     if not passes.needs_grad(tensors):
-        with torch_internals.below_autograd(torch.is_grad_enabled()):
+        with torch_internals.below_autograd(torch.is_grad_enabled()):  # `passes.run` has weighed PyTorch already
             return _pair(passes.as_operator(one, tensors), one.with_extra)
     arguments = passes.function_arguments(one, below, tensors)
     results = torch_internals.apply_in_operator(one.job.call.function, *arguments)

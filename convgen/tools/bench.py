@@ -1,6 +1,7 @@
 """`convgen bench`: generated kernels beside cuDNN and Inductor, against ceilings measured on the same device."""
 
 import json
+import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -50,7 +51,11 @@ def bench(specs: Sequence[Spec], folder: Path | None, inductor: bool = True, wat
         contents: dict[Path, str | bytes] = {folder / "bench.json": json.dumps(result.data, indent=1)}
         if picture := plot.speedups(result.data):
             contents[folder / "bench.png"] = picture
-        files.write_all(contents)
+        try:
+            files.write_all(contents)
+        except OSError as error:  # the table still shows, so the minutes of timing are not lost
+            report.note(f"{folder} cannot be written ({error.strerror}). Choose another folder.")
+            result.failed = True
     return result
 
 
@@ -182,9 +187,9 @@ def _roofline(step: Step, pass_name: str, place: torch.device, ceilings: Mapping
 def _check_folder(folder: Path) -> None:
     """Before minutes of timing: the results must have a place, and replace only earlier ones."""
     try:
-        ours = json.loads((folder / "bench.json").read_bytes())["kind"] == KIND
+        ours = json.loads(files.read_regular(folder / "bench.json"))["kind"] == KIND
     except FileNotFoundError:
-        ours = not (folder / "bench.png").exists()
+        ours = not os.path.lexists(folder / "bench.png")
     except (OSError, ValueError, KeyError, TypeError):
         ours = False
     if not ours:

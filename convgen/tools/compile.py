@@ -2,7 +2,6 @@
 
 import json
 import os
-import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -155,8 +154,7 @@ def _table(launches: list[dict[str, Any]]) -> list[str]:
 def _earlier_files(folder: Path) -> set[str]:
     """What an earlier run wrote there, which this one may replace."""
     try:
-        file = folder / "report.json"
-        earlier = json.loads(file.read_bytes() if stat.S_ISREG(file.lstat().st_mode) else "")
+        earlier = json.loads(files.read_regular(folder / "report.json"))
         if earlier["kind"] != KIND:
             raise ValueError
         names = {launch["binary"] for launch in earlier["launches"]}
@@ -170,10 +168,7 @@ def _earlier_files(folder: Path) -> set[str]:
 
 
 def _is_binary(path: Path) -> bool:
-    if path.suffix not in (".cubin", ".hsaco") or path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"\x7fELF"
+    return path.suffix in (".cubin", ".hsaco") and path.exists() and files.read_regular(path).startswith(b"\x7fELF")
 
 
 def _write(folder: Path, contents: dict[str, bytes], ours: set[str]) -> None:
