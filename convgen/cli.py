@@ -11,7 +11,7 @@ from convgen.codegen import specfile, values
 from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.target import NAMED_TARGETS
-from convgen.tools.report import Report
+from convgen.tools.report import Report, note
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         report = _run(arguments)
         report.show(arguments.json)
     except SpecError as error:
-        print(f"convgen: {error}", file=sys.stderr)
+        note(f"convgen: {error}")
         return 2
     except KeyboardInterrupt:
         return 130

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from convgen import calling, functional
 from convgen.codegen import values
+from convgen.codegen.errors import blame
 from convgen.codegen.spec import Spec
 from convgen.functional import call_as_torch
+from convgen.runtime.torch_internals import CONV_FORWARD
 
 
 def _plain(spec: Spec) -> tuple[int, ...] | None:
@@ -24,6 +26,8 @@ def _plain(spec: Spec) -> tuple[int, ...] | None:
 
 def _checked(op: str, dims: int, **keys: Any) -> Spec:
     """A layer's arguments are refused when it is made, not at its first call."""
+    with blame(op):
+        dims = values.integer("dims", dims, most=values.MAX_DIMS)
     single: dict[str, Any] = {
         key: list(value) * dims for key, value in keys.items() if values.is_sequence(value) and len(value) == 1
     }
@@ -45,9 +49,9 @@ class _Convolves(nn.Module):
     weight: Tensor
     bias: Tensor | None
 
-    def _run(self, op: str, input: Tensor, **keys: Any) -> Tensor:
+    def _run(self, op: str, input: Tensor, weight: Tensor, bias: Tensor | None, **keys: Any) -> Tensor:
         keys |= {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
-        tensors = calling.operands(input, self.weight, self.bias)
+        tensors = calling.operands(input, weight, bias)
         result: Tensor = call_as_torch(op, self.dims, tensors, **keys)
         return result
 
@@ -78,7 +82,8 @@ class _Conv(_Convolves):
         sizes = {"in_channels": in_channels, "out_channels": out_channels, "groups": groups}
         spec = _checked("conv", self.dims, padding_mode=padding_mode, **keys, **sizes)
         mode = spec.padding_mode[0] if len(set(spec.padding_mode)) == 1 else spec.padding_mode
-        pytorchs = _plain(spec) or (padding if padding in ("same", "valid") and max(spec.stride) == 1 else None)
+        is_their_word = isinstance(padding, str) and padding in ("same", "valid") and max(spec.stride) == 1
+        pytorchs = _plain(spec) or (padding if is_their_word else None)
         super().__init__(
             in_channels,
             out_channels,
@@ -95,9 +100,16 @@ class _Conv(_Convolves):
         self.padding, self.padding_mode = pytorchs or (padding if isinstance(padding, str) else spec.padding), mode
 
     def forward(self, input: Tensor) -> Tensor:
+        return cast(Tensor, getattr(self, CONV_FORWARD)(input, self.weight, self.bias))
+
+    def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._is_the_twins(input, ("same", "valid") if max(self.stride) == 1 else ()):
-            return cast(Tensor, super().forward(input))
-        return self._run("conv", input, padding_mode=self.padding_mode)
+            return cast(Tensor, getattr(super(), CONV_FORWARD)(input, weight, bias))
+        return self._run("conv", input, weight, bias, padding_mode=self.padding_mode)
+
+
+# Subclasses call or override the twin's method to change the weight, and the twin's own would lose the padding.
+setattr(_Conv, CONV_FORWARD, _Conv._convolve)
 
 
 class _ConvTranspose(_Convolves):
@@ -144,7 +156,8 @@ class _ConvTranspose(_Convolves):
             return cast(Tensor, super().forward(input, output_size))
         if values.is_sequence(output_size) and len(output_size) == input.ndim:
             output_size = list(output_size[-self.dims :])
-        return self._run("conv_transpose", input, output_padding=self.output_padding, output_size=output_size)
+        sizes = {"output_padding": self.output_padding, "output_size": output_size}
+        return self._run("conv_transpose", input, self.weight, self.bias, **sizes)
 
 
 class _AnyRank(nn.Module):

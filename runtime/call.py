@@ -88,9 +88,11 @@ class Call(ABC):
 
     def readable(self, tensors: Tensors) -> Tensors:
         """As kernels can read them."""
-        if any(map(Tensor.is_neg, tensors.values())) or not all(map(Tensor.data_ptr, tensors.values())):
-            with blame(self.spec.subject):
-                return {name: readable(name, tensor) for name, tensor in tensors.items()}
+        for one in tensors.values():
+            # A view of freed memory still has an address: its offset.
+            if one.is_neg() or not one.data_ptr() or not one.untyped_storage().nbytes():
+                with blame(self.spec.subject):
+                    return {name: readable(name, tensor) for name, tensor in tensors.items()}
         return tensors
 
     def tables(self, pass_name: str) -> Tensors:  # noqa: ARG002 - only sparse calls have any

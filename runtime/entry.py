@@ -21,7 +21,7 @@ from convgen.runtime import (
 )
 from convgen.runtime.call import Job, facts
 from convgen.runtime.dense_call import DenseCall
-from convgen.runtime.memo import Memo, describes_value
+from convgen.runtime.memo import Memo, key_of
 from convgen.runtime.operators import make_call
 from convgen.runtime.tensors import Tensors, autocast, have_memory
 
@@ -106,8 +106,8 @@ def _job(call: DenseCall, backend: str, given: Tensors) -> Job | None:
 def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any) -> DenseCall:
     with blame(subject):
         described = {name: facts(name, tensor) for name, tensor in given.items()}
-    text = repr(arguments)
-    if key is None or not describes_value(text) or _has_symbols(arguments) or distributed.has_any(given):
+    text = key_of(arguments)
+    if key is None or text is None or _has_symbols(arguments) or distributed.has_any(given):
         return resolve(*arguments, described)
     if key[1] is None or repr(marshal.loads(key[1])) != text:  # NumPy's values, for one, come back as bytes
         key = (resolve, text, *key[2:])

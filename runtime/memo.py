@@ -1,9 +1,15 @@
 """A dictionary for what can be worked out again, so that a long run cannot fill the memory."""
 
-from typing import TypeVar
+import math
+from typing import Any, TypeVar
+
+import numpy
+import torch
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+_MOST_ENTRIES = 64  # of an array in a key. No argument has more
 
 
 class Memo(dict[K, V]):
@@ -20,6 +26,25 @@ class Memo(dict[K, V]):
         return value
 
 
-def describes_value(text: str) -> bool:
-    """Whether a repr can be a key. An object without one shows as <... at address>, and an array's may be cut."""
-    return not any(mark in text for mark in ("<", "array(", "tensor("))
+def key_of(value: object) -> str | None:
+    """Text that only equal values have, if there is any. An object without a repr shows as <... at address>."""
+    text = repr(value)
+    if _shows_arrays(text):
+        text = repr(_listed(value))
+    return None if "<" in text or _shows_arrays(text) else text
+
+
+def _shows_arrays(text: str) -> bool:
+    """Their reprs may be cut or rounded."""
+    return "array(" in text or "tensor(" in text
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _listed(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value).__name__, [_listed(one) for one in value]
+    is_array = type(value) is numpy.ndarray or (type(value) is torch.Tensor and value.is_cpu and not value.is_sparse)
+    if is_array and math.prod(value.shape) <= _MOST_ENTRIES:
+        return str(value.dtype), value.tolist()
+    return value

@@ -61,9 +61,9 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """In the type of its sums."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def widened(tensor: torch.Tensor, least: torch.dtype = torch.float32) -> torch.Tensor:
+    """In the type of its sums. An export would record `torch.promote_types`, which Dynamo then cannot trace."""
+    return tensor if tensor.dtype == torch.float64 or tensor.is_complex() else tensor.to(least)
 
 
 def in_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:

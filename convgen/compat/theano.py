@@ -27,7 +27,8 @@ def conv2d(
 ) -> Tensor:
     """`border_mode` is "valid", "full", "half", a number, or per axis a number or a (before, after) pair."""
     with blame("theano.conv2d"):
-        _check_shapes(2, input=(input, input_shape or image_shape), filters=(filters, filter_shape))
+        promised = image_shape if input_shape is None else input_shape
+        _check_shapes(2, input=(input, promised), filters=(filters, filter_shape))
         padding = _border(border_mode, 2)
     return _conv(input, filters, padding, subsample, filter_dilation, num_groups, filter_flip)
 

@@ -13,13 +13,13 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.spec import Spec
 from convgen.convolutions import Activation, Padding, PerAxis
 from convgen.runtime.graphs import untraced
-from convgen.runtime.memo import Memo, describes_value
+from convgen.runtime.memo import Memo, key_of
 from convgen.runtime.sparse.op import SparseOp
 from convgen.runtime.sparse.tensor import SparseTensor, check_sparse
 
 Sites = str | SparseTensor
 
-_ops: Memo[str, SparseOp] = Memo(1024)
+_ops: Memo[str | None, SparseOp] = Memo(1024)
 
 
 def conv(
@@ -144,8 +144,8 @@ def lp_pool(
 
 def op_for(op: str, **keys: Any) -> SparseOp:
     """The same one for equal arguments, so that its checks and choices are kept."""
-    text = repr((op, keys))
-    known = _ops.get(text) if describes_value(text) else None
+    text = key_of((op, keys))
+    known = None if text is None else _ops.get(text)
     return known or _ops.keep(text, SparseOp(Spec(f"sparse_{op}", **keys)))
 
 

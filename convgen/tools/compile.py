@@ -168,7 +168,8 @@ def _earlier_files(folder: Path) -> set[str]:
 
 
 def _is_binary(path: Path) -> bool:
-    return path.suffix in (".cubin", ".hsaco") and path.exists() and files.read_regular(path).startswith(b"\x7fELF")
+    """Or the start of one, as a full disk leaves it."""
+    return path.suffix in (".cubin", ".hsaco") and path.exists() and b"\x7fELF".startswith(files.read_regular(path)[:4])
 
 
 def _write(folder: Path, contents: dict[str, bytes], ours: set[str]) -> None:

@@ -19,6 +19,8 @@ class Report:
     failed: bool = False
 
     def show(self, as_json: bool) -> None:
+        if sys.stdout is None:  # closed, as by `>&-`: only the exit status is wanted
+            return
         text, encoding = json.dumps(self.data, indent=1) if as_json else "\n".join(self.lines), sys.stdout.encoding
         try:
             # A name or a path may hold letters that the terminal lacks.
@@ -40,7 +42,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
 
 def progress(items: Iterable[T], label: str, total: int) -> Iterator[T]:
     """Yields `items`, with a bar on a terminal and a line per tenth elsewhere, both on standard error."""
-    if sys.stderr.isatty():
+    if sys.stderr and sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import track
 
@@ -53,7 +55,8 @@ def progress(items: Iterable[T], label: str, total: int) -> Iterator[T]:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if sys.stderr:  # else `print` would mix it into the report
+        print(text, file=sys.stderr, flush=True)
 
 
 def shape(sizes: Sequence[int]) -> str:

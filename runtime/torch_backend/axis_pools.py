@@ -110,9 +110,9 @@ def _sliding_sums(geometry: Geometry, dim: int, x: Tensor) -> Tensor:
     """Along the last axis of `x`."""
     axis, (before, after), (rows, down, across) = geometry.window.axes[dim], geometry.pads[dim], _grid(geometry, dim)
     real = x[..., : max(x.shape[-1] + min(after, 0), 0)]
-    grid = _shifted(real, before, rows * axis.dilation).reshape(-1, 1, rows, axis.dilation)
-    sums = F.avg_pool2d(grid, (axis.size, 1), (down, 1), divisor_override=1)
-    return sums.reshape(*x.shape[:-1], -1)[..., ::across][..., : geometry.y[dim + 2]]
+    grid = _as_planes(_shifted(real, before, rows * axis.dilation), rows, axis.dilation)
+    sums = _as_lines(F.avg_pool2d(grid, (axis.size, 1), (down, 1), divisor_override=1), x)
+    return sums[..., ::across][..., : geometry.y[dim + 2]]
 
 
 def _sliding_shares(geometry: Geometry, dim: int, y: Tensor) -> Tensor:
@@ -120,10 +120,20 @@ def _sliding_shares(geometry: Geometry, dim: int, y: Tensor) -> Tensor:
     axis, (before, after), (rows, down, across) = geometry.window.axes[dim], geometry.pads[dim], _grid(geometry, dim)
     size, windows = geometry.x[dim + 2], (rows - axis.size) // down + 1
     spaced = _shifted(F.pad(y[..., None], (0, across - 1)).flatten(-2), 0, windows * axis.dilation)
-    sums = spaced.reshape(-1, 1, windows, axis.dilation)
+    sums = _as_planes(spaced, windows, axis.dilation)
     like, window = sums.new_empty(len(sums), 1, rows, axis.dilation), ((axis.size, 1), (down, 1), (0, 0))
     grid = torch.ops.aten.avg_pool2d_backward(sums, like, *window, False, True, 1)
-    return _shifted(_shifted(grid.reshape(*y.shape[:-1], -1), -before, max(size + min(after, 0), 0)), 0, size)
+    return _shifted(_shifted(_as_lines(grid, y), -before, max(size + min(after, 0), 0)), 0, size)
+
+
+def _as_planes(lines: Tensor, rows: int, columns: int) -> Tensor:
+    """In float64 where there is any: PyTorch's average adds one cell after another, which a long float32 sum shows."""
+    planes = lines.reshape(math.prod(lines.shape[:-1]), 1, rows, columns)
+    return planes if lines.is_mps else planes.double()
+
+
+def _as_lines(planes: Tensor, like: Tensor) -> Tensor:
+    return planes.reshape(*like.shape[:-1], math.prod(planes.shape[1:])).to(like.dtype)
 
 
 def _shifted(x: Tensor, by: int, size: int) -> Tensor:

@@ -35,9 +35,9 @@ def _in_safe_dtype(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(self: "TorchConvs", first: Tensor, *others: Tensor | None) -> Tensor:
         if self.safe_dtype is None:
             return method(self, first, *others)
-        dtype = torch.promote_types(first.dtype, self.safe_dtype)
         with without_autocast(first.device):
-            return method(self, *(None if one is None else one.to(dtype) for one in (first, *others))).to(first.dtype)
+            wide = [None if one is None else widened(one, self.safe_dtype) for one in (first, *others)]
+            return method(self, *wide).to(first.dtype)
 
     return run
 

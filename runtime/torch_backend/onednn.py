@@ -11,7 +11,7 @@ from convgen.codegen.geometry import Geometry
 from convgen.runtime.tensors import is_known
 
 _FEW_OUTPUTS = 8  # on an axis
-_LONG_STRIDE, _MANY_PHASES = 1024, 4096
+_LONG_STRIDE, _MANY_PHASES = 2048, 2**16
 
 
 def safe_dtype(geometry: Geometry, dtype: torch.dtype, place: torch.device) -> torch.dtype | None:

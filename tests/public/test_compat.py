@@ -2,6 +2,7 @@
 
 import json
 
+import numpy
 import pytest
 import torch
 
@@ -115,6 +116,7 @@ X, W = (1, 4, 4, 4), (4, 4, 3, 3)
         (theano.conv2d, [X, W], {"border_mode": "same"}, '"valid", "full" or "half"'),
         (theano.conv2d, [X, W], {"border_mode": -1}, "from 0 to"),
         (theano.conv2d, [X, W], {"input_shape": (None, 3, 4, 4)}, "Make them agree"),
+        (theano.conv2d, [X, W], {"input_shape": numpy.array([9, 9, 9, 9])}, "Make them agree"),
         (theano.conv3d, [X, W], {}, "the last 3 are spatial"),
         (theano.dnn_conv, [X, W], {"conv_mode": "flip"}, '"conv" or "cross"'),
         (theano.conv2d_transpose, [X, W], {"output_shape": (1, 4, 7, 7)}, "does not convolve back"),

@@ -138,8 +138,9 @@ def test_a_gradient_that_is_zero_by_formula_and_has_no_memory(op):
     assert torch.equal(torch.autograd.grad(op(x).sgn().sum(), x)[0], torch.zeros_like(x))
 
 
-def test_a_weight_whose_memory_was_freed_is_refused():
-    weight = tensor(4, 4, 3)
+@pytest.mark.parametrize("offset", [0, 16])
+def test_a_weight_whose_memory_was_freed_is_refused(offset):
+    weight = tensor(64)[offset : offset + 48].view(4, 4, 3)
     weight.untyped_storage().resize_(0)
     with pytest.raises(convgen.SpecError, match="conv: weight's memory has been freed"):
         convgen.conv(tensor(1, 4, 4), weight)

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 
@@ -95,3 +96,24 @@ def test_bad_arguments_are_refused_when_the_layer_is_made():
         convgen.nn.Conv2d(16, 32, 3, groups=3)
     with pytest.raises(convgen.SpecError, match="4 spatial axes"):
         convgen.nn.AvgPool((2, 2), dims=4)
+    with pytest.raises(convgen.SpecError, match="dims = 10000000000"):
+        convgen.nn.Conv(2, 2, (3,), dims=10**10)
+
+
+def test_a_subclass_that_changes_the_weight_keeps_the_padding():
+    class Calls(convgen.nn.Conv1d):
+        def forward(self, x):
+            return self._conv_forward(x, self.weight * 2, self.bias)
+
+    class Overrides(convgen.nn.Conv1d):
+        def _conv_forward(self, x, weight, bias):
+            return super()._conv_forward(x, weight * 2, bias)
+
+    x, options = tensor(1, 2, 6, dtype=torch.float64), {"padding": "causal", "padding_mode": "reflect"}
+    for kind in (Calls, Overrides):
+        layer = seeded(kind, 2, 2, 3, **options)
+        assert_close(layer(x), reference.evaluate("conv", x, layer.weight * 2, layer.bias, **options))
+
+
+def test_padding_may_be_an_array():
+    assert convgen.nn.Conv2d(2, 2, 3, padding=numpy.array([[1, 0], [0, 2]])).padding == ((1, 0), (0, 2))

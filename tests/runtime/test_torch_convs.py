@@ -44,3 +44,11 @@ def test_autocast_does_not_undo_the_widening():
 def test_an_ordinary_layer_keeps_its_type():
     sizes = geometry.resolve(convgen.Spec(dims=2, kernel_size=3, stride=2, padding=1, out_channels=8), (1, 8, 28, 28))
     assert safe_dtype(sizes, torch.bfloat16, torch.device("cpu")) is None
+
+
+def test_an_exported_widening_compiles_whole():
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # the default: torch.export refuses the suite's setting
+    layer, x = convgen.nn.Conv1d(4, 4, 3, stride=2, dtype=torch.bfloat16), torch.randn(1, 4, 9, dtype=torch.bfloat16)
+    model = torch.nn.Sequential(layer, convgen.nn.AvgPool(2, dims=1, dilation=2))
+    exported = torch.export.export(model, (x,)).module()
+    assert torch.equal(torch.compile(exported, fullgraph=True, backend="eager")(x), model(x))

@@ -124,3 +124,13 @@ def test_a_wide_sum_slides_with_no_table(monkeypatch, seed):
     assert_close(axis_pools.summed(pools.geometry, pools.pool, x), expected)
     assert_close(axis_pools.spread(pools.geometry, pools.pool, grad), torch.autograd.grad(expected, x, grad)[0])
     assert tabled == [1, 1]
+
+
+def test_a_very_wide_average_keeps_float32s_precision():
+    x = torch.full((1, 1, 48_100), 0.1, device=DEVICE)
+    with convgen.backend("torch"):
+        assert_close(convgen.avg_pool(x, 48_000, stride=1, padding="causal")[..., -100:], x[..., -100:].double())
+        assert torch.vmap(lambda one: convgen.avg_pool(one, 40, stride=1, padding="causal"))(x[None][:0]).shape == (
+            0,
+            *x.shape,
+        )

@@ -74,10 +74,11 @@ def batched_coordinates(coords: Sequence[Any], dtype: torch.dtype = torch.int32,
         samples = [_matrix(one) for one in coords]
         if len({one.shape[1] for one in samples}) != 1:
             raise SpecError("the samples differ in their number of axes, or there is none. Pass a list of (points, D).")
-        parts = (one.to(dtype) if dtype.is_floating_point else _whole(one).to(dtype) for one in samples)
-        return torch.cat([torch.nn.functional.pad(one, (1, 0), value=index) for index, one in enumerate(parts)]).to(
-            device or "cpu"
-        )
+        parts = (one.to(dtype) if dtype.is_floating_point else _whole(one) for one in samples)
+        batch = torch.cat([torch.nn.functional.pad(one, (1, 0), value=index) for index, one in enumerate(parts)])
+        if not dtype.is_floating_point and not torch.equal(batch.to(dtype).int(), batch):
+            raise SpecError(f"a coordinate or a batch index does not fit dtype = {dtype}. Use torch.int32.")
+        return batch.to(device or "cpu", dtype)
 
 
 def sparse_collate(
@@ -126,7 +127,8 @@ def kaiming_normal_(tensor: Tensor, a: float = 0, mode: Any = "fan_in", nonlinea
 
 
 def _float_type(points: Tensor) -> torch.dtype:
-    return points.dtype if points.is_floating_point() else torch.float64
+    """A quotient in 16 bits would land in the wrong voxel."""
+    return points.dtype if points.dtype == torch.float32 else torch.float64
 
 
 def _matrix(coordinates: Any) -> Tensor:

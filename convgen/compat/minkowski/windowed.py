@@ -13,7 +13,7 @@ from convgen.compat.minkowski.coordinates import CoordinateMapKey, Map, scaled
 from convgen.compat.minkowski.enums import RegionType
 from convgen.compat.minkowski.kernel import KernelGenerator
 from convgen.compat.minkowski.tensor import SparseTensor
-from convgen.runtime.memo import Memo, describes_value
+from convgen.runtime.memo import Memo, key_of
 from convgen.runtime.sparse import table
 from convgen.runtime.sparse.op import SparseOp, placed_axes
 from convgen.runtime.sparse.table import Table
@@ -50,9 +50,9 @@ class Windowed(MinkowskiModuleBase):
     def _op(self, **keys: Any) -> SparseOp:
         kernel = self.kernel_generator
         window = (kernel.kernel_size, kernel.kernel_stride, kernel.kernel_dilation)
-        padding = repr(self.padding)
+        padding = key_of(self.padding)
         key = (self.op, *map(tuple, window), padding, self.expand_coordinates, *keys.values())
-        return (_ops.get(key) if describes_value(padding) else None) or _ops.keep(key, self._new_op(**keys))
+        return (None if padding is None else _ops.get(key)) or _ops.keep(key, self._new_op(**keys))
 
     def _new_op(self, **keys: Any) -> SparseOp:
         axes = self.kernel_generator.axes(self.op.endswith("pool") and self.padding is None)

@@ -249,6 +249,10 @@ def test_quantisation_and_collation():
     assert coords.tolist() == [[0, 0, -1], [0, 0, 0], [0, 0, -1], [1, 1, -1], [1, 3, 3]] and coords.dtype == torch.int32
     assert features.shape == (5, 2) and labels.tolist() == [1, 2, 3, -100, 2]
     assert ME.utils.batched_coordinates([points], torch.float64)[:, 1:].tolist() == points.tolist()
+    assert ME.utils.batched_coordinates([torch.tensor([[300]])], torch.int16).tolist() == [[0, 300]]
+    with pytest.raises(convgen.SpecError, match="does not fit"):
+        ME.utils.batched_coordinates([torch.tensor([[40_000]])], torch.int16)
+    assert ME.utils.sparse_quantize(torch.tensor([[1001.0]]).half(), quantization_size=0.3).item() == 3336
     spread = ME.utils.kaiming_normal_(torch.empty(27, 8, 64), mode="fan_out", nonlinearity="relu").std()
     assert spread == pytest.approx((2 / (27 * 64)) ** 0.5, rel=0.05)
 

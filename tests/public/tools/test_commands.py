@@ -201,6 +201,14 @@ def test_compile_leaves_what_took_the_place_of_a_binary(run, tmp_path, put):
     assert binary.is_symlink() or binary.read_text() == "mine"
 
 
+def test_compile_replaces_its_own_binary_that_was_cut_short(run, tmp_path):
+    options = ("compile", "--target", "sm_80", "--passes", "forward", "-o", tmp_path / "out")
+    run(*options)
+    (binary := tmp_path / "out" / "down.0.forward.0.cubin").write_bytes(b"")
+    run(*options)
+    assert binary.read_bytes().startswith(b"\x7fELF")
+
+
 def test_a_report_survives_its_terminal(tmp_path):
     spec = write_spec(tmp_path, BARE.replace("bare", '"卷积"'))
     done = python("-m", "convgen", "explain", spec, PYTHONIOENCODING="cp1252")
@@ -208,3 +216,5 @@ def test_a_report_survives_its_terminal(tmp_path):
     onto_a_full_disk = "import os, convgen.cli; os.dup2(os.open('/dev/full', os.O_WRONLY), 1); exit(convgen.cli.main())"
     done = python("-c", onto_a_full_disk, "explain", spec)
     assert done.returncode == 2 and done.stderr.startswith("convgen: the report cannot be written")
+    closed = "import sys, convgen.cli; sys.stdout = sys.stderr = None; exit(convgen.cli.main())"
+    assert [python("-c", closed, "explain", path).returncode for path in (spec, tmp_path / "none")] == [0, 2]
