@@ -16,6 +16,7 @@ EXPOSED = 0.2
 ROOMY_ISSUE, CROWDING = 0.4, 0.8
 # With fewer warps than this on a multiprocessor, nothing runs while they wait at a barrier or finish a tile.
 RESIDENT_WARPS, LONELY = 8, 1.1
+SCRATCH_FLOOR = 64 * 2**20
 _RAGGED = 0.75  # the balance below which a last wave leaves most multiprocessors idle
 
 
@@ -51,6 +52,11 @@ def roofline_seconds(problem: Problem, plan: Plan, target: Target) -> float:
 def own_bytes(problem: Problem) -> int:
     """What any implementation of the pass has to read and write."""
     return sum(view.nbytes for view in problem.views if view != problem.extra and view.dtype != "uint8")
+
+
+def scratch_room(problem: Problem) -> int:
+    """The bytes of scratch that a plan may use."""
+    return max(own_bytes(problem), SCRATCH_FLOOR)
 
 
 def balance(programs: int, target: Target) -> float:

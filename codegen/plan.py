@@ -33,6 +33,15 @@ class RowsOf:
     buffer: str
 
 
+@dataclass(frozen=True)
+class Part:
+    """A buffer that lies inside the buffer `whole`, from `offset` elements on."""
+
+    view: View
+    whole: str
+    offset: int
+
+
 Argument = View | Boxes | RowsOf | Type | int | str | None
 
 
@@ -86,6 +95,7 @@ class Plan:
     config: Config = field(default_factory=dict)
     multiplies_zeros: bool = False  # that it put into the weight, so a NaN can reach outputs whose window lacks it
     needs_timing: bool = False  # it may win a race, but is never the untimed choice
+    parts: tuple[Part, ...] = ()
 
     @property
     def scratch(self) -> dict[str, View]:

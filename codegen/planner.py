@@ -16,7 +16,6 @@ from convgen.codegen.target import Target
 from convgen.codegen.view import View
 
 MAX_CANDIDATES = 8
-SCRATCH_FLOOR = 64 * 2**20  # a plan may use this much scratch, or as much as the pass's own tensors
 _VARIETY = 1.15
 _HOPELESS = 3  # times the best guess
 
@@ -24,7 +23,7 @@ _HOPELESS = 3  # times the best guess
 @lru_cache(maxsize=256)
 def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
     """What the tuner times. The first is the heuristic's choice."""
-    every, room = list(plans(problem, target)), _room(problem)
+    every, room = list(plans(problem, target)), cost.scratch_room(problem)
     frugal = [plan for plan in every if plan.scratch_bytes <= room] or every
     ranked = sorted(((_rank(plan, target), plan) for plan in frugal), key=lambda pair: pair[0])
     if not ranked:
@@ -49,23 +48,19 @@ def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
 def plan_like(problem: Problem, target: Target, schedule: str, config: Config) -> Plan | None:
     """The plan with this config, which was chosen on a similar problem. Failing that, one that splits otherwise."""
     narrowed = replace(target, only_tile=(config.get("BLOCK_M", 0), config.get("BLOCK_N", 0)))
-    kind, similar = _kind(schedule, config), []
+    kind, similar, room = _kind(schedule, config), [], cost.scratch_room(problem)
     for plan in plans(problem, narrowed):
         if _kind(plan.schedule, plan.config) == kind:
-            if plan.config == config and plan.scratch_bytes <= _room(problem):
+            if plan.config == config and plan.scratch_bytes <= room:
                 return plan
             similar.append(plan)
     # More scratch than that is allowed only where no plan does with less.
-    similar = [plan for plan in similar if plan.scratch_bytes <= _room(problem) or plan in candidates(problem, target)]
+    similar = [plan for plan in similar if plan.scratch_bytes <= room or plan in candidates(problem, target)]
     return min(similar, key=lambda plan: _rank(plan, target), default=None)
 
 
 def _kind(schedule: str, config: Config) -> tuple[object, ...]:
     return (schedule, *sorted(item for item in config.items() if item[0] != "waves"))
-
-
-def _room(problem: Problem) -> int:
-    return max(cost.own_bytes(problem), SCRATCH_FLOOR)
 
 
 def _rank(plan: Plan, target: Target) -> float:

@@ -36,17 +36,25 @@ class Launcher:
     def __call__(self, tensors: Tensors) -> None:
         """`tensors` maps the plan's buffers to memory, results included."""
         tensors = self._with_scratch(tensors) if self._scratch else tensors
+        tensors = self._with_parts(tensors) if self.plan.parts else tensors
         for launch in self._launches:
             launch(tensors)
 
     def compile(self, tensors: Tensors) -> list[Any]:
-        """Launches through Triton's own lookup, and returns its compiled kernels."""
+        """Launches through Triton's own lookup, and returns its compiled kernels. Parts are given like any buffer."""
         tensors = self._with_scratch(tensors)
         return [launch.through_triton(launch.values(tensors)) for launch in self._launches]
 
     def _with_scratch(self, tensors: Tensors) -> Tensors:
         like = next(iter(tensors.values()))
         return {name: like.new_empty(size, dtype=dtype) for name, size, dtype in self._scratch} | tensors
+
+    def _with_parts(self, tensors: Tensors) -> Tensors:
+        parts = {}
+        for part in self.plan.parts:
+            whole, view = tensors[part.whole].data, part.view
+            parts[view.buffer] = whole.as_strided(view.shape, view.strides, whole.storage_offset() + part.offset)
+        return tensors | parts
 
 
 class _Bound:

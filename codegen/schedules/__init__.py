@@ -14,6 +14,7 @@ from convgen.codegen.schedules import (
     sparse_direct,
     sparse_gemm,
     tma,
+    turns,
 )
 from convgen.codegen.schedules.base import Schedule, any_of
 
@@ -43,5 +44,5 @@ def for_task(task: Task) -> Schedule:
     if task.pool:
         return _POOLS
     if task.pass_name == "grad_input" and task.window.has_modes:
-        return around.with_fold(_DENSE)
+        return turns.in_turns(around.with_fold(_DENSE))
     return around.with_bias_sum(_WITH_PREFIX if task.prefix else _DENSE)

@@ -59,9 +59,9 @@ def compile_specs(
     data = {"kind": KIND, "target": target.name, "launches": launches}
     if failures:
         return Report({**data, "failures": failures}, [*failures, "Nothing was written."], failed=True)
-    mains = [launch for launch in launches if launch["role"] == "main"]
-    from_cache = sum(launch["choice"] == "cache" for launch in mains)
-    lines = [*_table(launches), f"{from_cache} of {len(mains)} passes have a tuned choice for {target.name}."]
+    choices = {(one["op"], *one["shape"], one["pass"]): one["choice"] for one in launches if one["role"] == "main"}
+    from_cache = sum(choice == "cache" for choice in choices.values())
+    lines = [*_table(launches), f"{from_cache} of {len(choices)} passes have a tuned choice for {target.name}."]
     if folder:
         _write(folder, {**binaries, "report.json": json.dumps(data, indent=1).encode()}, ours)
         lines.append(f"Wrote {len(binaries)} binaries and report.json to {folder}.")

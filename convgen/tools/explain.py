@@ -68,7 +68,7 @@ def _lines(entry: dict[str, Any]) -> list[str]:
             plan["schedule"],
             report.microseconds(plan["modelled_seconds"]),
             report.microseconds(plan["roofline_seconds"]),
-            ", ".join(plan["helpers"]) or "-",
+            ", ".join(dict.fromkeys(plan["helpers"])) or "-",
             report.config(plan["config"]),
         )
         for name, plan in entry["passes"].items()

@@ -49,6 +49,23 @@ def test_candidates_are_few_distinct_and_frugal(name):
         assert all(plan.scratch_bytes <= max(cost.own_bytes(problem), 64 * 2**20) for plan in candidates)
 
 
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(
+    ("shape", "keys"),
+    [
+        ((16, 64, 256, 256), {"out_channels": 1, "kernel_size": 7, "padding": 3, "padding_mode": "reflect"}),
+        ((1, 128, 5, 256, 256), {"out_channels": 3, "padding": ("causal", 1, 1), "padding_mode": "replicate"}),
+        ((512, 768, 7, 7), {"groups": 768, "kernel_size": 7, "padding": 3, "padding_mode": "circular"}),
+    ],
+)
+def test_a_padded_gradient_stays_within_its_scratch(shape, keys, layout):
+    keys = {"dims": len(shape) - 2, "kernel_size": 3, "out_channels": shape[1], "dtype": "bfloat16", **keys}
+    problem = Step(Spec(**keys, layout=layout), shape).problem("grad_input")
+    for plan in planner.candidates(problem, H100):
+        assert plan.scratch_bytes <= max(cost.own_bytes(problem), 64 * 2**20)
+        assert planner.plan_like(problem, H100, plan.schedule, plan.config) == plan
+
+
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (4, 2), (1, 2), (5, 3)])
 def test_a_strided_input_gradient_multiplies_no_zero(kernel, stride):
     keys = {"kernel_size": kernel, "stride": stride, "padding": "same", "dtype": "float16", "layout": "channels_last"}

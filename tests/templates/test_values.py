@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from convgen import Spec
-from convgen.codegen import planner
+from convgen.codegen import cost, planner
 from convgen.codegen.geometry import PASSES, RESULT_OF
 from convgen.codegen.step import Step
 from convgen.runtime import device, launcher
@@ -157,6 +157,23 @@ def test_rolling_in_segments_with_any_padding(padding):
     check_plans(
         step, lambda problem: [max(plans_by_schedule(problem)["rolling", False], key=lambda p: p.main.programs)]
     )
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(
+    ("shape", "out", "groups", "cut"),
+    [((6, 5, 5, 5), 2, 1, "xy"), ((1, 48, 4, 5), 2, 1, "xweight"), ((1, 12, 5, 4), 6, 6, "xyweight")],
+)
+def test_an_input_gradient_in_turns(monkeypatch, layout, shape, out, groups, cut):
+    monkeypatch.setattr(cost, "SCRATCH_FLOOR", 0)
+    step = layer(shape, out, 3, layout, groups=groups, padding_mode=("reflect", "replicate"))
+    problem = step.problem("grad_input")
+    operands = trial.random_operands(samples.call(step, DEVICE), problem)
+    plans = {plan.schedule: plan for found in plans_by_schedule(problem).values() for plan in found if plan.parts}
+    assert plans
+    for plan in plans.values():
+        assert "".join(dict.fromkeys(part.whole for part in plan.parts)) == cut
+        assert_close(run(problem, plan, operands), expected(step, "grad_input", operands), plan.schedule)
 
 
 def test_a_split_weight_gradient_repeats_bit_for_bit():
