@@ -6,7 +6,7 @@ import random
 import convgen
 from convgen.codegen.step import Step
 
-KINDS = ("dense", "depthwise", "grouped", "pointwise", "patches", "band", "rolling", "stem", "single")
+KINDS = ("dense", "depthwise", "grouped", "pointwise", "patches", "band", "rolling", "stem", "single", "few")
 POOLS = (
     "max_pool",
     "min_pool",
@@ -75,6 +75,11 @@ def _attempt(rng, kind, dims, dtypes):
     if kind == "stem":
         groups, ins, outs = (1, 3, 16) if op == "conv" else (1, 16, 3)
         kernel[-1], stride[-1], dilation[-1], padding[-1] = rng.choice((3, 4, 7)), 2, 1, rng.choice((0, 1, 3))
+    if kind == "few":
+        groups, (ins, outs) = 1, rng.sample([rng.choice((1, 2, 3, 4, 7)), rng.choice((16, 20, 32))], 2)
+        kernel = each(*[(10, 13, 16), (3, 4, 5, 7), (2, 3, 3), (1, 2, 2)][min(dims, 4) - 1])
+        stride[0] = stride[-1] = rng.choice((1, 1, 1, stride[0]))
+        stride[rng.choice((0, -1))] = 1
     if kind == "band":
         kernel[-1], stride[-1], dilation[-1] = rng.choice((5, 8, 13, 31)), 1, 1
         sizes[-1] = rng.choice((7, 12, 16, 28, 40, 72))

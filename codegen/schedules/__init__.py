@@ -11,6 +11,7 @@ from convgen.codegen.schedules import (
     pool_wide,
     rewrites,
     rolling,
+    shifted,
     sparse_direct,
     sparse_gemm,
     tma,
@@ -29,6 +30,7 @@ _DENSE = any_of(
     rewrites.single_window(_DIRECT),
     _DIRECT,
     rewrites.grouped(_PRODUCTS),
+    shifted.shifted(_PRODUCTS),
     banded.SCHEDULE,
     rolling.SCHEDULE,
 )
@@ -45,4 +47,6 @@ def for_task(task: Task) -> Schedule:
         return _POOLS
     if task.pass_name == "grad_input" and task.window.has_modes:
         return turns.in_turns(around.with_fold(_DENSE))
+    if task.pass_name != "grad_weight" and not task.prefix and shifted.applies(task):
+        return turns.in_turns(_DENSE)
     return around.with_bias_sum(_WITH_PREFIX if task.prefix else _DENSE)

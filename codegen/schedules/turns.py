@@ -1,4 +1,4 @@
-"""An input gradient that needs too much scratch, as equal parts that use the same scratch one after another."""
+"""A forward pass or input gradient that needs too much scratch, as equal parts that use it one after another."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ def in_turns(inner: Schedule) -> Schedule:
         if target.only_tile:  # the cut must be the one that was tuned, which all tiles decided
             whole = list(inner.plans(problem, replace(target, only_tile=None)))
         least = cdiv(max((plan.scratch_bytes for plan in whole), default=0), cost.scratch_room(problem))
-        if least < 2 or not (turns := _cut(problem, least)):
+        if least < 2 or problem.with_extra or not (turns := _cut(problem, least)):
             return
         # Fewer channels may suit another kernel, which a package built for the op would lack.
         packaged, parts = set(inner.kernels(problem.task)), tuple(part for turn in turns for part in turn)
@@ -36,14 +36,16 @@ def _cut(problem: ConvProblem, least: int) -> list[list[Part]]:
     """Each turn's parts. Samples are cut where they divide, since no work is then repeated; else x's channels."""
     (batch, channels, *_), groups = problem.x.shape, problem.groups
     by_channel = (groups, {"x": 1, "y": 1, "weight": 0}) if groups > 1 else (channels, {"x": 1, "weight": 1})
-    for count, axes in ((batch, {"x": 0, "y": 0}), by_channel):
+    by_sample = (batch, {name: 0 for name in ("x", "y", "residual") if getattr(problem, name)})
+    is_separable = problem.transposed and not (problem.bias or problem.residual)
+    for count, axes in (by_sample, by_channel) if is_separable else (by_sample,):
         if turns := next((n for n in range(least, _MOST_TURNS + 1) if count % n == 0), None):
             return [[_part(getattr(problem, name), axes[name], turn, turns) for name in axes] for turn in range(turns)]
     return []
 
 
 def _on_parts(problem: ConvProblem, parts: list[Part]) -> ConvProblem:
-    smaller = problem.replacing(**{part.whole: part.view for part in parts})
+    smaller = problem.replacing(**{part.whole: part.view for part in parts})  # buffers are named as their fields
     return replace(smaller, groups=smaller.x.shape[1] // smaller.in_per_group)
 
 

@@ -28,6 +28,12 @@ def test_awkward_layers_still_reach_the_warpgroup_tensor_cores(name):
     assert all(row.loop.warpgroups and row.loop.copy != "plain" for row in figures(name).values())
 
 
+@pytest.mark.parametrize("name", ["thin_cyclegan_in", "thin_srcnn_out"])
+def test_a_large_window_on_few_channels_has_no_narrow_load_in_its_loop(name):
+    rows = figures(name, WORKLOADS.with_name("narrow_workloads.toml")).values()
+    assert all(row.schedule.startswith("shifted") and row.loop.narrow_loads == 0 for row in rows)
+
+
 def test_a_depthwise_loop_is_mostly_multiply_adds():
     rows = figures("depthwise_convnext_dw7")
     assert all(

@@ -98,6 +98,8 @@ HUGE = {
     "strided": huge("conv", (3000, 3, 500, 500), kernel_size=4, stride=4, out_channels=48),
     "1x1": huge("conv", (1, 64, 2**25 + 7), kernel_size=1, out_channels=64),
     "grouped": huge("conv", (2**15, 32, 2100), **SAME, groups=4, out_channels=32),
+    "few inputs": huge("conv", (2**15, 3, 64, 64), kernel_size=5, padding=2, out_channels=32),
+    "few outputs": huge("conv", (2**15, 32, 64, 64), kernel_size=5, padding=2, out_channels=3),
     "depthwise": huge("conv", (2**21, 64, 3, 8), kernel_size=7, padding=3, groups=64, out_channels=64),
     "a prefix": huge("conv", (70, 32, 2**20), kernel_size=4, padding="causal", prefix=True, groups=32, out_channels=32),
     "max": huge("max_pool", (130, 16, 1024, 1024), "first", kernel_size=2, stride=1),

@@ -48,7 +48,7 @@ def run(problem, plan, operands):
 def plans_by_schedule(problem):
     found = defaultdict(list)
     for plan in planner.plans(problem, device.device_for(DEVICE).target):
-        found[plan.schedule, "single_window" in plan.config].append(plan)
+        found[plan.schedule, "single_window" in plan.config or plan.config.get("shifts", 0) > 1].append(plan)
     return found
 
 
@@ -102,6 +102,8 @@ RAGGED = {
     "grouped": layer((2, 32, 7, 5), 16, (2, 3), groups=8),
     "depthwise": layer((2, 24, 17, 3), 24, (3, 2), groups=24, bias=True),
     "depthwise, strided": layer((1, 8, 19, 4), 8, (3, 2), groups=8, stride=2),
+    "shifted, few inputs": layer((2, 3, 7, 10), 24, (3, 4), padding_mode="reflect", bias=True),
+    "shifted, few outputs": layer((2, 24, 7, 10), 3, (4, 3), "channels_first", bias=True, activation="silu"),
     "banded": layer((9, 1, 5, 76), 1, (2, 13), "channels_first", bias=True),
     "rolling": layer((9, 8, 3, 18), 8, (5, 10), groups=8, bias=True),
 }
@@ -111,8 +113,10 @@ RAGGED = {
 def test_every_candidate_on_a_ragged_shape(name):
     def choose(problem):
         """Those of the layer's own schedule, which on so small a layer may not be among the tuner's."""
-        own = plans_by_schedule(problem)[name, False] if name in ("banded", "rolling") else []
-        assert own or name not in ("banded", "rolling") or device.device_for(DEVICE).target.amd
+        schedule = name.partition(",")[0]
+        is_rare = schedule in ("banded", "rolling", "shifted")
+        own = plans_by_schedule(problem)[schedule, False] if is_rare else []
+        assert own or not is_rare or device.device_for(DEVICE).target.amd
         return own[:: -(-len(own) // 3)] if own else planner.candidates(problem, device.device_for(DEVICE).target)
 
     check_plans(RAGGED[name], choose)
@@ -136,7 +140,17 @@ def test_every_config_on_a_ragged_shape(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["gemm, channels first", "tma, boxes along the batch", "patches", "grouped", "depthwise", "banded", "rolling"],
+    [
+        "gemm, channels first",
+        "tma, boxes along the batch",
+        "patches",
+        "grouped",
+        "depthwise",
+        "banded",
+        "rolling",
+        "shifted, few inputs",
+        "shifted, few outputs",
+    ],
 )
 @pytest.mark.parametrize("pass_name", ["forward", "grad_weight"])
 def test_nan_stays_in_its_window_unless_the_plan_says_otherwise_and_always_in_its_sample(name, pass_name):
@@ -174,6 +188,30 @@ def test_an_input_gradient_in_turns(monkeypatch, layout, shape, out, groups, cut
     for plan in plans.values():
         assert "".join(dict.fromkeys(part.whole for part in plan.parts)) == cut
         assert_close(run(problem, plan, operands), expected(step, "grad_input", operands), plan.schedule)
+
+
+@pytest.mark.parametrize(("op", "channels", "out"), [("conv", 16, 3), ("conv_transpose", 16, 2), ("conv", 3, 16)])
+def test_shifted_sums_in_turns_with_an_epilogue(monkeypatch, op, channels, out):
+    monkeypatch.setattr(cost, "SCRATCH_FLOOR", 0)
+    step = layer((12, channels, 5, 4), out, (5, 3), op=op, bias=True, residual=True, activation="relu")
+    ran = []
+
+    def choose(problem):
+        found = [plan for plan in plans_by_schedule(problem)["shifted", False] if plan.parts][:1]
+        ran.extend(found)
+        return found
+
+    check_plans(step, choose)
+    assert ran
+
+
+def test_shifted_sums_are_not_rounded_before_they_cancel():
+    step = layer((1, 16, 40), 1, 10, padding=0)
+    problem = step.problem("forward")
+    operands = trial.random_operands(samples.call(step, DEVICE), problem)
+    operands["x"].fill_(1000)
+    operands["weight"].copy_(torch.tensor([8.0, -8] * 4 + [8, -7.5]))  # each tap alone passes float16's range
+    assert (run(problem, plans_by_schedule(problem)["shifted", False][0], operands) == 8000).all()
 
 
 def test_a_split_weight_gradient_repeats_bit_for_bit():
