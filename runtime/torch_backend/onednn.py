@@ -8,6 +8,7 @@ import math
 import torch
 
 from convgen.codegen.geometry import Geometry
+from convgen.runtime import torch_internals
 from convgen.runtime.tensors import is_known
 
 _FEW_OUTPUTS = 8  # on an axis
@@ -22,6 +23,9 @@ def safe_dtype(geometry: Geometry, dtype: torch.dtype, place: torch.device) -> t
     # Its code grows with the stride, until the process crashes. Float64 does not go through it.
     if max(strides) > _LONG_STRIDE or math.prod(strides) > _MANY_PHASES:
         return torch.float64
+    # Without it, PyTorch rounds a gradient to 16 bits after each tap and each sample.
+    if dtype.itemsize == 2 and dtype not in torch_internals.ONEDNN_16_BIT:
+        return torch.float32
     # In 16 bits it gives wrong values or crashes where the borders are most of an axis, or hold whole windows.
     if dtype.itemsize == 2:
         for axis, pad, outputs in zip(geometry.window.axes, geometry.pads, geometry.y[2:], strict=True):
