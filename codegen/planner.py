@@ -60,7 +60,7 @@ def plan_like(problem: Problem, target: Target, schedule: str, config: Config) -
 
 
 def _kind(schedule: str, config: Config) -> tuple[object, ...]:
-    return (schedule, *sorted(item for item in config.items() if item[0] != "waves"))
+    return (schedule, *sorted(item for item in config.items() if item[0] not in ("waves", "turns")))
 
 
 def _rank(plan: Plan, target: Target) -> float:

@@ -62,6 +62,8 @@ def repack(view: View, buffer: str, dtype: str | None = None) -> tuple[View, Lau
     rows = batch * math.prod(sizes)
     block_c = min(power_of_two(channels), 64)
     block_rows = min(TILE // block_c, 512) // (2 if view.itemsize > 2 else 1)
+    if channels % 2 and sizes[-1] % 2:  # each element then has an address of its own at both ends, and they would spill
+        block_rows //= 2
     arguments: Arguments = {
         "x_ptr": source,
         "y_ptr": packed,

@@ -66,6 +66,16 @@ def test_a_padded_gradient_stays_within_its_scratch(shape, keys, layout):
         assert planner.plan_like(problem, H100, plan.schedule, plan.config) == plan
 
 
+@pytest.mark.parametrize("batch", [5, 9, 15])
+def test_a_choice_in_turns_serves_a_batch_that_divides_otherwise(batch):
+    spec = Spec(dims=2, kernel_size=7, padding=3, padding_mode="reflect", out_channels=1, dtype="bfloat16")
+    tuned, other = (Step(spec, (size, 64, 256, 256)).problem("grad_input") for size in (16, batch))
+    plan = planner.candidates(tuned, H100)[0]
+    like = planner.plan_like(other, H100, plan.schedule, plan.config)
+    assert plan.parts and like.config.get("turns") != plan.config["turns"]
+    assert like.scratch_bytes <= cost.scratch_room(other)
+
+
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (4, 2), (1, 2), (5, 3)])
 def test_a_strided_input_gradient_multiplies_no_zero(kernel, stride):
     keys = {"kernel_size": kernel, "stride": stride, "padding": "same", "dtype": "float16", "layout": "channels_last"}

@@ -161,6 +161,23 @@ def test_every_workload_fits_a_gpu_with_less_shared_memory(compiler, spec, targe
     assert_compile(compiler, [planner.candidates(steps(spec)[0].problem(name), gpu)[0] for name in spec.passes], gpu)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("target", NAMED_TARGETS)
+@pytest.mark.parametrize(
+    ("dtype", "tf32"), [("float16", False), ("float32", True), ("float32", False), ("float64", False)]
+)
+@pytest.mark.parametrize(("ins", "outs"), [(3, 64), (64, 3)])
+def test_a_narrow_layer_compiles_in_every_type(compiler, ins, outs, dtype, tf32, target):
+    gpu = NAMED_TARGETS[target]
+    step = Step(Spec(dims=2, kernel_size=9, padding=4, out_channels=outs, dtype=dtype), (16, ins, 96, 96), tf32)
+    plans = [
+        next(plan for plan in planner.candidates(step.problem(name), gpu) if plan.schedule.startswith("shifted"))
+        for name in PASSES
+    ]
+    binaries = assert_compile(compiler, plans, gpu)
+    assert target != "sm_90" or not any(binary.spills for launched in binaries for binary in launched)
+
+
 def test_a_new_image_size_reuses_the_binary(compiler):
     target = TARGETS["sm_90"]
     for keys in ({"stride": 2, "padding": "same"}, {"groups": 64}):
