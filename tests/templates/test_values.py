@@ -193,7 +193,7 @@ def test_an_input_gradient_in_turns(monkeypatch, layout, shape, out, groups, cut
 @pytest.mark.parametrize(("layout", "batch"), [("channels_last", 1), ("channels_first", 17), ("channels_last", 2)])
 def test_no_turn_writes_its_part_as_if_it_were_the_whole(monkeypatch, layout, batch):
     monkeypatch.setattr(cost, "SCRATCH_FLOOR", 0)
-    step = layer((batch, 16, 6, 8), 7, (9, 2), layout, stride=(1, 2), padding=(4, 0), dtype="float32")
+    step = layer((batch, 16, 6, 8), 7, (9, 2), layout, stride=(1, 2), padding=(4, 0))
     problem = step.problem("grad_input")
     operands = trial.random_operands(samples.call(step, DEVICE), problem)
     plans = {(plan.schedule, bool(plan.parts)): plan for found in plans_by_schedule(problem).values() for plan in found}
