@@ -45,8 +45,7 @@ def test_kernels_import_only_triton_and_hold_no_idle_arithmetic(varied):
     for path in varied.glob("[!_]*.py"):
         text = path.read_text()
         assert re.findall(r"^(?:import|from) (\w+)", text, re.M) == ["triton", "triton"]
-        # `(sum,) * 1` is a tuple's length, which the compiler resolves.
-        assert not re.search(r"((?<!,\) )\* 1|[+-] 0|// 1|% 1)(?![\d./e]| /)", text), path.name
+        assert not re.search(r"(\* 1|[+-] 0|// 1|% 1)(?![\d./e]| /)", text), path.name
 
 
 def test_source_stays_as_short_for_4096_taps_as_for_9():
