@@ -47,10 +47,8 @@ class Buffer:
 
 class Checker:
     def __init__(self):
-        self.templates, self.reached = (
-            set(),
-            {},
-        )  # the latter: each buffer's lowest and highest element, read or written
+        self.templates = set()
+        self.reached = {}  # each buffer's lowest and highest element, read or written
         self.loaded = {}  # what a meta buffer gives in the place of zeros
         self._buffers, self._missing, self._writable, self._program = [], {}, set(), 0
 

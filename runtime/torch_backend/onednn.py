@@ -23,13 +23,14 @@ def safe_dtype(geometry: Geometry, dtype: torch.dtype, place: torch.device) -> t
     # Its code grows with the stride, until the process crashes. Float64 does not go through it.
     if max(strides) > _LONG_STRIDE or math.prod(strides) > _MANY_PHASES:
         return torch.float64
-    # Without it, PyTorch rounds a gradient to 16 bits after each tap and each sample.
-    if dtype.itemsize == 2 and dtype not in torch_internals.ONEDNN_16_BIT:
+    if dtype.itemsize != 2:
+        return None
+    # Where oneDNN lacks the type, PyTorch rounds a gradient to 16 bits after each tap and each sample.
+    if dtype not in torch_internals.ONEDNN_16_BIT:
         return torch.float32
     # In 16 bits it gives wrong values or crashes where the borders are most of an axis, or hold whole windows.
-    if dtype.itemsize == 2:
-        for axis, pad, outputs in zip(geometry.window.axes, geometry.pads, geometry.y[2:], strict=True):
-            is_short = not is_known((outputs, *pad)) or outputs < _FEW_OUTPUTS
-            if (is_short and axis.stride * axis.dilation > 1) or (is_known(pad) and min(pad) >= axis.extent):
-                return torch.float32
+    for axis, pad, outputs in zip(geometry.window.axes, geometry.pads, geometry.y[2:], strict=True):
+        is_short = not is_known((outputs, *pad)) or outputs < _FEW_OUTPUTS
+        if (is_short and axis.stride * axis.dilation > 1) or (is_known(pad) and min(pad) >= axis.extent):
+            return torch.float32
     return None
