@@ -10,6 +10,7 @@ from convgen.codegen.epilogue import Activation, Epilogue
 from convgen.codegen.errors import blame
 from convgen.codegen.ops import ALL_KEYS, KEYS, OPS
 from convgen.codegen.pooling import Pool
+from convgen.codegen.use import Use
 from convgen.codegen.window import Axis, Window, extent
 
 
@@ -52,6 +53,7 @@ class Spec:
     rows: int | None = None  # the sites of each shape
     name: str | None = None
     source: str | None = field(default=None, compare=False, repr=False)  # the file that it came from
+    use: Use | None = field(default=None, repr=False)  # by a model; else each pass runs once
     _channel_axis: InitVar[int] = 1  # of the call that it describes, so that messages number axes as the caller does
 
     def __post_init__(self, _channel_axis: int) -> None:
@@ -104,6 +106,11 @@ class Spec:
     @property
     def passes(self) -> tuple[str, ...]:
         return geometry.PASSES[:2] if self.pool else geometry.PASSES
+
+    @property
+    def runs(self) -> dict[str, int]:
+        """The passes that are needed, each with how often it runs in a step."""
+        return dict(self.use.runs) if self.use else dict.fromkeys(self.passes, 1)
 
     @cached_property
     def window(self) -> Window:

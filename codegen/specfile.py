@@ -4,11 +4,12 @@ import fnmatch
 import json
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from convgen.codegen import values
+from convgen.codegen import use, values
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.ops import ALL_KEYS, KEYS, OPS
 from convgen.codegen.spec import Spec
@@ -39,7 +40,7 @@ def load(path: Path, only: Sequence[str] = ()) -> list[Spec]:
     """The file's ops. With `only` (names or shell patterns), the others are not read at all."""
     with blame(str(path)):
         tables = _tables(_read_text(path))
-        names = _select(tables, only)
+        names = select(dict.fromkeys(tables, ()), only)
     return [from_table(name, tables[name], str(path)) for name in names]
 
 
@@ -48,6 +49,7 @@ def from_table(name: str, table: Any, source: str) -> Spec:
         if not isinstance(table, dict):
             raise SpecError(f"{values.show(table)} is not a table. Put each op's keys under its own [ops.NAME].")
         table = _lower_keys(table)
+        usage = {key: table.pop(key) for key in use.KEYS if key in table}
         if inner := [key for key, value in table.items() if isinstance(value, dict) and key not in ALL_KEYS]:
             raise SpecError(f"{values.show(inner[0])} is a table inside it. Write a name with no dot, as in [ops.a_b].")
         keys = KEYS[values.word("op", table["op"], OPS)] if "op" in table else ALL_KEYS
@@ -60,7 +62,9 @@ def from_table(name: str, table: Any, source: str) -> Spec:
                 )
         if "op" not in table:
             raise SpecError('op is missing. Add it, as in op = "conv".')
-    return Spec(**table, name=name, source=source)
+    spec = Spec(**table, name=name, source=source)
+    with blame(spec.subject):
+        return replace(spec, use=use.Use.read(usage, spec.passes)) if usage else spec
 
 
 def dumps(specs: Iterable[Spec]) -> str:
@@ -68,8 +72,11 @@ def dumps(specs: Iterable[Spec]) -> str:
     lines = [f"format = {FORMAT}"]
     for spec in specs:
         name = spec.name if str(spec.name).isascii() else f'"{spec.name}"'
+        table, modules = spec.table() | (spec.use.table() if spec.use else {}), spec.use.modules if spec.use else ()
+        # As JSON, a module's name cannot end its comment.
+        lines += ["", *([f"# In {json.dumps(modules[:8])[1:-1]}{', ...' * (len(modules) > 8)}"] if modules else [])]
         # A spec holds only numbers, flags, plain words and lists, which JSON and TOML write alike.
-        lines += ["", f"[ops.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in spec.table().items())]
+        lines += [f"[ops.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
     return "\n".join(lines) + "\n"
 
 
@@ -145,12 +152,13 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
     return lowered
 
 
-def _select(tables: dict[str, Any], only: Sequence[str]) -> list[str]:
+def select(ops: Mapping[str, Sequence[str]], only: Sequence[str]) -> list[str]:
+    """The ops that a pattern matches, by their own name or by one of their modules'."""
     chosen: set[str] = set()
     for pattern in only:
-        matches = fnmatch.filter(tables, pattern)
+        matches = [name for name, modules in ops.items() if fnmatch.filter([name, *modules], pattern)]
         if not matches:
-            hint = values.suggestion(pattern, tables)
-            raise SpecError(f"has no op {values.show(pattern)}.{hint} Use one of {values.show(list(tables))}.")
+            hint = values.suggestion(pattern, ops)
+            raise SpecError(f"has no op {values.show(pattern)}.{hint} Use one of {values.show(list(ops))}.")
         chosen.update(matches)
-    return [name for name in tables if name in chosen or not only]
+    return [name for name in ops if name in chosen or not only]

@@ -1,13 +1,13 @@
 """What one training step of a spec runs, for the tools that work from specs instead of calls."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
 from convgen.codegen import geometry, planner, sparse
 from convgen.codegen.epilogue import Epilogue
-from convgen.codegen.geometry import Geometry
+from convgen.codegen.geometry import PASSES, Geometry
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task, sum_dtype
@@ -69,11 +69,24 @@ class Step:
             forms.append(replace(first, choices=replace(first.choices, dtype="int64")))
         return list(dict.fromkeys(forms))
 
+    def needed(self, passes: Collection[str] = PASSES) -> list[str]:
+        """Those of `passes` that the op's model runs."""
+        return [name for name in self.spec.runs if name in passes]
+
+    def trains(self, passes: Collection[str] = PASSES) -> bool:
+        """Whether the forward pass must keep what a backward pass needs."""
+        return self.needed(passes) != ["forward"]
+
+    def needed_problems(self, passes: Collection[str] = PASSES) -> list[tuple[str, Problem]]:
+        return [(name, problem) for name in self.needed(passes) for problem in self.problems(name, self.trains(passes))]
+
     def epilogue_grad(self, pass_name: str, target: Target) -> Plan | None:
         """The helper that starts the backward pass, if it counts towards `pass_name`: the first pass that needs it."""
         spec = self.spec
         needed = spec.activation or (spec.bias and not spec.sums_bias_with_weight)
-        if not needed or pass_name != ("grad_input" if spec.activation else "grad_weight"):
+        if not needed or pass_name != (
+            "grad_input" if spec.activation and "grad_input" in spec.runs else "grad_weight"
+        ):
             return None
         result = self.problem("forward").result
         saved = result.renamed("saved") if spec.activation else None

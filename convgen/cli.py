@@ -3,14 +3,17 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
 import convgen
-from convgen.codegen import specfile, values
+from convgen.codegen import values
 from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.target import NAMED_TARGETS
+from convgen.runtime.faults import DeviceLost
+from convgen.tools.layers import Layers, is_a_model
 from convgen.tools.report import Report, note
 
 
@@ -22,6 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SpecError as error:
         note(f"convgen: {error}")
         return 2
+    except DeviceLost as error:
+        note(f"convgen: {error}")
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has seen enough, as with `| head`
@@ -41,43 +47,75 @@ def _run(arguments: argparse.Namespace) -> Report:
         if arguments.action in ("export", "import"):
             return (cache.export if arguments.action == "export" else cache.import_)(arguments.file)
         return cache.list_() if arguments.action == "list" else cache.clear()
-    specs = specfile.load(arguments.spec, arguments.only)
-    match arguments.command:
+    return _run_on_layers(arguments)
+
+
+def _run_on_layers(arguments: argparse.Namespace) -> Report:
+    command = arguments.command
+    passes = _passes(arguments) if "passes" in arguments else list(PASSES)
+    if command == "spec" and arguments.output:
+        from convgen.tools.spec import check_output
+
+        check_output(arguments.output)
+    layers = Layers(arguments.spec, arguments.only, arguments.fuse, runs_kernels=command in ("verify", "tune"))
+    tf32 = getattr(arguments, "tf32", True) and layers.allows_tf32()
+    match command:
+        case "spec":
+            from convgen.tools.spec import spec
+
+            return spec(layers.specs, arguments.output)
         case "build":
             from convgen.tools.build import build
 
-            return build(specs, arguments.output, arguments.check, arguments.kernels_only)
+            return build(layers.specs, arguments.output, arguments.check, arguments.kernels_only)
         case "explain":
             from convgen.tools.explain import explain
 
-            return explain(specs, NAMED_TARGETS[arguments.target], arguments.tf32)
+            details = layers.source is None or bool(arguments.only)
+            return explain(layers.specs, NAMED_TARGETS[arguments.target], tf32, passes, details)
         case "compile":
             from convgen.tools.compile import compile_specs
 
             target = NAMED_TARGETS[arguments.target]
-            return compile_specs(specs, target, arguments.output, _passes(arguments), arguments.tf32)
+            return compile_specs(layers.specs, target, arguments.output, passes, tf32, arguments.require_tuned)
         case "verify":
             from convgen.tools.verify import verify
 
-            return verify(specs)
+            return verify(layers.specs)
         case "bench":
-            from convgen.tools.bench import bench
-
-            return bench(specs, arguments.output, inductor=arguments.inductor)
+            return _bench(layers, arguments)
         case _:
+            import torch
+
             from convgen.tools.tune import tune
 
-            return tune(specs, _passes(arguments), arguments.tf32)
+            torch.backends.cudnn.benchmark |= arguments.cudnn_benchmark
+            return tune(layers.specs, passes, tf32)
+
+
+def _bench(layers: Layers, arguments: argparse.Namespace) -> Report:
+    from convgen.tools import bench, stopwatch, whole_step
+
+    source = layers.source
+    if arguments.steps_only and source is None:
+        raise SpecError("--steps-only needs a model, as a spec file has no step. Give FILE.py:FUNCTION.")
+    whole = source and partial(whole_step.measure, source, fuse=arguments.fuse, compiled=arguments.compiled)
+    watch = stopwatch.Stopwatch()
+    return bench.bench(layers.specs, arguments.output, arguments.inductor, watch, whole, not arguments.steps_only)
 
 
 def _with_passes_joined(argv: Sequence[str]) -> list[str]:
-    """`--passes` takes any number of words, so it would swallow a spec file that follows them."""
+    """`--passes` takes any number of words, so it would swallow a spec file or a model that follows them."""
     words = list(argv)
     if "--passes" in words:
         start = words.index("--passes")
-        names = list(takewhile(lambda word: not (word.startswith("-") or word.endswith(".toml")), words[start + 1 :]))
+        names = list(takewhile(_may_be_a_pass, words[start + 1 :]))
         words[start : start + 1 + len(names)] = [f"--passes={','.join(names)}" if names else "--passes"]
     return words
+
+
+def _may_be_a_pass(word: str) -> bool:
+    return not (word.startswith("-") or word.endswith(".toml") or is_a_model(word))
 
 
 def _passes(arguments: argparse.Namespace) -> list[str]:
@@ -96,10 +134,19 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
         if spec:
-            sub.add_argument("spec", type=Path, metavar="SPEC", help="a spec file")
             sub.add_argument(
-                "--only", action="append", default=[], metavar="NAME", help="an op or a pattern; may be repeated"
+                "spec",
+                metavar="SPEC_OR_MODEL",
+                help="a spec file, or FILE.py:FUNCTION or package.module:FUNCTION, which returns (model, inputs)",
             )
+            sub.add_argument(
+                "--only",
+                action="append",
+                default=[],
+                metavar="NAME",
+                help="an op, a module or a pattern; may be repeated",
+            )
+            sub.add_argument("--fuse", action="store_true", help="take a model's layers as convgen.fusing leaves them")
         if passes:
             sub.add_argument(
                 "--passes", nargs="+", default=["all"], metavar="PASS", help=f"of {', '.join(PASSES)} (default: all)"
@@ -108,17 +155,25 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--no-tf32", dest="tf32", action="store_false", help="for programs that turn TF32 off")
         return sub
 
+    spec = command("spec", "write a model's layers as a spec file")
+    spec.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
+
     build = command("build", "write an importable package of ops and their kernels")
     build.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
     build.add_argument("--check", action="store_true", help="write nothing, and fail if DIR is out of date")
     build.add_argument("--kernels-only", action="store_true", help="leave out the ops, so that DIR imports only triton")
 
-    explain = command("explain", "show each op's shapes, padding, work and schedule", tf32=True)
+    explain = command(
+        "explain", "rank the layers by modelled time, and show their work and schedules", passes=True, tf32=True
+    )
     compiler = command(
         "compile", "compile for a GPU, with or without one, and fill Triton's cache", passes=True, tf32=True
     )
     compiler.add_argument(
         "-o", "--output", type=Path, metavar="DIR", help="where to write the binaries and report.json"
+    )
+    compiler.add_argument(
+        "--require-tuned", action="store_true", help="fail if a pass has no tuned choice for the target"
     )
     for sub in (explain, compiler):
         sub.add_argument(
@@ -126,12 +181,20 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     command("verify", "check the generated kernels against a float64 reference")
-    command("tune", "time each shape's candidates and cache the winners", passes=True, tf32=True)
-    bench = command("bench", "time the generated kernels beside cuDNN, Inductor and the roofline")
+    tune = command("tune", "time each shape's candidates and cache the winners", passes=True, tf32=True)
+    tune.add_argument("--cudnn-benchmark", action="store_true", help="for programs that set cudnn.benchmark")
+    bench = command("bench", "time each layer beside cuDNN and Inductor, and then a model's whole step")
     bench.add_argument("-o", "--output", type=Path, metavar="DIR", help="where to write bench.json and bench.png")
     bench.add_argument(
-        "--no-inductor", dest="inductor", action="store_false", help="skip it: its autotuning takes minutes"
+        "--no-inductor",
+        dest="inductor",
+        action="store_false",
+        help="skip Inductor's own convolution for each layer: its autotuning takes minutes",
     )
+    bench.add_argument(
+        "--no-compile", dest="compiled", action="store_false", help="time the whole step in eager mode only"
+    )
+    bench.add_argument("--steps-only", action="store_true", help="tune the layers, and time only the whole step")
     summary = "list, clear, export or import the tuner's choices"
     actions = commands.add_parser("cache", help=summary, description=summary).add_subparsers(
         dest="action", required=True, metavar="ACTION"

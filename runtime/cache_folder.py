@@ -15,11 +15,12 @@ _NAMES = {
     "tuning": r"[0-9a-f]{32}\.[0-9a-f]{8}\.json",
     "kernels": r"\w+\.[0-9a-f]{32}\.py",
     "locks": r"[0-9a-f]{32}\.[0-9a-f]{8}\.lock",
+    "built": r"[0-9a-f]{32}\.[0-9a-f]{8}",
 }
 _UNFINISHED = r"\.[0-9a-f]{32}\.tmp"  # left by a process that was killed while it wrote
 _MAX_BYTES = 4 * 2**20
 
-_warned: set[Path] = set()
+_warned: set[tuple[Path, str]] = set()
 _lock = threading.Lock()
 
 
@@ -56,11 +57,18 @@ def store(file: Path, text: str) -> bool:
     return True
 
 
-def warn_once(text: str) -> None:
-    """For all that is wrong with the disk together."""
+def touch(file: Path) -> None:
+    """For a mark that only saves time, so no failure is worth a word."""
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+
+
+def warn_once(text: str, subject: str = "disk") -> None:
+    """For all that is wrong with one subject together."""
     with _lock:
-        first = settings.cache_dir() not in _warned
-        _warned.add(settings.cache_dir())
+        first = (settings.cache_dir(), subject) not in _warned
+        _warned.add((settings.cache_dir(), subject))
     if first:
         warnings.warn(text, stacklevel=3)
 

@@ -1,5 +1,6 @@
 """Compiles plans for a GPU that need not be here: the real launcher, on meta tensors, over a stand-in driver."""
 
+import atexit
 import contextlib
 import os
 import pickle
@@ -7,16 +8,21 @@ import select
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
 
 from convgen.codegen.plan import SCRATCH, Plan
 from convgen.codegen.target import Target
-from convgen.runtime import triton_internals
+from convgen.runtime import faults, triton_internals
 from convgen.runtime.triton_internals import Binary
 
-_MAX_WORKERS = 8
+T = TypeVar("T")
+
+_MAX_WORKERS, _MAX_BACKGROUND_WORKERS = 16, 8  # each takes most of a gigabyte
+_NICENESS = 10
 _IDLE_SECONDS = 30  # after which a worker ends, and gives its memory back
 _HUNG_SECONDS = 300
 
@@ -28,26 +34,42 @@ class CrossCompiler:
     Their binaries land in Triton's cache on disk, where the real driver finds them.
     """
 
-    def __init__(self, workers: int | None = None) -> None:
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        cores = len(os.sched_getaffinity(0)) // (max(int(ranks), 1) if ranks.isdecimal() else 1)
-        self._threads = ThreadPoolExecutor(workers or min(max(cores, 2), _MAX_WORKERS))
+    def __init__(self, workers: int | None = None, background: bool = False) -> None:
+        """In the `background`, workers give way to the program, and to the other ranks on its machine."""
+        cores = len(os.sched_getaffinity(0)) // (max(_number("LOCAL_WORLD_SIZE"), 1) if background else 1)
+        self._limit = workers or min(max(cores, 2), _MAX_BACKGROUND_WORKERS if background else _MAX_WORKERS)
+        self._background = background
+        self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._changed = threading.Condition()
+        self._threads: list[threading.Thread] = []
         self._workers: dict[int, subprocess.Popen[bytes]] = {}
+        self._closed = False
+        atexit.register(self.close)
 
     def __enter__(self) -> "CrossCompiler":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers.values():
-            _stop(worker)
+        self.close()
+
+    def close(self) -> None:
+        """Drops what is queued. A program's end must not wait for binaries that it will never run."""
+        atexit.unregister(self.close)
+        with self._changed:
+            self._closed = True
+            while self._queue:
+                self._queue.pop()[0].cancel()
+            self._changed.notify_all()
+        for worker in list(self._workers.values()):
+            worker.kill()
 
     def compile(self, plans: Sequence[Plan], target: Target) -> Iterator[list[Binary] | str]:
         """For each plan in turn, one binary per launch, or why it failed."""
-        return self._threads.map(lambda plan: self._ask(plan, target, inspect=True), plans)
+        answers = self._submit([partial(self._ask, plan, target, inspect=True) for plan in plans])
+        return (answer.result() for answer in answers)
 
     def warm(self, plans: Sequence[Plan], target: Target) -> list[Future[str | None]]:
-        """Starts on them in order. Each future gives why its plan does not compile, if the fault is the plan's."""
+        """Starts on them. Each future gives why its plan does not compile, if the fault is the plan's."""
 
         def failure(plan: Plan) -> str | None:
             answer = self._ask(plan, target, inspect=False)
@@ -55,13 +77,45 @@ class CrossCompiler:
                 raise ChildProcessError(answer)
             return answer if isinstance(answer, str) and not isinstance(answer, _NotThePlans) else None
 
-        return [self._threads.submit(failure, plan) for plan in plans]
+        # Ranks meet the same plans together. Each starts on others, and finds the rest in Triton's cache.
+        turn = _number("LOCAL_RANK") % max(len(plans) - 1, 1)
+        order = [0, *range(1 + turn, len(plans)), *range(1, 1 + turn)][: len(plans)]
+        started = dict(zip(order, self._submit([partial(failure, plans[index]) for index in order]), strict=True))
+        return [started[index] for index in range(len(plans))]
+
+    def _submit(self, jobs: Sequence[Callable[[], T]]) -> list[Future[T]]:
+        """In order, and ahead of earlier jobs: if anyone is waiting, it is the last to ask."""
+        answers: list[Future[T]] = [Future() for _ in jobs]
+        with self._changed:
+            self._queue.extendleft(reversed(list(zip(answers, jobs, strict=True))))
+            while len(self._threads) < min(self._limit, len(self._queue)):
+                self._threads.append(threading.Thread(target=self._work, name="convgen compiler", daemon=True))
+                self._threads[-1].start()
+            self._changed.notify_all()
+        return answers
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue or self._closed)
+                if self._closed:
+                    break
+                answer, job = self._queue.popleft()
+            if answer.set_running_or_notify_cancel():
+                try:
+                    answer.set_result(job())
+                except Exception as error:  # for whoever waits
+                    answer.set_exception(error)
+        if worker := self._workers.pop(threading.get_ident(), None):
+            _stop(worker)
 
     def _ask(self, plan: Plan, target: Target, inspect: bool) -> Any:
         thread, status = threading.get_ident(), None
         for _ in range(2):  # a worker may have ended for being idle, or been killed for its memory
+            if self._closed:
+                break
             try:
-                worker = self._workers[thread] = self._workers.get(thread) or _start()
+                worker = self._workers[thread] = self._workers.get(thread) or _start(self._background)
             except (EOFError, OSError, pickle.UnpicklingError) as error:
                 return _NotThePlans(f"the compiler's process did not start ({error})")
             try:
@@ -86,12 +140,20 @@ class _NotThePlans(str):
     """A failure that is the machine's, such as a full disk."""
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _number(variable: str) -> int:
+    """One of those that `torchrun` sets."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _start(background: bool) -> subprocess.Popen[bytes]:
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-P", "-W", "ignore", "-m", __name__]
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
     try:
+        if background:
+            os.setpriority(os.PRIO_PROCESS, worker.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
         _receive(worker)
     except BaseException:
         _stop(worker)
@@ -133,12 +195,16 @@ def _compile(plan: Plan, target: Target, inspect: bool = True) -> tuple[list[Bin
     meta = torch.device("meta")
     tensors = {view.buffer: allocate(view, meta) for view in views if not view.buffer.startswith(SCRATCH)}
     try:
-        return [triton_internals.binary(one) for one in Launcher(plan).compile(tensors) if inspect], False
+        compiled = Launcher(plan).compile(tensors)
+        if inspect:
+            return list(map(triton_internals.binary, compiled)), False
     except Exception as error:  # the compiler's exceptions cannot be pickled
         cause = f" ({error.__cause__})" if error.__cause__ else ""
-        return f"{type(error).__name__}: {error}{cause}", isinstance(
-            error, (*triton_internals.CACHE_ERRORS, MemoryError)
-        )
+        return f"{type(error).__name__}: {error}{cause}", faults.is_the_machines(error)
+    with contextlib.suppress(Exception):  # the first launch tries again, and says what is wrong
+        for one in compiled:
+            triton_internals.build_launcher(one)
+    return [], False
 
 
 def _serve() -> None:

@@ -18,12 +18,13 @@ from convgen.codegen.plan import Plan
 from convgen.codegen.target import INTERPRETER, Target, describe
 from convgen.runtime import triton_internals
 from convgen.runtime.cross_compiler import CrossCompiler
+from convgen.runtime.tuning import entries
 
 
 class Device:
     """Triton's interpreter, and the base of a real GPU."""
 
-    model = "interpreter"  # part of the cache's key, so the interpreter's times never serve a GPU
+    model = entries.INTERPRETER  # part of the cache's key, so the interpreter's times never serve a GPU
     target: Target = INTERPRETER
     tunes_by_default = False
 
@@ -37,6 +38,17 @@ class Device:
 
     def capturing(self) -> bool:
         return False
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, and raises what went wrong there."""
+
+    def responds(self) -> bool:
+        """False once a fault has ruined the context."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return False
+        return True
 
     def clock(self) -> float:
         """The seconds that the tuning budget counts."""
@@ -84,6 +96,10 @@ class Gpu(Device):
         with self.guard():
             return torch.cuda.is_current_stream_capturing()
 
+    def synchronize(self) -> None:
+        with self.guard():
+            torch.cuda.current_stream().synchronize()
+
     def compile(self, plans: Sequence[Plan]) -> list[Future[str | None]]:
         return compiler(os.getpid()).warm(plans, self.target)
 
@@ -97,7 +113,7 @@ class Gpu(Device):
 @cache
 def compiler(_process: int) -> CrossCompiler:
     """One for all of a process's GPUs. A forked child has none of its parent's threads, so it gets its own."""
-    return CrossCompiler()
+    return CrossCompiler(background=True)
 
 
 def time_on_stream(

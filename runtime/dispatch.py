@@ -137,7 +137,7 @@ def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) 
 
 def _state(job: Job) -> tuple[object, ...]:
     """Changes whenever a choice made under the earlier settings no longer stands."""
-    return job.tf32, settings.tuning_state(), torch_internals.is_deterministic()
+    return job.tf32, settings.tuning_state(), torch_internals.is_deterministic(), torch_internals.cudnn_settings()
 
 
 def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:
@@ -146,15 +146,14 @@ def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:
     for name, tensor in tensors.items():  # their names tell the rest of the epilogue
         key += (name, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
     choice: tuner.Choice | None = call.memo.get(key)
-    if choice is None:
+    if choice is None or (choice.stands is not None and not choice.stands()):
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
         with blame(call.spec.subject), scopes.own_operators.raised():
             choice = tuner.choose(call, problem(one, views), backend == "auto")
         call.won_a_pass |= choice.launcher is not None and backend == "auto"
-        if not choice.provisional:
-            call.memo[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
-            if choice.launcher is None:
-                call.lost_passes.add((one.name, one.with_extra, state))
+        call.memo[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
+        if choice.launcher is None and choice.stands is None:
+            call.lost_passes.add((one.name, one.with_extra, state))
     return choice
 
 

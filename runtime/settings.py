@@ -26,8 +26,17 @@ def default_backend() -> str:
 
 
 def tuning(default: bool) -> bool:
+    return (_tuning_mode() or ("on" if default else "off")) != "off"
+
+
+def tuning_waits() -> bool:
+    """Whether a first call waits for its race, and does not leave the compiling to the background."""
+    return _tuning_mode() == "wait"
+
+
+def _tuning_mode() -> str | None:
     setting = os.environ.get("CONVGEN_TUNE")
-    return values.word("CONVGEN_TUNE", setting, ("on", "off")) == "on" if setting else default
+    return values.word("CONVGEN_TUNE", setting, ("on", "wait", "off")) if setting else None
 
 
 def tuning_budget() -> float:
@@ -41,14 +50,14 @@ def tuning_budget() -> float:
 
 
 @contextmanager
-def without_tuning() -> Iterator[None]:
-    """For all threads, and so for commands only."""
-    before = os.environ.get("CONVGEN_TUNE", "")
-    os.environ["CONVGEN_TUNE"] = "off"
+def overridden(**variables: str) -> Iterator[None]:
+    """For all threads, and so for commands only. An empty variable counts as unset."""
+    before = {name: os.environ.get(name, "") for name in variables}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        os.environ["CONVGEN_TUNE"] = before
+        os.environ.update(before)
 
 
 def tuning_state() -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """All that convgen needs of PyTorch and that PyTorch does not promise. Each has a test that fails if it moves."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -40,6 +41,11 @@ convolution_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
 def is_deterministic() -> bool:
     """Whether the program has asked for results that repeat. The public way takes six times as long."""
     return _C._get_deterministic_algorithms() or _C._get_cudnn_deterministic()
+
+
+def cudnn_settings() -> tuple[bool, bool]:
+    """`torch.backends.cudnn.enabled` and `benchmark`, as quickly."""
+    return _C._get_cudnn_enabled(), _C._get_cudnn_benchmark()
 
 
 def is_transforming() -> bool:
@@ -126,6 +132,13 @@ def compiler_named(name: Any, mode: str | None, options: dict[str, Any] | None) 
 def example_value(node: torch.fx.Node) -> Any:
     """What a node of Dynamo's graph gave on fake tensors."""
     return node.meta.get("example_value")
+
+
+def module_of(node: torch.fx.Node) -> str:
+    """The name of the innermost module that was running when Dynamo made the node, as `named_modules` has it."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    words = re.findall(r"\w+", paths[-1])[2:] if paths else []  # as in L['self']._modules['stem'].conv
+    return ".".join(word for word in words if word != "_modules")
 
 
 def fake_mode_of(tensor: Any) -> AbstractContextManager[Any]:

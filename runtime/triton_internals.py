@@ -98,6 +98,14 @@ def relaunch(compiled: Any, programs: int) -> Callable[..., None] | None:
     return None if compiled is None else compiled[(programs, 1, 1)]
 
 
+def build_launcher(compiled: Any) -> None:
+    """Triton 3.6 runs a C compiler for each signature, at its first launch. This leaves the result in its cache."""
+    from triton.backends.nvidia import driver
+
+    if hasattr(driver, "make_launcher") and "cubin" in compiled.asm:
+        driver.CudaLauncher(compiled.src, compiled.metadata)
+
+
 def parameter_names(function: Any) -> list[str]:
     return list(function.arg_names)
 

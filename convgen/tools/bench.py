@@ -3,7 +3,8 @@
 import json
 import os
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from convgen.codegen import cost, files, planner
 from convgen.codegen.errors import SpecError
+from convgen.codegen.geometry import PASSES
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.runtime import device, dispatch
+from convgen.runtime import device, dispatch, faults, settings
 from convgen.runtime.tensors import Tensors
 from convgen.runtime.tuning import trial
-from convgen.tools import contenders, machine, plot, report, samples
+from convgen.tools import contenders, machine, plot, report, samples, tune, whole_step
 from convgen.tools.contenders import Contender
 from convgen.tools.report import Report
 from convgen.tools.stopwatch import Runs, Stopwatch
@@ -37,7 +39,15 @@ _PARTS = {
 }
 
 
-def bench(specs: Sequence[Spec], folder: Path | None, inductor: bool = True, watch: Stopwatch | None = None) -> Report:
+def bench(
+    specs: Sequence[Spec],
+    folder: Path | None,
+    inductor: bool = True,
+    watch: Stopwatch | None = None,
+    whole: Callable[[Stopwatch], dict[str, dict[str, Any]]] | None = None,
+    layers: bool = True,
+) -> Report:
+    """`whole` times a model's step. Without `layers`, they are only tuned."""
     machine.need_triton()
     machine.need_shapes(specs)
     if folder:
@@ -45,11 +55,18 @@ def bench(specs: Sequence[Spec], folder: Path | None, inductor: bool = True, wat
     watch = watch or Stopwatch()
     ceilings = watch.ceilings()
     every = [step for spec in specs for step in samples.runnable(steps(spec, dispatch.tf32_allowed()), watch.place)]
-    layers = [measure(step, watch, ceilings, inductor) for step in report.progress(every, "Timing", len(every))]
-    result = summarise(watch.model, ceilings, layers)
+    with at_their_best():
+        races = race_all(every, watch.place)
+        timed = report.progress(every, "Timing", len(every)) if layers else ()
+        result = summarise(watch.model, ceilings, [measure(step, watch, ceilings, inductor) for step in timed])
+        result.data["races"] = races
+        if whole:
+            result.data["whole_step"] = rows = whole(watch)
+            result.lines += ["", *whole_step.lines(rows)]
+            result.failed |= whole_step.failed(rows)
     if folder:
         contents: dict[Path, str | bytes] = {folder / "bench.json": json.dumps(result.data, indent=1)}
-        if picture := plot.speedups(result.data):
+        if picture := layers and plot.speedups(result.data):
             contents[folder / "bench.png"] = picture
         try:
             files.write_all(contents)
@@ -57,6 +74,27 @@ def bench(specs: Sequence[Spec], folder: Path | None, inductor: bool = True, wat
             report.note(f"{folder} cannot be written ({error.strerror}). Choose another folder.")
             result.failed = True
     return result
+
+
+@contextmanager
+def at_their_best() -> Iterator[None]:
+    """cuDNN searches for its best kernel, and convgen races every candidate before a call goes on."""
+    setting, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        with settings.overridden(CONVGEN_TUNE="wait", CONVGEN_TUNE_BUDGET="inf"):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = setting
+
+
+def race_all(every: Sequence[Step], place: torch.device) -> list[dict[str, Any]]:
+    """Every candidate's time. It comes first, so that all of them compile at once."""
+    results, failures = tune.race_all(every, PASSES, place)
+    for failure in failures:
+        report.note(failure)
+    if not device.device_for(place).responds():
+        raise faults.DeviceLost("a kernel has faulted, so nothing more can be timed. Run the command again.")
+    return results
 
 
 def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inductor: bool) -> dict[str, Any]:
@@ -67,21 +105,20 @@ def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inducto
     grad, expected = _expected(step, inputs[0], watch.place)
     grads = [grad, *(grad.clone() for _ in inputs[1:])]
     limit = _SLACK * trial.tolerance(step.dtype, step.tf32)
-    rooflines = {name: _roofline(step, name, watch.place, ceilings) for name in step.spec.passes}
+    rooflines = {name: _roofline(step, name, watch.place, ceilings) for name in step.needed()}
     rooflines["step"] = sum(rooflines.values())
     parts: dict[str, dict[str, Any]] = {
         part: {"roofline_seconds": rooflines[part], "contenders": {}} for part in rooflines
     }
 
-    setting, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        for name, contender in contenders.contenders(step, watch.place, inductor).items():
-            for part, row in parts.items():
-                prepare = partial(_runs, contender, part, inputs, grads)
-                row["contenders"][name] = _timed(name, prepare, expected, trial.usual_size(step.spec), limit, watch)
-    finally:
-        torch.backends.cudnn.benchmark = setting
-    return {"op": step.spec.name, "shape": list(step.shape), "parts": parts}
+    # A step has the gradients that the model needs, and in inference none.
+    skipped = {name for part in step.spec.passes if part not in parts for name in _PARTS[part]}
+    leaves = _PARTS | {"step": tuple(name for name in _PARTS["step"] if step.trains() and name not in skipped)}
+    for name, contender in contenders.contenders(step, watch.place, inductor).items():
+        for part, row in parts.items():
+            prepare = partial(_runs, contender, part, leaves[part], inputs, grads)
+            row["contenders"][name] = _timed(name, prepare, expected, trial.usual_size(step.spec), limit, watch)
+    return {"op": step.spec.name, "shape": list(step.shape), "count": max(step.spec.runs.values()), "parts": parts}
 
 
 def summarise(model: str, ceilings: Mapping[str, float], layers: Sequence[dict[str, Any]]) -> Report:
@@ -116,20 +153,39 @@ def summarise(model: str, ceilings: Mapping[str, float], layers: Sequence[dict[s
         ">MiB",
         ">cudnn MiB",
     )
-    lines = [*report.table(header, rows), *notes, ""]
+    lines = [*report.table(header, rows), *notes, ""] if rows else []
     lines += [
-        f"{name}: {mean['speedup']:.2f}x cuDNN, forward plus backward, over {mean['layers']} layers"
+        f"{name}: {mean['speedup']:.2f}x cuDNN, all passes together, over {mean['layers']} layers"
         for name, mean in means.items()
     ]
+    if totals := _totals(layers):
+        shown = ", ".join(f"{name} {report.microseconds(seconds)} us" for name, seconds in totals.items())
+        lines.append(f"All layers, each as often as it runs: {shown}.")
     rates = ", ".join(
         f"{name} {report.amount(rate, 'B/s' if name == 'bandwidth' else 'FLOP/s')}" for name, rate in ceilings.items()
     )
-    lines.append(f"Device time on {model}. Its measured ceilings: {rates}.")
+    lines.append(f"Timed on {model}, with no tuning budget, and with cudnn.benchmark. Its measured ceilings: {rates}.")
     own = (
         row["contenders"][name] for layer in layers for row in layer["parts"].values() for name in ("generated", "auto")
     )
-    data = {"kind": KIND, "device": model, "ceilings": dict(ceilings), "geometric_means": means, "layers": list(layers)}
+    data = {
+        "kind": KIND,
+        "device": model,
+        "ceilings": dict(ceilings),
+        "geometric_means": means,
+        "totals": totals,
+        "layers": list(layers),
+    }
     return Report(data, lines, failed=any("seconds" not in result for result in own))
+
+
+def _totals(layers: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """For the contenders that have a time for every layer."""
+    times = {
+        name: [layer["parts"]["step"]["contenders"][name].get("seconds", 0) * layer.get("count", 1) for layer in layers]
+        for name in ("cudnn", "auto", "generated")
+    }
+    return {name: sum(seconds) for name, seconds in times.items() if seconds and all(seconds)}
 
 
 def _timed(
@@ -146,21 +202,30 @@ def _timed(
             "seconds": watch.seconds(partial(prepare, RUNS_PER_ROUND)),
             "peak_bytes": watch.peak_bytes(prepare(1)[0]),
         }
+    except faults.DeviceLost:
+        raise
     except Exception as failure:  # one contender's failure is a result, and must not cost the others theirs
-        return {"note": f"failed with {type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:200]}"}
+        return {"note": report.failure(failure)}
 
 
-def _runs(contender: Contender, part: str, inputs: Sequence[Tensors], grads: Sequence[Tensor], count: int) -> Runs:
+def _runs(
+    contender: Contender,
+    part: str,
+    leaves: Sequence[str],
+    inputs: Sequence[Tensors],
+    grads: Sequence[Tensor],
+    count: int,
+) -> Runs:
     """`count` calls of one part, each on the next inputs. A gradient alone has its forward pass run here, untimed."""
 
     def make(tensors: Tensors, grad: Tensor) -> Callable[[], Tensors]:
-        tensors = {name: tensor.detach().requires_grad_(name in _PARTS[part]) for name, tensor in tensors.items()}
+        tensors = {name: tensor.detach().requires_grad_(name in leaves) for name, tensor in tensors.items()}
         wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
 
         def backward(result: Tensor) -> Tensors:
             return dict(zip(wanted, torch.autograd.grad(result, list(wanted.values()), grad), strict=True))
 
-        if part == "forward":
+        if not wanted:
             return lambda: {"result": contender(tensors)}
         return (lambda: backward(contender(tensors))) if part == "step" else partial(backward, contender(tensors))
 

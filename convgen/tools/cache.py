@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ def list_() -> Report:
             "complete": entry.complete,
             "outdated": _outdated(entry),
             "versions": entry.versions,
+            "rivals": entry.rivals,
             **summary(entry),
         }
         for entry in found
@@ -54,7 +56,7 @@ def list_() -> Report:
         for row in listed
     ]
     header = ("problem", "device", "winner", "schedule", "config", ">us", ">PyTorch us", ">speedup", "")
-    lines = report.table(header, [list(map(_printable, row)) for row in rows]) if rows else []
+    lines = report.table(header, [list(map(report.printable, row)) for row in rows]) if rows else []
     lines.append(f"{_count(len(found))} in {settings.cache_dir()}." + _ignored(damaged))
     return Report({"cache": str(settings.cache_dir()), "entries": listed, "damaged": damaged}, lines)
 
@@ -105,7 +107,18 @@ def import_(file: Path) -> Report:
     if outdated:
         here = " and ".join(f"{name} {version}" for name, version in cache.versions().items())
         lines.append(f"{outdated} of them will not be used here: they were not timed with {here}.")
-    return Report({"cache": str(settings.cache_dir()), "entries": len(found), "outdated": outdated}, lines)
+    if interpreted := sum(entry.device == entries.INTERPRETER for entry in found):
+        lines.append(f"{interpreted} of them were timed in Triton's interpreter, whose choices serve no GPU.")
+    gpus = Counter(entry.device for entry in found if entry.device != entries.INTERPRETER and not _outdated(entry))
+    lines += [
+        f"{_count(count)} can serve {report.printable(model)}, and no other model." for model, count in gpus.items()
+    ]
+    if not gpus:
+        lines.append(
+            "What was imported serves no GPU. Run `convgen tune` on the GPU and with the versions that you serve with."
+        )
+    data = {"cache": str(settings.cache_dir()), "entries": len(found), "outdated": outdated, "gpus": dict(gpus)}
+    return Report(data, lines)
 
 
 def _read() -> tuple[list[Entry], int]:
@@ -139,11 +152,6 @@ def _load(file: Path) -> list[Any]:
 
 def _outdated(entry: Entry) -> bool:
     return bool(entry.versions) and entry.versions != cache.versions()
-
-
-def _printable(text: str) -> str:
-    """An imported entry's words must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else "?" for letter in text[:200])
 
 
 def _count(number: int) -> str:

@@ -15,10 +15,12 @@ from convgen.codegen.problem import Problem
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import Target
+from convgen.runtime import settings
 from convgen.runtime.cross_compiler import CrossCompiler
 from convgen.runtime.device import Device
 from convgen.runtime.triton_internals import Binary
-from convgen.runtime.tuning import cache, tuner
+from convgen.runtime.tuning import cache
+from convgen.runtime.tuning.entries import Entry
 from convgen.tools import machine, report
 from convgen.tools.report import Report
 
@@ -32,16 +34,24 @@ class Compilation:
     plan: Plan
     choice: str = "heuristic"
     listed: bool = True  # else it only warms Triton's cache
+    is_settled: bool = True  # whether a first call would have nothing left to tune
 
 
 def compile_specs(
-    specs: Sequence[Spec], target: Target, folder: Path | None, passes: Sequence[str] = PASSES, tf32: bool = True
+    specs: Sequence[Spec],
+    target: Target,
+    folder: Path | None,
+    passes: Sequence[str] = PASSES,
+    tf32: bool = True,
+    require_tuned: bool = False,
 ) -> Report:
     machine.need_triton()
     machine.need_shapes(specs)
     ours = _earlier_files(folder) if folder else set()
     tuned = tuned_gpus(target)
     wanted = [one for spec in specs for step in steps(spec, tf32) for one in compilations(step, target, passes, tuned)]
+    if require_tuned and (untuned := [one for one in wanted if one.listed and not one.is_settled]):
+        return _refusal(untuned, target)
     launches: list[dict[str, Any]] = []
     binaries: dict[str, bytes] = {}
     failures = []
@@ -79,8 +89,8 @@ def tuned_gpus(target: Target) -> dict[str, Target]:
 def compilations(
     step: Step, target: Target, passes: Sequence[str] = PASSES, tuned: Mapping[str, Target] | None = None
 ) -> Iterator[Compilation]:
-    training = set(passes) != {"forward"}
-    for pass_name in (name for name in passes if name in step.spec.passes):
+    training = step.trains(passes)
+    for pass_name in step.needed(passes):
         for index, gpu in enumerate(dict.fromkeys([target, *(tuned or {}).values()])):
             if helper := step.epilogue_grad(pass_name, gpu):
                 yield Compilation(step, pass_name, helper, listed=index == 0)
@@ -88,8 +98,11 @@ def compilations(
             chosen = [
                 one for problem in step.problems(pass_name, training) for one in _chosen(problem, target, tuned or {})
             ]
-        for index, (plan, choice) in enumerate(chosen):
-            yield Compilation(step, pass_name, plan, choice, listed=index == 0)
+        for index, (plan, entry) in enumerate(chosen):
+            choice = "cache" if entry else "heuristic"
+            yield Compilation(
+                step, pass_name, plan, choice, listed=index == 0, is_settled=bool(entry and entry.complete)
+            )
 
 
 def compiled(wanted: Sequence[Compilation], target: Target) -> Iterator[tuple[Compilation, list[Binary] | str]]:
@@ -98,15 +111,39 @@ def compiled(wanted: Sequence[Compilation], target: Target) -> Iterator[tuple[Co
         yield from report.progress(zip(wanted, results, strict=True), f"Compiling for {target.name}", len(wanted))
 
 
-def _chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> list[tuple[Plan, str]]:
+def _chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> list[tuple[Plan, Entry | None]]:
     """What each tuned model of GPU would launch, or else the heuristic's choice."""
-    chosen = []
+    chosen: list[tuple[Plan, Entry | None]] = []
     for model, gpu in tuned.items():
-        entry = tuner.find(cache.Keys(problem, gpu.name), model, gpu)
+        entry = cache.find(cache.Keys(problem, gpu.name), model, gpu)
         plans = (planner.plan_like(problem, gpu, one.schedule, one.config) for one in (entry.ranking if entry else ()))
         if plan := next(filter(None, plans), None):
-            chosen.append((plan, "cache"))
-    return chosen or [(planner.candidates(problem, target)[0], "heuristic")]
+            chosen.append((plan, entry))
+    return chosen or [(planner.candidates(problem, target)[0], None)]
+
+
+def _refusal(untuned: Sequence[Compilation], target: Target) -> Report:
+    rows = [
+        {
+            "op": one.step.spec.name,
+            "shape": list(one.step.shape),
+            "pass": one.pass_name,
+            "cut_short": one.choice == "cache",
+        }
+        for one in untuned
+    ]
+    lines = [
+        f"{row['op']}, {row['pass']} of {report.shape(one.step.shape)}: "
+        + ("its race was cut short" if row["cut_short"] else "not tuned")
+        for row, one in zip(rows, untuned, strict=True)
+    ]
+    versions = " and ".join(f"{name} {version}" for name, version in cache.versions().items())
+    lines.append(
+        f"{len(rows)} passes have no tuned choice for {target.name} in {settings.cache_dir()}. Nothing was built. "
+        f"Run `convgen tune` on such a GPU with {versions}, and import its export here. Give both commands the spec "
+        "file that `convgen spec` wrote there, as a model's layouts can differ between a CPU and a GPU."
+    )
+    return Report({"kind": KIND, "target": target.name, "launches": [], "untuned": rows}, lines, failed=True)
 
 
 def _entry(one: Compilation, launch: Launch, binary: Binary, name: str) -> dict[str, Any]:

@@ -5,19 +5,26 @@ from typing import Any
 
 from convgen.codegen import cost, planner
 from convgen.codegen.errors import blame
+from convgen.codegen.geometry import PASSES
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import SparseStep, Step, step_of
 from convgen.codegen.target import Target
-from convgen.tools import report
+from convgen.tools import outlook, ranking, report
 from convgen.tools.report import Report
 
 
-def explain(specs: Sequence[Spec], target: Target, tf32: bool = True) -> Report:
+def explain(
+    specs: Sequence[Spec], target: Target, tf32: bool = True, passes: Sequence[str] = PASSES, details: bool = True
+) -> Report:
+    """Without `details`, people get only the ranking."""
     ops, lines = [], []
     for spec in specs:
         with blame(spec.subject):
-            shapes = [_shape(step_of(spec, shape, tf32), target) for shape in spec.shapes]
-        ops.append({"name": spec.name, "spec": spec.table(), "weight_shape": spec.weight_shape, "shapes": shapes})
+            shapes = [_shape(step_of(spec, shape, tf32), target, passes) for shape in spec.shapes]
+        usage = {"modules": list(spec.use.modules if spec.use else ()), "count": max(spec.runs.values())}
+        ops.append(
+            {"name": spec.name, **usage, "spec": spec.table(), "weight_shape": spec.weight_shape, "shapes": shapes}
+        )
         shown = {key: value for key, value in spec.table().items() if key not in ("op", "shapes", "dtype", "layout")}
         lines.append(f"{spec.name}: {spec.op}, {', '.join(f'{key} {value}' for key, value in shown.items())}")
         for entry in shapes:
@@ -26,11 +33,17 @@ def explain(specs: Sequence[Spec], target: Target, tf32: bool = True) -> Report:
             weight = f"weight {spec.weight_shape}. " if spec.weight_shape else ""
             lines.append(f"  {weight}Add shapes to the spec to see more.")
         lines.append("")
+    rows, totals = ranking.rank(ops)
+    if not details:
+        lines, places = [], {row["name"]: place for place, row in enumerate(rows)}
+        ops.sort(key=lambda op: places.get(op["name"], len(rows)))
+    lines += ranking.lines(rows, totals) if rows else ["No layer has a shape on which it runs any of these passes."]
     lines.append(f"Schedules are the untuned choice for {target.name}. Times come from a model: none was measured.")
-    return Report({"target": target.name, "times": "modelled, not measured", "ops": ops}, lines)
+    data = {"target": target.name, "times": "modelled, not measured", "ops": ops, "ranking": rows, "totals": totals}
+    return Report(data, lines)
 
 
-def _shape(step: Step, target: Target) -> dict[str, Any]:
+def _shape(step: Step, target: Target, passes: Sequence[str]) -> dict[str, Any]:
     geometry = step.geometry
     return {
         "shape": step.shape,
@@ -42,21 +55,31 @@ def _shape(step: Step, target: Target) -> dict[str, Any]:
         "padding": geometry.pads,
         "flops": step.problem("forward").flops,
         "bytes": cost.own_bytes(step.problem("forward")) if step.shape[0] else 0,
-        "passes": {name: _pass(step, name, target) for name in step.spec.passes if step.shape[0]},
+        "passes": {
+            name: _pass(step, name, step.trains(passes), target) for name in step.needed(passes) if step.shape[0]
+        },
     }
 
 
-def _pass(step: Step, pass_name: str, target: Target) -> dict[str, Any]:
-    problem = step.problem(pass_name)
+def _pass(step: Step, pass_name: str, training: bool, target: Target) -> dict[str, Any]:
+    problem = step.problem(pass_name, training)
     candidates = planner.candidates(problem, target)
     plans = [plan for plan in (step.epilogue_grad(pass_name, target), candidates[0]) if plan]
+    seconds = sum(cost.plan_seconds(plan, target) for plan in plans)
+    likely, why = outlook.likely(step, pass_name, seconds, target)
     return {
+        "count": step.spec.runs[pass_name],
+        "flops": problem.flops,
+        "bytes": cost.own_bytes(problem),
+        "launches": sum(len(plan.launches) for plan in plans),
+        "likely": likely,
+        "why": why,
         "schedule": candidates[0].schedule,
         "config": dict(candidates[0].config),
         "candidates": len(candidates),
         "helpers": [launch.kernel.template for plan in plans for launch in plan.launches if launch.role == "helper"],
         "scratch_bytes": sum(plan.scratch_bytes for plan in plans),
-        "modelled_seconds": sum(cost.plan_seconds(plan, target) for plan in plans),
+        "modelled_seconds": seconds,
         "roofline_seconds": cost.roofline_seconds(problem, candidates[0], target),
     }
 

@@ -32,7 +32,7 @@ def speedups(data: dict[str, Any]) -> bytes | None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda speed, _: f"{speed:g}x"))
     axes.set_yticks(range(len(layers)), [f"{layer['op']} {report.shape(layer['shape'])}" for layer in layers])
     axes.set_ylim(len(layers) - 0.5, -0.5)
-    axes.set_xlabel("speed over cuDNN, forward plus backward (right is faster)")
+    axes.set_xlabel("speed over cuDNN, all passes together (right is faster)")
     axes.set_title(data["device"], parse_math=False)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=4)

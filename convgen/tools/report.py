@@ -59,6 +59,15 @@ def note(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
+def printable(text: str) -> str:
+    """A user's words must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text[:200])
+
+
+def failure(error: BaseException) -> str:
+    return f"failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
 def shape(sizes: Sequence[int]) -> str:
     return "x".join(map(str, sizes))
 

@@ -11,6 +11,7 @@ from convgen.runtime import device, triton_internals
 
 Runs = Sequence[Callable[[], object]]
 _HEAD_START_BYTES = 2**29
+_ROUND_SECONDS = 0.2
 _MOST_FILLS = 512  # the driver's queue holds about a thousand launches
 
 
@@ -18,7 +19,8 @@ class Stopwatch:
     def __init__(self) -> None:
         if not torch.cuda.is_available() or triton_internals.interpreting():
             raise SpecError(
-                "bench needs a GPU, and TRITON_INTERPRET unset. Without one, `convgen explain` shows modelled times."
+                "bench needs a GPU, and TRITON_INTERPRET unset, so nothing was timed. Without one, `convgen explain` "
+                "ranks the layers by modelled time, and says which are likely to gain."
             )
         self.place = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.place)
@@ -37,6 +39,11 @@ class Stopwatch:
             else:
                 times.append(seconds)
         return statistics.median(times)
+
+    def step_seconds(self, step: Callable[[], object], rounds: int = 5) -> float:
+        """The time per step as a program sees it, with any wait for the host."""
+        count = max(1, min(20, int(_ROUND_SECONDS / device.time_on_stream([step])[0])))
+        return statistics.median(device.time_on_stream([step] * count)[0] for _ in range(rounds))
 
     def peak_bytes(self, run: Callable[[], object]) -> int:
         """What `run` allocates at most, results included."""

@@ -1,14 +1,20 @@
 """`convgen tune`: every shape of a spec into the cache, so that no later call has to."""
 
+import math
 from collections.abc import Sequence
+from concurrent import futures
 from typing import Any
+
+import torch
 
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.spec import Spec
-from convgen.codegen.step import steps
-from convgen.runtime import device, settings
-from convgen.runtime.tuning import tuner
+from convgen.codegen.step import Step, steps
+from convgen.runtime import cache_folder, device, faults, settings
+from convgen.runtime.tuning import budget, cache
+from convgen.runtime.tuning.backlog import Backlog
+from convgen.runtime.tuning.contest import Contest
 from convgen.tools import machine, report, samples
 from convgen.tools.cache import summary
 from convgen.tools.report import Report
@@ -19,34 +25,12 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
     if fault := machine.cache_problem():
         raise SpecError(fault)
     place = machine.kernel_device()
-    from convgen.runtime.tuning.race import Abandoned  # Triton loads with it, so only now that its mode is set
-
-    on_gpu = place.type == "cuda"
-    if not on_gpu:
+    if place.type != "cuda":
         report.note(
             "No GPU: timing Triton's interpreter, which is slow on large shapes and whose choices serve no GPU."
         )
-    training = set(passes) != {"forward"}
-    wanted = [
-        (step, name, problem)
-        for spec in specs
-        for step in samples.runnable(steps(spec, tf32), place)
-        for name in passes
-        if name in spec.passes
-        for problem in step.problems(name, training)
-    ]
-    results: list[dict[str, Any]] = []
-    failures = []
-    for step, name, problem in report.progress(wanted, "Tuning", len(wanted)):
-        try:
-            with blame(step.spec.subject):
-                entry, choice = tuner.tune(samples.call(step, place), problem, torch_races=on_gpu)
-        except Abandoned as why:
-            failures.append(f"{step.spec.subject}, {name} of {step.shape}: not tuned. {why}")
-            continue
-        if not entry.ranking:
-            failures.append(f"{step.spec.subject}, {name} of {step.shape}: no generated kernel works.")
-        results.append({"op": step.spec.name, "shape": step.shape, "pass": name, "choice": choice, **summary(entry)})
+    every = [step for spec in specs for step in samples.runnable(steps(spec, tf32), place)]
+    results, failures = race_all(every, passes, place)
 
     model = device.device_for(place).model
     rows = [
@@ -66,3 +50,68 @@ def tune(specs: Sequence[Spec], passes: Sequence[str] = PASSES, tf32: bool = Tru
     lines += [*failures, f"Timed on {model}. The choices are in {settings.cache_dir()}."]
     data = {"device": model, "cache": str(settings.cache_dir()), "results": results, "failures": failures}
     return Report(data, lines, failed=bool(failures))
+
+
+def race_all(
+    every: Sequence[Step], passes: Sequence[str], place: torch.device
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Each needed pass on its very shape, with every candidate and no budget. Returns the results and the failures."""
+    from convgen.runtime.tuning.race import Abandoned  # Triton loads with it, so only now that its mode is set
+
+    wanted = []
+    for step in every:
+        with blame(step.spec.subject):
+            call = samples.call(step, place)
+            wanted += [
+                (step, name, Contest(call, problem, torch_races=place.type == "cuda"))
+                for name, problem in step.needed_problems(passes)
+            ]
+    backlog = Backlog()
+    for _, _, contest in reversed(wanted):  # the compiler takes the latest first
+        if not _is_known(contest):
+            backlog.build(contest.race().plans, contest.device)
+
+    results, failures = [], []
+    try:
+        for step, name, contest in report.progress(wanted, "Tuning", len(wanted)):
+            subject = f"{step.spec.subject}, {name} of {step.shape}"
+            try:
+                choice = _race(contest, backlog)
+            except Abandoned as why:
+                failures.append(f"{subject}: not tuned. {why}")
+                continue
+            except faults.DeviceLost as why:
+                failures.append(f"{subject}: {why} What was tuned so far is kept.")
+                break
+            assert contest.entry is not None
+            entry = contest.entry.against(contest.rival)
+            if not (entry.ranking and entry.complete):
+                why_not = (
+                    "some candidates could not race. Run it again" if entry.ranking else "no generated kernel works"
+                )
+                failures.append(f"{subject}: {why_not}.")
+            results.append(
+                {"op": step.spec.name, "shape": step.shape, "pass": name, "choice": choice, **summary(entry)}
+            )
+    finally:
+        backlog.cancel()
+    return results, failures
+
+
+def _is_known(contest: Contest) -> bool:
+    return contest.is_decided and contest.is_of_this_shape and bool(contest.entry and contest.entry.ranking)
+
+
+def _race(contest: Contest, backlog: Backlog) -> str:
+    """Says whether the result was known or is new."""
+    with cache_folder.turn(contest.name, budget.LONGEST_WAIT):
+        contest.look_up()
+        if _is_known(contest):
+            return "cache"
+        # The first shape speaks for its bucket, and any other gets an entry of its own.
+        is_another = not contest.is_of_this_shape and cache.read(contest.keys.bucket, contest.device.model)
+        race = contest.race(contest.keys.exact if is_another else None)
+        binaries = backlog.build(race.plans, contest.device)
+        futures.wait(binaries)
+        contest.entry = race.run(binaries, contest.rival, lambda: math.inf)
+    return "tuned"

@@ -39,7 +39,7 @@ def verify(specs: Sequence[Spec]) -> Report:
     checks = []
     for step in report.progress(cases, "Verifying", len(cases)):
         # Untuned, since the tuner would drop a wrong kernel before it could be seen here.
-        with settings.without_tuning():
+        with settings.overridden(CONVGEN_TUNE="off"):
             checks += check(step, place)
         checks += _candidates(step, place) if place.type == "cuda" else []
 

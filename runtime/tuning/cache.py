@@ -12,11 +12,13 @@ from convgen.codegen import bucket, planner
 from convgen.codegen.kernel import Kernel
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import Problem
+from convgen.codegen.target import Target
 from convgen.runtime import cache_folder
 from convgen.runtime.memo import Memo
 from convgen.runtime.tuning import entries
 from convgen.runtime.tuning.entries import Entry, digest
 
+_KEY_FORMAT = 2  # entries have gained a field since, and kept their names
 _unwritten: Memo[Path, Entry] = Memo(4096)  # what a full or read-only disk did not take
 
 
@@ -30,7 +32,7 @@ class Keys:
     @cached_property
     def bucket(self) -> str:
         sources = _sources(planner.kernels(self.problem.task))
-        return digest(repr((entries.FORMAT, bucket.bucket(self.problem), self.architecture, sources, versions())))
+        return digest(repr((_KEY_FORMAT, bucket.bucket(self.problem), self.architecture, sources, versions())))
 
     @property
     def exact(self) -> str:
@@ -53,6 +55,11 @@ def path(key: str, device: str) -> Path:
 
 def read(key: str, device: str) -> Entry | None:
     return _unwritten.get(file := path(key, device)) or _parse(file)
+
+
+def find(keys: Keys, model: str, target: Target) -> Entry | None:
+    entry = read(keys.exact, model) or read(keys.bucket, model)
+    return entry or read(keys.of_format_1(planner.candidates(keys.problem, target)), model)
 
 
 def read_all() -> Iterator[Entry | None]:

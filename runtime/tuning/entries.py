@@ -4,24 +4,41 @@ import hashlib
 import json
 import math
 import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+from convgen.codegen.plan import Plan
 from convgen.codegen.target import Target, describe
+from convgen.runtime import faults
 
-FORMAT = 2
+FORMAT = 3
+FAULTED = "it faulted on the GPU: "  # starts the reason of the one candidate that ruined a context
+INTERPRETER = "interpreter"  # in the place of a GPU's model
 NOISE = 0.03  # PyTorch keeps a pass unless it is beaten by more than this share
 KEY = "[0-9a-f]{32}"
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """With `seconds` if it was timed, `dropped` if it cannot be used, and neither if the budget ended first."""
+    """With `seconds` if it was timed, `dropped` if it cannot be used, and neither if it is still to race."""
 
     schedule: str
     config: dict[str, int]
     seconds: float | None = None
     dropped: str | None = None
+
+    @property
+    def is_faulty(self) -> bool:
+        """Formats 1 and 2 also dropped candidates for the machine's faults, and for another candidate's."""
+        why = self.dropped or ""
+        return why.startswith(FAULTED) or bool(why and not (faults.blames_the_machine(why) or faults.is_sticky(why)))
+
+    @property
+    def is_open(self) -> bool:
+        return self.seconds is None and not self.is_faulty
+
+    def names(self, plan: Plan) -> bool:
+        return (self.schedule, self.config) == (plan.schedule, plan.config)
 
 
 @dataclass(frozen=True)
@@ -31,12 +48,14 @@ class Entry:
     device: str  # the GPU's model
     candidates: tuple[Candidate, ...]
     seconds: float | None  # the winner's; against PyTorch, with its launch. None if no candidate works
-    torch_seconds: float | None  # None if PyTorch has not raced
+    torch_seconds: float | None  # from the last race against PyTorch, if there was one
     # Format 1 has none of these.
     shape: list[int] = field(default_factory=list)  # of x, where the bucket was timed
     variant: str = ""  # of the winner's binaries, whose values were checked
     gpu: list[Any] = field(default_factory=list)  # architecture, multiprocessors and bytes of shared memory
     versions: dict[str, str] = field(default_factory=dict)
+    # Nor has format 2 this: by `rival.of`, the winner's and PyTorch's seconds in each race between them.
+    rivals: dict[str, list[float]] = field(default_factory=dict)
 
     @property
     def ranking(self) -> list[Candidate]:
@@ -45,7 +64,16 @@ class Entry:
 
     @property
     def complete(self) -> bool:
-        return all(one.seconds is not None or one.dropped is not None for one in self.candidates)
+        return not any(one.is_open for one in self.candidates)
+
+    @property
+    def faulty(self) -> list[Candidate]:
+        return [one for one in self.candidates if one.is_faulty]
+
+    def against(self, rival: str | None) -> "Entry":
+        """With the times of the race against that rival, and else of the last one."""
+        times = self.rivals.get(rival or "")
+        return replace(self, seconds=times[0], torch_seconds=times[1]) if times else self
 
     @property
     def torch_wins(self) -> bool:
@@ -69,7 +97,7 @@ def from_table(table: Any, key: str = "") -> Entry:
     given = {name: value for name, value in table.items() if name != "checksum"}
     if given["format"] == 1:
         given = {name: value for name, value in given.items() if name not in ("schedule", "config")} | {"key": key}
-    elif given["format"] != FORMAT:
+    elif given["format"] not in (2, FORMAT):
         raise ValueError(f"it has format {given['format']}, which needs another version of convgen")
     elif table.get("checksum") != _checksum(given):
         raise ValueError("its checksum does not match, so it was changed or damaged")
@@ -81,7 +109,7 @@ def from_table(table: Any, key: str = "") -> Entry:
         raise ValueError("it does not have an entry's fields") from None
     if wrong := [one.name for one in fields(entry) if not _CHECKS[one.name](getattr(entry, one.name))]:
         raise ValueError(f"its {wrong[0]} is not valid")
-    if (entry.seconds is None) != (not entry.ranking):
+    if (entry.seconds is None) != (not entry.ranking) or (entry.rivals and not entry.ranking):
         raise ValueError("its time belongs to no candidate")
     return entry
 
@@ -111,6 +139,10 @@ def _is_candidate(one: Candidate) -> bool:
     return named and _is_time(one.seconds) and (one.dropped is None or (_is_text(one.dropped) and one.seconds is None))
 
 
+def _is_pair_of_times(value: list[Any]) -> bool:
+    return len(value) == 2 and all(one is not None and _is_time(one) for one in value)
+
+
 def _is_gpu(value: Any) -> bool:
     match value:
         case [str(name), int(multiprocessors), int(shared)]:
@@ -133,4 +165,5 @@ _CHECKS: dict[str, Any] = {
     "variant": _is_text,
     "gpu": _is_gpu,
     "versions": lambda value: _maps_to(str, value),
+    "rivals": lambda value: _maps_to(list, value) and all(map(_is_pair_of_times, value.values())),
 }

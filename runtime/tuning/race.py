@@ -1,7 +1,8 @@
 """One race: each candidate compiled, checked and timed, and the fastest of them set against PyTorch."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,56 +11,94 @@ from typing import Any
 
 import torch
 
+from convgen.codegen import planner
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import Problem
+from convgen.runtime import cache_folder, faults
 from convgen.runtime.call import Call
 from convgen.runtime.launcher import Launcher
 from convgen.runtime.tuning import budget, cache
-from convgen.runtime.tuning.entries import Candidate, Entry, digest
+from convgen.runtime.tuning.backlog import Binaries
+from convgen.runtime.tuning.entries import FAULTED, Candidate, Entry, digest
 from convgen.runtime.tuning.trial import Trial
 
 _WRONG = "wrong values"
-_PASSING = (torch.OutOfMemoryError, MemoryError, OSError)  # they tell of the moment, not of the candidate
 
 
 class Abandoned(Exception):
     """The race could not be run, which says nothing about its candidates."""
 
 
+class _Dropped(Exception):
+    """The plan in hand cannot be used."""
+
+
+class _Wrong(_Dropped):
+    """It gave wrong values."""
+
+
 class Race:
-    """On tensors of its own, outside the caller's autograd and autocast."""
+    """On tensors of its own, outside the caller's autograd and autocast. It goes on from where `known` ended."""
 
-    def __init__(self, call: Call, problem: Problem) -> None:
-        self.call, self.problem, self.device = call, problem, call.kernel_device
-        pass_name, layout = call.geometry.swap(problem.pass_name), "last" if problem.source.channels_last else "first"
-        sizes = f"{call.geometry.input_shape} {problem.dtype}, channels {layout}"
-        weight = f", weight {call.geometry.weight}" if call.geometry.weight else f", window {problem.window.sizes}"
-        self.words = f"{call.spec.op} {pass_name} of {sizes}{weight}"
+    def __init__(self, call: Call, problem: Problem, key: str, known: Entry | None) -> None:
+        self.call, self.problem, self.device, self._key = call, problem, call.kernel_device, key
+        self.words = words(call, problem)
+        self._plans = planner.candidates(problem, self.device.target)
+        self._known = known
+        # Times on another size of the bucket cannot be set beside new ones.
+        self._same_shape = known is not None and known.shape in ([], list(problem.x.shape))
+        self._results = [self._earlier(plan) for plan in self._plans]
+        # A fault stays on record even where this size has no such candidate.
+        self._results += [one for one in (known.faulty if known else ()) if one not in self._results]
+        timed = [index for index, one in enumerate(self._results) if one.seconds is not None]
+        leader = [min(timed, key=lambda index: self._results[index].seconds or 0)] if timed else []
+        self._runners = [index for index, one in enumerate(self._results) if one.is_open] + leader
 
-    def run(self, key: str, plans: Sequence[Plan], torch_races: bool, left: Callable[[], float]) -> Entry:
-        """`left` gives the seconds of budget that remain. The race goes on past it only to find a plan that works."""
-        binaries = self.device.compile(plans)
-        try:
-            with self._trial() as trial:
-                candidates = list(self._candidates(trial, plans, binaries, left))
-                gpu = [self.device.target.name, self.device.target.multiprocessors, self.device.target.shared_bytes]
-                entry = Entry(key, self.words, self.device.model, tuple(candidates), None, None, gpu=gpu)
-                entry = replace(entry, shape=list(self.problem.x.shape), versions=cache.versions())
-                if not entry.ranking:
-                    if not entry.complete:
-                        raise Abandoned("no candidate had the memory, disk or time that it needed")
-                    return entry
-                winner = plans[candidates.index(entry.ranking[0])]
-                entry = replace(entry, seconds=entry.ranking[0].seconds, variant=digest(winner.variant))
-                return replace(entry, **self._against_torch(trial, winner)) if torch_races else entry
-        finally:
-            for binary in binaries:
-                binary.cancel()
+    @property
+    def plans(self) -> list[Plan]:
+        """Those that may have to run: the untimed ones, best guess first, and the fastest so far."""
+        return [self._plans[index] for index in self._runners]
 
-    def fault(self, plan: Plan) -> str | None:
-        """Checks one plan's values, and times nothing."""
+    def run(self, binaries: Binaries, rival: str | None, left: Callable[[], float]) -> Entry:
+        """Times the plans whose `binaries` are ready, and stores what it found. PyTorch races if `rival` names it.
+
+        `left` gives the seconds of budget that remain. The race waits for a binary, or goes past the budget, only
+        to find a plan that works.
+        """
+        deadline, trouble = math.inf, None
         with self._trial() as trial:
-            return self._fault(trial, plan)
+            for index, binary in zip(self._runners, binaries, strict=True):
+                has_a_plan = any(one.seconds is not None for one in self._results)
+                is_late = has_a_plan and not (binary.done() and self.device.clock() < deadline)
+                if is_late or binary.cancelled() or not self._results[index].is_open:
+                    continue
+                trouble = self._try(index, trial, binary) or trouble
+                if deadline == math.inf and self._results[index].seconds:
+                    deadline = self.device.clock() + left() * budget.SHARE
+            entry = self._entry()
+            if trouble and not entry.ranking:
+                raise Abandoned(trouble)
+            if rival and entry.ranking:
+                entry = self._against_torch(trial, entry, rival)
+        if trouble:
+            cache_folder.warn_once(f"convgen left some kernels for {self.words} to a later process. {trouble}", "race")
+        cache.write(entry)
+        return entry
+
+    def is_right(self, plan: Plan) -> bool:
+        """Checks the values of one plan, which `known` has timed on another size."""
+        with self._trial() as trial:
+            try:
+                with self._blaming(plan):
+                    self._check(trial, plan)
+            except _Dropped:
+                return False
+        return True
+
+    def _earlier(self, plan: Plan) -> Candidate:
+        known = self._known
+        usable = () if known is None else (*known.faulty, *(known.ranking if self._same_shape else ()))
+        return next((one for one in usable if one.names(plan)), Candidate(plan.schedule, dict(plan.config)))
 
     @contextmanager
     def _trial(self) -> Iterator[Trial]:
@@ -69,51 +108,88 @@ class Race:
                 torch.no_grad(),
                 torch.autocast(self.call.place.type, enabled=False),
             ):
-                yield Trial(self.call, self.problem)
-        except (RuntimeError, MemoryError, OSError) as error:  # cuDNN has several ways to say that memory ran out
-            raise Abandoned(_reason(error)) from None
-
-    def _candidates(
-        self, trial: Trial, plans: Sequence[Plan], binaries: Sequence[Future[Any]], left: Callable[[], float]
-    ) -> Iterator[Candidate]:
-        deadline = None  # the clock starts when there is a plan to fall back on
-        for plan, binary in zip(plans, binaries, strict=True):
-            candidate = Candidate(plan.schedule, dict(plan.config))
-            patience = None if deadline is None else deadline - self.device.clock()
-            try:
-                if patience is None or patience > 0:
-                    failure = binary.result(None if patience is None or patience > 1e6 else patience)
-                    candidate = self._timed(trial, plan, candidate, failure)
-            except _PASSING:  # so is the TimeoutError of a compiler that is still at work
-                pass
-            if deadline is None and candidate.seconds is not None:
-                deadline = self.device.clock() + left() * budget.SHARE
-            yield candidate
-
-    def _timed(self, trial: Trial, plan: Plan, candidate: Candidate, failure: str | None) -> Candidate:
-        if fault := failure or self._fault(trial, plan):
-            return replace(candidate, dropped=fault[-300:])
-        run = partial(Launcher(plan, self.call.package), trial.tensors)
-        return replace(candidate, seconds=float(self.device.seconds(run, with_host=False)))
-
-    def _fault(self, trial: Trial, plan: Plan) -> str | None:
-        try:
-            error = trial.error(Launcher(plan, self.call.package))
-        except _PASSING:
+                trial = Trial(self.call, self.problem)
+                self.device.synchronize()  # so that no earlier kernel's fault is laid to a candidate
+                yield trial
+        except faults.DeviceLost:
             raise
-        except Exception as failure:  # Triton fails in many types, and one config must not end the call
-            if "out of memory" in str(failure).lower():  # as Triton's driver says it
-                raise MemoryError(str(failure)) from None
-            return _reason(failure)
-        if error <= 1:
-            return None
-        warnings.warn(f"convgen dropped a kernel with {_WRONG} for {self.words}. Please report it.", stacklevel=2)
-        return f"{_WRONG}: {error:.3g} times the tolerance"
+        except Exception as error:
+            if isinstance(error, RuntimeError) or faults.is_the_machines(error):  # cuDNN's ways to run out of memory
+                raise Abandoned(faults.reason(error)) from None
+            raise
 
-    def _against_torch(self, trial: Trial, winner: Plan) -> dict[str, Any]:
+    def _try(self, index: int, trial: Trial, binary: Future[str | None]) -> str | None:
+        """Notes the candidate's time or fault. Returns the machine's trouble, if that kept it from either."""
+        plan, result = self._plans[index], self._results[index]
+        try:
+            with self._blaming(plan):
+                if failure := binary.result():
+                    raise _Dropped(failure)
+                run = partial(self._check(trial, plan), trial.tensors)
+                self._results[index] = replace(result, seconds=float(self.device.seconds(run, with_host=False)))
+        except _Dropped as why:
+            self._results[index] = replace(result, dropped=str(why)[-300:])
+        except Abandoned as why:
+            return str(why)
+        return None
+
+    def _check(self, trial: Trial, plan: Plan) -> Launcher:
+        launcher = Launcher(plan, self.call.package)
+        if (error := trial.error(launcher)) <= 1:
+            return launcher
+        raise _Wrong(f"{_WRONG}: {error:.3g} times the tolerance")
+
+    @contextmanager
+    def _blaming(self, plan: Plan) -> Iterator[None]:
+        """Sorts what goes wrong while `plan` runs: its own fault, the machine's, or the end of the GPU's context."""
+        try:
+            yield
+        except _Wrong:
+            warnings.warn(f"convgen dropped a kernel with {_WRONG} for {self.words}. Please report it.", stacklevel=2)
+            raise
+        except _Dropped:
+            raise
+        except Exception as error:  # Triton fails in many types, and one config must not end the call
+            reason = faults.reason(error)
+            if faults.is_sticky(str(error)) or not self.device.responds():
+                raise self._lost(plan, error) from error
+            raise (Abandoned if faults.is_the_machines(error) else _Dropped)(reason) from None
+
+    def _lost(self, plan: Plan, error: Exception) -> faults.DeviceLost:
+        """Every later launch would fail too, so this plan alone goes on record."""
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        if faults.is_the_machines(error):
+            return faults.DeviceLost(f"the GPU failed while convgen tuned {self.words} ({cause}). Restart the program.")
+        others = [one for one in self._results if not one.names(plan)]
+        self._results = [*others, Candidate(plan.schedule, dict(plan.config), dropped=FAULTED + cause)]
+        cache.write(self._entry())
+        return faults.DeviceLost(
+            f"a candidate kernel faulted on the GPU while convgen tuned {self.words} ({cause}). The GPU cannot be "
+            f"used again in this process. Restart the program: the kernel ({plan.schedule}, {dict(plan.config)}) is on "
+            "record in the cache, and will not run again. Please report this, with the output of `convgen doctor`."
+        )
+
+    def _entry(self) -> Entry:
+        target = self.device.target
+        entry = Entry(self._key, self.words, self.device.model, tuple(self._results), None, None)
+        gpu = [target.name, target.multiprocessors, target.shared_bytes]
+        entry = replace(entry, shape=list(self.problem.x.shape), gpu=gpu, versions=cache.versions())
+        if not entry.ranking:
+            return entry
+        winner = self._winner(entry)
+        entry = replace(entry, seconds=entry.ranking[0].seconds, variant=digest(winner.variant))
+        known = self._known
+        if known and known.ranking and known.ranking[0].names(winner) and known.rivals:  # its verdicts stand
+            return replace(entry, seconds=known.seconds, torch_seconds=known.torch_seconds, rivals=known.rivals)
+        return entry
+
+    def _winner(self, entry: Entry) -> Plan:
+        return next(plan for plan in self._plans if entry.ranking[0].names(plan))
+
+    def _against_torch(self, trial: Trial, entry: Entry, rival: str) -> Entry:
         """Here what the host spends on allocating, launching and autograd counts too."""
-        call, problem, launcher = self.call, self.problem, Launcher(winner, self.call.package)
-        like = trial.operands[problem.source.buffer]
+        call, problem, winner = self.call, self.problem, self._winner(entry)
+        like, launcher = trial.operands[problem.source.buffer], Launcher(winner, call.package)
 
         def launch() -> None:
             with self.device.guard():
@@ -124,9 +200,14 @@ class Race:
 
         on_torch = partial(call.on_torch, problem.pass_name, trial.operands, problem.epilogue, problem.with_extra)
         on_torch()
-        as_a_call()
-        times: dict[str, Callable[[], object]] = {"torch_seconds": on_torch, "seconds": as_a_call}
-        return {name: float(self.device.seconds(run, with_host=True)) for name, run in times.items()}
+        theirs = float(self.device.seconds(on_torch, with_host=True))
+        try:
+            with self._blaming(winner):
+                as_a_call()
+                ours = float(self.device.seconds(as_a_call, with_host=True))
+        except _Dropped as why:  # it has run before, so this tells of the moment
+            raise Abandoned(why) from None
+        return replace(entry, seconds=ours, torch_seconds=theirs, rivals=entry.rivals | {rival: [ours, theirs]})
 
 
 class _Node(torch.autograd.Function):
@@ -137,5 +218,8 @@ class _Node(torch.autograd.Function):
         launch()
 
 
-def _reason(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error)[-250:]}"
+def words(call: Call, problem: Problem) -> str:
+    pass_name, layout = call.geometry.swap(problem.pass_name), "last" if problem.source.channels_last else "first"
+    sizes = f"{call.geometry.input_shape} {problem.dtype}, channels {layout}"
+    weight = f", weight {call.geometry.weight}" if call.geometry.weight else f", window {problem.window.sizes}"
+    return f"{call.spec.op} {pass_name} of {sizes}{weight}"

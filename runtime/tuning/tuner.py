@@ -1,22 +1,23 @@
 """Chooses what runs a problem: the cached winner, else a race between the candidates, else the heuristic."""
 
-import math
 import threading
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import Problem
-from convgen.codegen.target import Target
 from convgen.runtime import cache_folder, scopes, settings, torch_internals
 from convgen.runtime.call import Call
 from convgen.runtime.memo import Memo
-from convgen.runtime.tuning import budget, cache
-from convgen.runtime.tuning.entries import Entry, digest
+from convgen.runtime.tuning import backlog, budget
+from convgen.runtime.tuning.contest import Contest
+from convgen.runtime.tuning.entries import digest
 
 if TYPE_CHECKING:
     from convgen.runtime.launcher import Launcher
@@ -32,142 +33,148 @@ class Choice:
     launcher: "Launcher | None"  # None: PyTorch's operator
     source: str  # heuristic, tuned or cache
     reason: str | None = None  # why PyTorch runs it
-    provisional: bool = False  # made where tuning was not possible, so the next call chooses again
+    stands: Callable[[], bool] | None = None  # None: for good. Else it is made again once this says no
 
 
 def choose(call: Call, problem: Problem, torch_races: bool) -> Choice:
     tuning, account = settings.tuning(call.kernel_device.tunes_by_default), budget.current()
     try:
-        return _choose(call, problem, torch_races, account if tuning else None)
+        return _choose(Contest(call, problem, torch_races), account if tuning else None)
     except SpecError as refusal:
         if not torch_races:
             raise
         return Choice(None, "heuristic", str(refusal))
 
 
-def _choose(call: Call, problem: Problem, torch_races: bool, account: budget.Budget | None) -> Choice:
-    """With no `account`, tuning is off."""
-    device = call.kernel_device
-    tuning, keys = account is not None, cache.Keys(problem, device.target.name)
-    if torch_internals.is_deterministic():  # the entry only rules out what was found faulty
-        entry = None if torch_races and call.torch_has_it else find(keys, device.model, device.target)
-        return _untimed(call, problem, torch_races, "results must repeat, so no timing may choose", entry=entry)
-    paused = tuning and (device.capturing() or scopes.for_a_tracer.is_raised())
-    entry, source = find(keys, device.model, device.target), "cache"
-    if account and account.left and not paused and not _settles(entry, torch_races):
-        entry, source = _tune_once(call, problem, torch_races, account)
-    if entry is None or not _settles(entry, torch_races):
-        why = "tuning is off" if not tuning else "tuning must wait" if paused else "it was not tuned"
-        return _untimed(call, problem, torch_races, why, paused, entry)
-    if entry.seconds is None:
-        fault = (
-            f"none of {len(entry.candidates)} generated kernels works here (the first: {entry.candidates[0].dropped})"
-        )
-        if torch_races:
-            return Choice(None, source, fault)
-        raise SpecError(f'{fault}. Use the "auto" backend, and report this with the output of `convgen doctor`.')
-    if torch_races and entry.torch_wins:
-        return Choice(None, source, "PyTorch's kernel was as fast")
-    # The winner may not apply to another shape of the bucket. Those behind it have not raced PyTorch.
-    for candidate in entry.ranking[: 1 if torch_races else None]:
-        plan = planner.plan_like(problem, device.target, candidate.schedule, candidate.config)
-        if plan and (not tuning or paused or _is_right(call, problem, plan, entry)):
-            return Choice(_launcher(call, plan), source, provisional=paused)
-    return _untimed(call, problem, torch_races, "the bucket's winner does not suit this shape", paused, entry)
-
-
 def foresee(call: Call, problem: Problem) -> bool | None:
     """Whether `auto` would choose a generated kernel, with nothing run. None where only a race can tell."""
-    device = call.kernel_device
     if not torch_internals.is_deterministic():
-        entry = find(cache.Keys(problem, device.target.name), device.model, device.target)
-        if entry and _settles(entry, torch_races=True):
-            return entry.seconds is not None and not entry.torch_wins
-        if settings.tuning(device.tunes_by_default):
+        contest = Contest(call, problem, torch_races=True)
+        if settings.tuning(contest.device.tunes_by_default) and not contest.is_decided:
             return None
+        if contest.has_a_verdict:
+            return not contest.torch_wins
     return not call.torch_has_it
 
 
-def find(keys: cache.Keys, model: str, target: Target) -> Entry | None:
-    entry = cache.read(keys.exact, model) or cache.read(keys.bucket, model)
-    return entry or cache.read(keys.of_format_1(planner.candidates(keys.problem, target)), model)
+def _choose(contest: Contest, account: budget.Budget | None) -> Choice:
+    """With no `account`, tuning is off."""
+    if torch_internals.is_deterministic():  # the entry only rules out what was found faulty
+        return _untimed(contest, "results must repeat, so no timing may choose")
+    if account is None:
+        return _by_the_entry(contest, "tuning is off", checks=False)
+    if (capturing := contest.device.capturing()) or scopes.for_a_tracer.is_raised():
+        if capturing and not contest.is_decided:
+            account.progress.captured()
+        return replace(_by_the_entry(contest, "tuning must wait", checks=False), stands=lambda: False)
+    if not account.left or contest.is_decided:
+        return _by_the_entry(contest, "it was not tuned")
+    raced, stands = _advance(contest, account)
+    choice = _by_the_entry(contest, "its kernels are still compiling" if stands else "it was not tuned")
+    return replace(choice, source="tuned" if raced and choice.source == "cache" else choice.source, stands=stands)
 
 
-def tune(call: Call, problem: Problem, torch_races: bool) -> tuple[Entry, str]:
-    """For `convgen tune`: this very shape, with every candidate. Also says whether that was known or is new."""
-    from convgen.runtime.tuning.race import Race
+def _advance(contest: Contest, account: budget.Budget) -> tuple[bool, Callable[[], bool] | None]:
+    """Races, unless the binaries are not ready and the call can do without them.
 
-    device = call.kernel_device
-    keys = cache.Keys(problem, device.target.name)
-    with cache_folder.turn(cache.name(keys.bucket, device.model), budget.LONGEST_WAIT):
-        known, shared = find(keys, device.model, device.target), cache.read(keys.bucket, device.model)
-        own = known is not None and known.shape in ([], list(problem.x.shape))
-        if known and own and known.complete and known.ranking and _settles(known, torch_races):
-            return known, "cache"
-        first = (shared is None or shared.shape == list(problem.x.shape)) and not (known and known.key == keys.exact)
-        plans = planner.candidates(problem, device.target)
-        entry = Race(call, problem).run(keys.bucket if first else keys.exact, plans, torch_races, lambda: math.inf)
-        cache.write(entry)
-    return entry, "tuned"
+    Returns whether it raced, and what tells how long the rest must wait.
+    """
+    from convgen.runtime.tuning.race import Abandoned
 
-
-def _settles(entry: Entry | None, torch_races: bool) -> bool:
-    return entry is not None and not (torch_races and entry.seconds is not None and entry.torch_seconds is None)
-
-
-def _tune_once(call: Call, problem: Problem, torch_races: bool, account: budget.Budget) -> tuple[Entry | None, str]:
-    """Of the threads and processes that meet a bucket together, one races and the others take its result."""
-    from convgen.runtime.tuning.race import Abandoned, Race
-
-    device = call.kernel_device
-    keys = cache.Keys(problem, device.target.name)
-    with (
-        _turns[call.place],
-        account.spending(device.clock) as left,
-        cache_folder.turn(cache.name(keys.bucket, device.model), account.longest_wait),
-    ):
-        known = find(keys, device.model, device.target)
-        if _settles(known, torch_races) or not left():
-            return known, "cache"
-        race, key = Race(call, problem), keys.exact if known and known.key == keys.exact else keys.bucket
-        account.announce(race.words)
-        try:
-            entry = race.run(key, planner.candidates(problem, device.target), torch_races, left)
-        except Abandoned as why:
-            warnings.warn(f"convgen could not tune {race.words}, which runs untuned. {why}", stacklevel=2)
-            return known, "cache"
-        cache.write(entry)
-    return entry, "tuned"
+    selects = contest.call.spec.pool is not None and contest.problem.with_extra
+    with _turns[contest.call.place], account.spending(contest.device.clock) as left:
+        contest.look_up()  # another thread may have raced
+        if (turn := (contest.name, contest.rival)) in account.backlog.had_their_turn or contest.is_decided:
+            return False, None
+        race = contest.race()
+        account.progress.begin(contest.name, race.words)
+        binaries = account.backlog.build(race.plans, contest.device)
+        if settings.tuning_waits() or backlog.were_built(contest.name) or _cannot_switch(selects):
+            futures.wait(binaries, min(left(), threading.TIMEOUT_MAX))
+        ready, raced = backlog.are_done(binaries) or not left(), False
+        if ready or not (contest.has_a_verdict or (contest.rival and contest.call.torch_has_it)):
+            try:
+                raced = _race(contest, account, left)
+            except Abandoned as why:
+                warnings.warn(f"convgen could not tune {race.words}, which runs untuned. {why}", stacklevel=2)
+                ready = True
+    if ready or contest.is_decided or not account.left:
+        account.backlog.had_their_turn.add(turn)
+        won = contest.has_a_verdict and not (contest.rival and contest.torch_wins)
+        account.progress.end(contest.name, won, account.spent)
+        return raced, None
+    account.progress.put_off()
+    backlog.mark_when_built(contest.name, binaries)
+    return raced, lambda: not (backlog.are_done(binaries) or _cannot_switch(selects))
 
 
-def _is_right(call: Call, problem: Problem, plan: Plan, entry: Entry) -> bool:
+def _race(contest: Contest, account: budget.Budget, left: Callable[[], float]) -> bool:
+    """Of the processes that meet a bucket together, one races and the others take its result."""
+    with cache_folder.turn(contest.name, account.longest_wait):
+        contest.look_up()
+        if contest.is_decided:
+            return False
+        race = contest.race()
+        contest.entry = race.run(account.backlog.build(race.plans, contest.device), contest.rival, left)
+    return True
+
+
+def _cannot_switch(selects: bool) -> bool:
+    """A max pool saves other tensors on PyTorch than on a kernel, and a checkpoint must save the same ones twice."""
+    return selects and torch_internals.saved_tensor_hook() is not None
+
+
+def _by_the_entry(contest: Contest, why_untimed: str, checks: bool = True) -> Choice:
+    """`checks` allows a launch, to see the values of a binary that is new."""
+    entry = contest.entry
+    if entry is None or not contest.has_a_verdict:
+        return _untimed(contest, why_untimed)
+    if not entry.ranking:
+        fault = (
+            f"none of {len(entry.candidates)} generated kernels works here (the first: {entry.candidates[0].dropped})"
+        )
+        if contest.rival:
+            return Choice(None, "cache", fault)
+        raise SpecError(f'{fault}. Use the "auto" backend, and report this with the output of `convgen doctor`.')
+    if contest.rival and contest.torch_wins:
+        return Choice(None, "cache", "PyTorch's kernel was as fast")
+    # The winner may not apply to another shape of the bucket. Those behind it have not raced PyTorch.
+    for place in range(1 if contest.rival else len(entry.ranking)):
+        plan = contest.plan(place)
+        if plan and not any(one.names(plan) for one in entry.faulty) and (not checks or _is_right(contest, plan)):
+            return Choice(_launcher(contest.call, plan), "cache")
+    return _untimed(contest, "the bucket's winner does not suit this shape")
+
+
+def _is_right(contest: Contest, plan: Plan) -> bool:
     """Another shape can give the winning config another binary, whose values nobody has seen yet."""
-    from convgen.runtime.tuning.race import Abandoned, Race
+    from convgen.runtime.tuning.race import Abandoned
 
-    variant = digest(plan.variant)
-    if variant == entry.variant or not entry.shape:
+    entry, variant = contest.entry, digest(plan.variant)
+    if entry is None or variant == entry.variant or not entry.shape:
         return True
     key = (entry.key, entry.device, variant)
-    with _turns[call.place]:
+    with _turns[contest.call.place]:
         if (verdict := _verdicts.get(key)) is not None:
             return verdict
         try:
-            return _verdicts.keep(key, Race(call, problem).fault(plan) is None)
+            return _verdicts.keep(key, contest.race().is_right(plan))
         except Abandoned:
             return True  # unchecked, like the heuristic's choice
 
 
-def _untimed(
-    call: Call, problem: Problem, torch_races: bool, why: str, provisional: bool = False, entry: Entry | None = None
-) -> Choice:
+def _untimed(contest: Contest, why: str) -> Choice:
     """`auto` has no reason to leave PyTorch where that has an operator for the job."""
-    if torch_races and call.torch_has_it:
-        return Choice(None, "heuristic", why, provisional)
-    dropped = [(one.schedule, one.config) for one in (entry.candidates if entry else ()) if one.dropped]
-    for plan in planner.candidates(problem, call.kernel_device.target):
-        wrong = entry is not None and not _verdicts.get((entry.key, entry.device, digest(plan.variant)), True)
-        if (plan.schedule, plan.config) not in dropped and not wrong:
-            return Choice(_launcher(call, plan), "heuristic", provisional=provisional)
+    if contest.rival and contest.call.torch_has_it:
+        return Choice(None, "heuristic", why)
+    entry = contest.entry
+    for plan in planner.candidates(contest.problem, contest.device.target):
+        is_faulty = entry is not None and (
+            any(one.names(plan) for one in entry.faulty)
+            or not _verdicts.get((entry.key, entry.device, digest(plan.variant)), True)
+        )
+        if not is_faulty:
+            return Choice(_launcher(contest.call, plan), "heuristic")
     raise SpecError('every generated kernel was found faulty. Use the "auto" backend, and report this.')
 
 

@@ -1,0 +1,51 @@
+"""What a command works on: the ops of a spec file, or the layers of a model."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from convgen.codegen import specfile
+from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.spec import Spec
+from convgen.tools import machine
+
+if TYPE_CHECKING:
+    from convgen.tools.models import Source
+
+
+def is_a_model(text: str) -> bool:
+    """A spec file may have a colon in its name."""
+    return text.endswith(".py") or (
+        ":" in os.path.basename(text) and not text.endswith(".toml") and not os.path.exists(text)
+    )
+
+
+class Layers:
+    def __init__(self, text: str, only: Sequence[str], fuse: bool, runs_kernels: bool) -> None:
+        self.source: Source | None = None
+        self.specs: list[Spec]
+        if not is_a_model(text):
+            if fuse:
+                raise SpecError(
+                    f"{text}: --fuse needs a model, as a spec file says by itself what is fused. Leave it out."
+                )
+            self.specs = specfile.load(Path(text), only)
+            return
+        if runs_kernels:
+            machine.kernel_device()  # the model's imports may load Triton, which then keeps its mode
+        from convgen.tools import models, recording  # a spec file needs no torch
+
+        self.source = models.Source(text)
+        found = {str(spec.name): spec for spec in recording.layers(self.source, fuse)}
+        with blame(text):
+            names = specfile.select({name: spec.use.modules if spec.use else () for name, spec in found.items()}, only)
+        self.specs = [found[name] for name in names]
+
+    def allows_tf32(self) -> bool:
+        """A model's function may have turned it off, as its program does."""
+        if self.source is None:
+            return True
+        from convgen.runtime import dispatch
+
+        return dispatch.tf32_allowed()

@@ -1,0 +1,47 @@
+"""Whether a pass is likely to leave cuDNN. These are rules of thumb: only a race on the GPU decides."""
+
+from convgen.codegen.step import Step
+from convgen.codegen.target import Target
+
+CUDNN, PYTORCH, CONVGEN = "cuDNN", "PyTorch", "convgen"
+
+_HOST_SECONDS = 15e-6  # what convgen's Python costs per launch, which a shorter kernel cannot win back
+_WORTH = 0.15  # the share of a pass's time that saved traffic must come to
+_FEW_CHANNELS, _ALIGNMENT = 16, 8  # per group: below the one, or off the other, tensor cores are poorly fed
+
+
+def likely(step: Step, pass_name: str, seconds: float, target: Target) -> tuple[str, str]:
+    """Who is likely to run the pass, whose modelled time is `seconds`, and why."""
+    spec = step.spec
+    theirs = PYTORCH if spec.pool else CUDNN
+    if spec.sparse or spec.dims > 3:
+        return CONVGEN, "PyTorch has no such operator"
+    if seconds < _HOST_SECONDS:
+        return theirs, "too short to repay a launch from Python"
+    if spec.pool:
+        return (CONVGEN, "saves smaller indices") if spec.pool.selects else (PYTORCH, "the same bytes move either way")
+    saved = _saved_bytes(step, pass_name)
+    if sum(saved.values()) / target.bandwidth >= _WORTH * seconds:
+        return CONVGEN, f"fuses the {', '.join(saved)}"
+    assert spec.weight_shape is not None
+    groups = spec.in_channels if spec.groups == "depthwise" else spec.groups
+    channels = (spec.weight_shape[1], spec.weight_shape[0] // groups)
+    if min(channels) < _FEW_CHANNELS or any(count % _ALIGNMENT for count in channels):
+        kind = "depthwise" if groups > 1 and min(channels) == 1 else "small groups" if groups > 1 else "few channels"
+        return CONVGEN, kind if min(channels) < _FEW_CHANNELS else "unaligned channels"
+    return CUDNN, "a plain dense layer, where a tie is the most to expect"
+
+
+def _saved_bytes(step: Step, pass_name: str) -> dict[str, int]:
+    """The traffic of the kernels that PyTorch runs around cuDNN's, beyond what a generated kernel adds for them."""
+    spec, forward = step.spec, step.problem("forward")
+    x, y = forward.source.nbytes, forward.result.nbytes
+    pads = step.geometry.pads
+    copies = not spec.transposed and (spec.window.has_modes or spec.prefix or any(a != b for a, b in pads))
+    saved = {"padding": 2 * x * bool(copies and pass_name != "grad_weight")}
+    if pass_name == "forward":
+        saved |= {"bias": 2 * y * spec.bias, "residual": 2 * y * spec.residual}
+        saved["activation"] = 2 * y * (spec.activation is not None)
+    elif pass_name == "grad_weight":
+        saved["bias's sum"] = y * spec.sums_bias_with_weight
+    return {name: count for name, count in saved.items() if count}

@@ -1,0 +1,55 @@
+"""Models for the whole-model commands, as in `convgen explain examples/models.py:resnet50`. They need timm."""
+
+import torch
+from torch import Tensor, nn
+
+Example = tuple[nn.Module, Tensor]
+
+
+def resnet50() -> Example:
+    return _classifier("resnet50")
+
+
+def convnext() -> Example:
+    return _classifier("convnext_tiny")
+
+
+def efficientnet() -> Example:
+    return _classifier("efficientnet_b0")
+
+
+def decoder() -> Example:
+    """An image decoder with the layers of Stable Diffusion's, but for its attention, from 32x32 to 256x256."""
+    layers: list[nn.Module] = [nn.Conv2d(4, 512, 3, padding=1), Residual(512, 512), Residual(512, 512)]
+    for before, after in ((512, 512), (512, 512), (512, 256), (256, 128)):
+        layers += [Residual(before, after), Residual(after, after), Residual(after, after)]
+        layers += [nn.Upsample(scale_factor=2), nn.Conv2d(after, after, 3, padding=1)] if after > 128 else []
+    return _in_production(nn.Sequential(*layers, *_normed_conv(128, 3)).eval(), (1, 4, 32, 32))
+
+
+class Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*_normed_conv(before, after), *_normed_conv(after, after))
+        self.skip = nn.Identity() if before == after else nn.Conv2d(before, after, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.body(x) + self.skip(x)
+        return result
+
+
+def _normed_conv(before: int, after: int) -> list[nn.Module]:
+    return [nn.GroupNorm(32, before), nn.SiLU(), nn.Conv2d(before, after, 3, padding=1)]
+
+
+def _classifier(name: str) -> Example:
+    """In training mode."""
+    import timm
+
+    return _in_production(timm.create_model(name), (32, 3, 224, 224))
+
+
+def _in_production(model: nn.Module, shape: tuple[int, ...]) -> Example:
+    """Tensor cores want 16 bits, and channels last."""
+    x = torch.randn(shape).to(torch.bfloat16, memory_format=torch.channels_last)
+    return model.to(torch.bfloat16, memory_format=torch.channels_last), x
