@@ -99,7 +99,7 @@ def _bench(layers: Layers, arguments: argparse.Namespace) -> Report:
     source = layers.source
     if arguments.steps_only and source is None:
         raise SpecError("--steps-only needs a model, as a spec file has no step. Give FILE.py:FUNCTION.")
-    whole = source and partial(whole_step.measure, source, fuse=arguments.fuse, compiled=arguments.compiled)
+    whole = partial(whole_step.measure, source, fuse=arguments.fuse, compiled=arguments.compiled) if source else None
     watch = stopwatch.Stopwatch()
     return bench.bench(layers.specs, arguments.output, arguments.inductor, watch, whole, not arguments.steps_only)
 

@@ -1,12 +1,17 @@
 """A device whose times are scripted. Kernels still run on the real one, or in the interpreter."""
 
+import json
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import torch
 
 import convgen
 from convgen.runtime import device, entry, launcher
+from convgen.runtime.tuning import budget, progress
 from tests.support import DEVICE
+
+ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
 
 
 class Scripted(device.Device):
@@ -17,7 +22,17 @@ class Scripted(device.Device):
         self.timed, self.fastest, self.torch_seconds, self.captures = [], 1, 9.0, False
         self.winners = []  # the times of the next winners against PyTorch
         self.now, self.timing_takes = 0.0, 0.0
-        self.binaries = {}  # by candidate: why it does not compile, or ... if it never finishes
+        self.binaries = {}  # by candidate: why it does not compile, or ... if it is still compiling
+        self.compiling, self.at_exit, self.is_ruined = [], [], False
+
+    def finish_compiling(self):
+        self.binaries = {}
+        while self.compiling:
+            self.compiling.pop().set_result(None)
+
+    def synchronize(self):
+        if self.is_ruined:
+            raise RuntimeError(ILLEGAL_ACCESS)
 
     def capturing(self):
         return self.captures
@@ -28,8 +43,12 @@ class Scripted(device.Device):
     def compile(self, plans):
         futures = [Future() for _ in plans]
         for index, future in enumerate(futures):
-            if self.binaries.get(index) is not ...:
-                future.set_result(self.binaries.get(index))
+            if (answer := self.binaries.get(index)) is ...:
+                self.compiling.append(future)
+            elif isinstance(answer, Exception):
+                future.set_exception(answer)
+            else:
+                future.set_result(answer)
         return futures
 
     def seconds(self, run, with_host):
@@ -44,6 +63,7 @@ def install(monkeypatch, target=None):
     stand_in = Scripted(target or device.device_for(DEVICE).target)
     monkeypatch.setattr(device, "device_for", lambda _: stand_in)
     monkeypatch.setattr(device, "kernels_can_race", lambda _: True)
+    monkeypatch.setattr(progress, "atexit", SimpleNamespace(register=stand_in.at_exit.append))
     monkeypatch.delenv("CONVGEN_TUNE", raising=False)
     forget()
     return stand_in
@@ -52,6 +72,7 @@ def install(monkeypatch, target=None):
 def forget():
     """As a new process would."""
     entry.forget()
+    budget._budget.cache_clear()
 
 
 def call(fresh=False, length=70, out=20, prepare=lambda x: x):
@@ -78,3 +99,9 @@ def sabotage(monkeypatch, fault, count=1):
 
     monkeypatch.setattr(launcher.Launcher, "__call__", faulty)
     return victims
+
+
+def candidates(cache):
+    """Those of the cache's one entry, as they are stored."""
+    (path,) = cache.glob("tuning/*.json")
+    return json.loads(path.read_text())["candidates"]

@@ -24,7 +24,7 @@ def likely(step: Step, pass_name: str, seconds: float, target: Target) -> tuple[
     if sum(saved.values()) / target.bandwidth >= _WORTH * seconds:
         return CONVGEN, f"fuses the {', '.join(saved)}"
     assert spec.weight_shape is not None
-    groups = spec.in_channels if spec.groups == "depthwise" else spec.groups
+    groups: int = step.shape[1] if spec.groups == "depthwise" else spec.groups
     channels = (spec.weight_shape[1], spec.weight_shape[0] // groups)
     if min(channels) < _FEW_CHANNELS or any(count % _ALIGNMENT for count in channels):
         kind = "depthwise" if groups > 1 and min(channels) == 1 else "small groups" if groups > 1 else "few channels"

@@ -99,7 +99,8 @@ def _advance(contest: Contest, account: budget.Budget) -> tuple[bool, Callable[[
                 warnings.warn(f"convgen could not tune {race.words}, which runs untuned. {why}", stacklevel=2)
                 ready = True
     if ready or contest.is_decided or not account.left:
-        account.backlog.had_their_turn.add(turn)
+        if not contest.is_decided:
+            account.backlog.had_their_turn.add(turn)
         won = contest.has_a_verdict and not (contest.rival and contest.torch_wins)
         account.progress.end(contest.name, won, account.spent)
         return raced, None

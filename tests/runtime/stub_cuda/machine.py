@@ -34,7 +34,7 @@ def install():
     torch.cuda.get_device_capability = lambda _: (properties.major, properties.minor)
     torch.cuda.current_device, torch.cuda.set_device, torch.cuda.device = current_device, _set_device, on_device
     torch.cuda.is_current_stream_capturing = lambda: False
-    torch.cuda.current_stream = lambda: SimpleNamespace(query=lambda: _bind(current_device()))
+    torch.cuda.current_stream = lambda: SimpleNamespace(query=_touch, synchronize=_touch)
     torch._C._cuda_getCurrentRawStream = current_stream
     driver.set_active(CudaDriver())
     gpu = device.Gpu(0)
@@ -82,6 +82,10 @@ def on_new_stream():
 def _set_device(index):
     if index != current_device():  # so on the first GPU, a new thread is still without a context
         _bind(index)
+
+
+def _touch():
+    _bind(current_device())
 
 
 def _bind(index):

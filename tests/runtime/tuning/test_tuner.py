@@ -1,6 +1,5 @@
 """The tuner, on a device whose times are scripted."""
 
-import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,18 +9,13 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import convgen
-from convgen.runtime.tuning import budget, race, trial
-from tests.scripted import call, sabotage
+from convgen.runtime.tuning import race, trial
+from tests.scripted import call, candidates, sabotage
 from tests.support import DEVICE, check, tensor
 
 
 def random_state():
     return torch.cuda.get_rng_state() if DEVICE.type == "cuda" else torch.get_rng_state()
-
-
-def candidates(cache):
-    (path,) = cache.glob("tuning/*.json")
-    return json.loads(path.read_text())["candidates"]
 
 
 def out_of_memory(*_):
@@ -120,7 +114,7 @@ def test_a_winner_serves_only_the_model_of_gpu_that_it_was_timed_on(scripted):
     [
         lambda text: text[: len(text) // 2],
         lambda _: "[]",
-        lambda text: text.replace('"format": 2', '"format": 99'),
+        lambda text: text.replace('"format": 3', '"format": 99'),
         lambda text: text.replace('"seconds": 2.0', '"seconds": 0.5'),
         lambda _: "[" * 100_000,
         lambda text: text.replace('"BLOCK_M": ', '"BLOCK_M": 9'),
@@ -166,7 +160,8 @@ def test_a_trial_that_does_not_fit_in_memory_leaves_the_heuristic_and_no_entry(m
 @pytest.mark.usefixtures("scripted")
 def test_a_candidate_that_runs_out_of_memory_loses_but_is_not_condemned(monkeypatch, cache):
     victims = sabotage(monkeypatch, out_of_memory)
-    assert call().config != victims[0].config
+    with pytest.warns(UserWarning, match="to a later process"):
+        assert call().config != victims[0].config
     assert set(candidates(cache)[0]) == {"schedule", "config"}
 
 
@@ -192,8 +187,7 @@ def test_the_budget_holds_over_a_model_and_says_so(scripted, monkeypatch, capsys
     assert 10 <= scripted.now <= 10 + scripted.timing_takes
     first, last = capsys.readouterr().err.splitlines()
     assert "tuning conv forward of (1, 5, 9)" in first and "At most 10 s" in first and "is spent" in last
-    budget._budget.cache_clear()  # the next process goes on where this one stopped
-    assert call(fresh=True, length=9, out=26).choice == "tuned"
+    assert call(fresh=True, length=9, out=26).choice == "tuned"  # the next process goes on where this one stopped
 
 
 @pytest.mark.usefixtures("scripted")
