@@ -1,9 +1,15 @@
-"""Models for the whole-model commands, as in `convgen explain examples/models.py:resnet50`. They need timm."""
+"""Models for the whole-model commands, as in `convgen explain examples/models.py:resnet50`. Three need timm."""
 
 import torch
 from torch import Tensor, nn
 
 Example = tuple[nn.Module, Tensor]
+
+
+def small() -> Example:
+    """Small enough for `verify` and `tune` in Triton's interpreter."""
+    layers = [nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.MaxPool2d(2)]
+    return _in_production(nn.Sequential(*layers), (2, 3, 8, 8))
 
 
 def resnet50() -> Example:
@@ -46,7 +52,7 @@ def _classifier(name: str) -> Example:
     """In training mode."""
     import timm
 
-    return _in_production(timm.create_model(name), (32, 3, 224, 224))
+    return _in_production(timm.create_model(name), (64, 3, 224, 224))
 
 
 def _in_production(model: nn.Module, shape: tuple[int, ...]) -> Example:

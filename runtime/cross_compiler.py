@@ -68,7 +68,7 @@ class CrossCompiler:
         answers = self._submit([partial(self._ask, plan, target, inspect=True) for plan in plans])
         return (answer.result() for answer in answers)
 
-    def warm(self, plans: Sequence[Plan], target: Target) -> list[Future[str | None]]:
+    def warm(self, plans: Sequence[Plan], target: Target, urgent: bool = True) -> list[Future[str | None]]:
         """Starts on them. Each future gives why its plan does not compile, if the fault is the plan's."""
 
         def failure(plan: Plan) -> str | None:
@@ -80,14 +80,16 @@ class CrossCompiler:
         # Ranks meet the same plans together. Each starts on others, and finds the rest in Triton's cache.
         turn = _number("LOCAL_RANK") % max(len(plans) - 1, 1)
         order = [0, *range(1 + turn, len(plans)), *range(1, 1 + turn)][: len(plans)]
-        started = dict(zip(order, self._submit([partial(failure, plans[index]) for index in order]), strict=True))
+        jobs = [partial(failure, plans[index]) for index in order]
+        started = dict(zip(order, self._submit(jobs, urgent), strict=True))
         return [started[index] for index in range(len(plans))]
 
-    def _submit(self, jobs: Sequence[Callable[[], T]]) -> list[Future[T]]:
-        """In order, and ahead of earlier jobs: if anyone is waiting, it is the last to ask."""
+    def _submit(self, jobs: Sequence[Callable[[], T]], urgent: bool = True) -> list[Future[T]]:
+        """In order, and if `urgent` ahead of earlier jobs: if anyone is waiting, it is the last to ask."""
         answers: list[Future[T]] = [Future() for _ in jobs]
         with self._changed:
-            self._queue.extendleft(reversed(list(zip(answers, jobs, strict=True))))
+            self._queue.extend(zip(answers, jobs, strict=True))
+            self._queue.rotate(len(jobs) if urgent else 0)
             while len(self._threads) < min(self._limit, len(self._queue)):
                 self._threads.append(threading.Thread(target=self._work, name="convgen compiler", daemon=True))
                 self._threads[-1].start()
@@ -183,8 +185,8 @@ def _stop(worker: subprocess.Popen[bytes]) -> int:
     return worker.wait()
 
 
-def _compile(plan: Plan, target: Target, inspect: bool = True) -> tuple[list[Binary] | str, bool]:
-    """The binaries or the failure, and whether that may pass."""
+def compile_here(plan: Plan, target: Target, inspect: bool = True) -> tuple[list[Binary] | str, bool]:
+    """The binaries or the failure, and whether that may pass. The process is left on the stand-in driver."""
     import torch
 
     from convgen.runtime.launcher import Launcher
@@ -219,7 +221,7 @@ def _serve() -> None:
             answers.flush()
             if not _readable(sys.stdin, _IDLE_SECONDS):
                 return
-            answer = _compile(*pickle.load(sys.stdin.buffer))
+            answer = compile_here(*pickle.load(sys.stdin.buffer))
 
 
 if __name__ == "__main__":

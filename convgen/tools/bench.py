@@ -3,6 +3,7 @@
 import json
 import os
 import statistics
+import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgen.codegen import cost, files, planner
+from convgen.codegen import cost, files, planner, specfile
 from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.schedules.base import cdiv
@@ -59,7 +60,11 @@ def bench(
         races = race_all(every, watch.place)
         timed = report.progress(every, "Timing", len(every)) if layers else ()
         result = summarise(watch.model, ceilings, [measure(step, watch, ceilings, inductor) for step in timed])
-        result.data["races"] = races
+        target = device.device_for(watch.place).target
+        # With these, the plans that raced can be made again, and the model of time set beside their times.
+        result.data |= {"races": races, "ops": tomllib.loads(specfile.dumps(specs))["ops"]}
+        result.data["tf32"] = dispatch.tf32_allowed()
+        result.data["gpu"] = [target.name, target.multiprocessors, target.shared_bytes]
         if whole:
             result.data["whole_step"] = rows = whole(watch)
             result.lines += ["", *whole_step.lines(rows)]

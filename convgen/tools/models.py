@@ -35,7 +35,7 @@ class Model:
         with torch.set_grad_enabled(self.module.training):
             # Fresh aliases, so that no step adds to an earlier one's gradients.
             arguments, keywords = _mapped(lambda one: one.detach().requires_grad_(one.requires_grad), inputs)
-            outputs = list(_tensors((run or self.module)(*arguments, **keywords), set()))
+            outputs = list(_tensors((self.module if run is None else run)(*arguments, **keywords), set()))
             if self.module.training and (wanted := [one for one in outputs if one.requires_grad]):
                 torch.autograd.backward(wanted, [torch.ones_like(one) for one in wanted])
                 self.module.zero_grad()

@@ -28,6 +28,7 @@ class Stopwatch:
         self.cache_bytes: int = properties.L2_cache_size
         self._filler = torch.empty(_HEAD_START_BYTES, dtype=torch.uint8, device=self.place)
         self._fills = 16
+        self._ceilings: dict[str, float] = {}
 
     def seconds(self, prepare: Callable[[], Runs], rounds: int = 5) -> float:
         """The device's time per run, as the median of `rounds`. Each round has its runs from `prepare`, untimed."""
@@ -54,6 +55,10 @@ class Stopwatch:
 
     def ceilings(self) -> dict[str, float]:
         """Bytes per second of a copy, and FLOP per second of a large matrix product in each kind of arithmetic."""
+        self._ceilings = self._ceilings or self._measured_ceilings()
+        return self._ceilings
+
+    def _measured_ceilings(self) -> dict[str, float]:
         copy = torch.empty_like(self._filler)
         rates = {"bandwidth": 2 * _HEAD_START_BYTES / self.seconds(lambda: [partial(copy.copy_, self._filler)] * 4)}
         matmul = torch.backends.cuda.matmul

@@ -90,9 +90,9 @@ def race_all(
                     "some candidates could not race. Run it again" if entry.ranking else "no generated kernel works"
                 )
                 failures.append(f"{subject}: {why_not}.")
-            results.append(
-                {"op": step.spec.name, "shape": step.shape, "pass": name, "choice": choice, **summary(entry)}
-            )
+            form = step.problems(name, step.trains(passes)).index(contest.problem)
+            what = {"op": step.spec.name, "shape": list(step.shape), "pass": name, "form": form}
+            results.append(what | {"choice": choice, **summary(entry)})
     finally:
         backlog.cancel()
     return results, failures

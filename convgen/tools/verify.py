@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 
 from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
+from convgen.codegen.problem import Problem
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import SparseStep, Step, steps
 from convgen.runtime import device, dispatch, scopes, settings, tracing
 from convgen.runtime.tuning import trial
+from convgen.runtime.tuning.backlog import Backlog, Binaries
 from convgen.tools import machine, reference, report, samples, sparse_samples
 from convgen.tools.report import Report
 
@@ -36,8 +39,9 @@ def verify(specs: Sequence[Spec]) -> Report:
                 f"{step.spec.subject}: padded, input {step.shape} is too large for the reference, which pads it in "
                 "memory. Verify the op with a smaller dilation and padding."
             )
-    checks = []
+    checks, binaries = [], _start_compiling(cases, place) if place.type == "cuda" else {}
     for step in report.progress(cases, "Verifying", len(cases)):
+        futures.wait(binaries.get(step, ()))
         # Untuned, since the tuner would drop a wrong kernel before it could be seen here.
         with settings.overridden(CONVGEN_TUNE="off"):
             checks += check(step, place)
@@ -93,13 +97,24 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     return [_row(step, name, schedules.get(name, "-"), error, limit) for name, error in zip(names, errors, strict=True)]
 
 
+def _problems(step: Step, place: torch.device) -> dict[str, Problem]:
+    step = replace(samples.realised(step, place), tf32=dispatch.tf32_allowed())
+    return {name: step.problem(name) for name in step.spec.passes if step.problem("forward").result.shape[0]}
+
+
+def _start_compiling(cases: Sequence[Step], place: torch.device) -> dict[Step, Binaries]:
+    backlog, gpu, binaries = Backlog(), device.device_for(place), {}
+    for step in reversed(cases):  # the compiler takes the latest first
+        plans = [plan for one in _problems(step, place).values() for plan in planner.candidates(one, gpu.target)]
+        binaries[step] = backlog.build(plans, gpu)
+    return binaries
+
+
 def _candidates(step: Step, place: torch.device) -> Iterator[dict[str, Any]]:
     """Every plan that the tuner could pick, since some configs miscompile."""
     from convgen.runtime.launcher import Launcher
 
-    step = replace(samples.realised(step, place), tf32=dispatch.tf32_allowed())
-    for name in step.spec.passes if step.problem("forward").result.shape[0] else ():
-        problem = step.problem(name)
+    for name, problem in _problems(step, place).items():
         run, limit = (
             trial.Trial(samples.call(step, place), problem, float64=True),
             trial.tolerance(problem.dtype, problem.tf32),

@@ -3,56 +3,14 @@
 import pytest
 
 from convgen import Spec
-from convgen.codegen import kernel, planner, specfile
+from convgen.codegen import planner, specfile
 from convgen.codegen.epilogue import ACTIVATIONS
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import NAMED_TARGETS, TARGETS
 from tests import random_specs
+from tests.covering import covering_plans, layer, templates_of
 from tests.support import ROOT, WORKLOADS
-
-
-def layer(shape, out, kernel, layout="channels_last", **keys):
-    keys = {"dtype": "bfloat16", "padding": 1, **keys}
-    return Step(Spec(dims=len(shape) - 2, out_channels=out, kernel_size=kernel, layout=layout, **keys), shape)
-
-
-# Between them, the plans of these schedules launch every template.
-COVER = [
-    (
-        "gemm_folded",
-        layer((2, 24, 9, 9), 24, 3, stride=2, padding_mode=("reflect", "zeros"), bias=True, activation="gelu"),
-    ),
-    ("tma", layer((2, 64, 8, 8), 64, 3, residual=True)),
-    ("grouped", layer((2, 32, 20), 32, 3, "channels_first", groups=4, dtype="float16")),
-    ("depthwise", layer((2, 16, 9, 9), 16, 3, groups=16, stride=2, bias=True)),
-    ("gemm", layer((2, 64, 3, 4, 4), 64, 3, padding=("causal", 1, 1), prefix=1)),
-    ("depthwise", layer((2, 16, 9), 16, 4, groups=16, padding="causal", prefix=True)),
-    ("shifted", layer((2, 16, 9, 9), 3, (3, 4), bias=True, residual=True, flip=True)),
-    ("banded", layer((8, 2, 8, 16), 2, (3, 7), groups=2, bias=True)),
-    ("rolling", layer((8, 8, 8, 16), 8, 7, groups=8, bias=True, activation="relu")),
-]
-
-
-POOLS = [
-    Step(Spec("max_pool", dims=2, kernel_size=3, stride=2, padding=1, dtype="bfloat16"), (2, 3, 8, 16)),
-    Step(Spec("adaptive_max_pool", dims=1, output_size=1, layout="channels_last"), (1, 8, 9000)),
-    Step(Spec("adaptive_avg_pool", dims=2, output_size=3, dtype="float64"), (1, 2, 7, 7)),
-    Step(Spec("max_unpool", dims=2, output_size=4, dtype="float16"), (1, 2, 2, 2)),
-]
-
-
-def sparse(op, channels, **keys):
-    return steps(Spec(f"sparse_{op}", dims=2, kernel_size=3, in_channels=channels, rows=999, dtype="bfloat16", **keys))[
-        0
-    ]
-
-
-SPARSE = [
-    sparse("conv", 32, out_channels=32, bias=True, residual=True, activation="silu"),
-    sparse("conv_transpose", 256, groups="depthwise"),
-    sparse("max_pool", 8),
-]
 
 
 def assert_compile(compiler, plans, target):
@@ -60,16 +18,6 @@ def assert_compile(compiler, plans, target):
     for plan, result in zip(plans, results, strict=True):
         assert isinstance(result, list), f"{plan.schedule} {plan.config}: {result}"
     return results
-
-
-def covering_plans(target):
-    yield from (
-        planner.candidates(step.problem(name), target)[0] for step in POOLS + SPARSE for name in step.spec.passes
-    )
-    for schedule, step in COVER:
-        for name in PASSES:
-            plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]
-            yield from filter(None, [*plans[-1:], step.epilogue_grad(name, target)])
 
 
 EVERY_TARGET = [
@@ -81,10 +29,7 @@ EVERY_TARGET = [
 @pytest.mark.parametrize("target", EVERY_TARGET)
 def test_every_template_compiles(compiler, target):
     plans = list(covering_plans(target))
-    templates = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*.jinja")} - {"package"}
-    claimed = templates if target.tma else templates - {"tma", "tma_weight"}
-    claimed -= {"rolling", "rolling_weight"} if target.amd else set()
-    assert {launch.kernel.template for plan in plans for launch in plan.launches} == claimed
+    assert {launch.kernel.template for plan in plans for launch in plan.launches} == templates_of(target)
     for plan, binaries in zip(plans, assert_compile(compiler, plans, target), strict=True):
         main = binaries[plan.launches.index(plan.main)]
         assert main.suffix == ("hsaco" if target.amd else "cubin") and main.code.startswith(b"\x7fELF")

@@ -17,7 +17,7 @@ from convgen.runtime.tensors import allocate
 from convgen.runtime.tuning.trial import Trial
 from convgen.tools import samples
 from tests.memory_checker import Fault
-from tests.templates.test_compiling import COVER, POOLS, SPARSE
+from tests.covering import COVER, POOLS, SPARSE
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the checker needs the interpreter")
 CPU, META = torch.device("cpu"), torch.device("meta")

@@ -17,8 +17,8 @@ from triton.runtime import driver
 from convgen.codegen import planner
 from convgen.runtime.sparse.op import SparseOp
 from convgen.tools import samples, sparse_samples
+from tests.covering import COVER, POOLS, SPARSE, layer
 from tests.runtime.stub_cuda import machine, witness
-from tests.templates.test_compiling import COVER, POOLS, SPARSE, layer
 
 CPU = torch.device("cpu")
 LARGE = layer((8, 256, 14, 14), 256, 1, padding=0)  # its tiles need more shared memory than a kernel gets unasked

@@ -10,14 +10,13 @@ import torch
 import triton
 from filelock import FileLock
 
-from convgen.codegen import kernel
+from tests.covering import TEMPLATES
 from tests.support import python
 
 pytestmark = pytest.mark.skipif(torch.version.hip is not None, reason="the stub is of NVIDIA's driver")
 
 WARM = ["here", "on_new_stream", "in_new_thread", "from_other_gpu"]
 COLD = ["first", "first_in_new_thread"]
-TEMPLATES = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*.jinja")} - {"package"}
 
 
 def run_over_stub(job, folder, **variables):
