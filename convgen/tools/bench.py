@@ -57,12 +57,12 @@ def bench(
     ceilings = watch.ceilings()
     every = [step for spec in specs for step in samples.runnable(steps(spec, dispatch.tf32_allowed()), watch.place)]
     with at_their_best():
-        races = race_all(every, watch.place)
+        races, untuned = race_all(every, watch.place)
         timed = report.progress(every, "Timing", len(every)) if layers else ()
         result = summarise(watch.model, ceilings, [measure(step, watch, ceilings, inductor) for step in timed])
         target = device.device_for(watch.place).target
         # With these, the plans that raced can be made again, and the model of time set beside their times.
-        result.data |= {"races": races, "ops": tomllib.loads(specfile.dumps(specs))["ops"]}
+        result.data |= {"races": races, "untuned": untuned, "ops": tomllib.loads(specfile.dumps(specs))["ops"]}
         result.data["tf32"] = dispatch.tf32_allowed()
         result.data["gpu"] = [target.name, target.multiprocessors, target.shared_bytes]
         if whole:
@@ -92,14 +92,14 @@ def at_their_best() -> Iterator[None]:
         torch.backends.cudnn.benchmark = setting
 
 
-def race_all(every: Sequence[Step], place: torch.device) -> list[dict[str, Any]]:
-    """Every candidate's time. It comes first, so that all of them compile at once."""
+def race_all(every: Sequence[Step], place: torch.device) -> tuple[list[dict[str, Any]], list[str]]:
+    """Every candidate's time, and what could not be tuned. It comes first, so that all of them compile at once."""
     results, failures = tune.race_all(every, PASSES, place)
     for failure in failures:
         report.note(failure)
     if not device.device_for(place).responds():
-        raise faults.DeviceLost("a kernel has faulted, so nothing more can be timed. Run the command again.")
-    return results
+        raise faults.DeviceLost(f"nothing more can be timed. {' '.join(failures[-1:])}")
+    return results, failures
 
 
 def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inductor: bool) -> dict[str, Any]:

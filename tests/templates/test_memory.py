@@ -16,8 +16,8 @@ from convgen.runtime.launcher import Launcher
 from convgen.runtime.tensors import allocate
 from convgen.runtime.tuning.trial import Trial
 from convgen.tools import samples
-from tests.memory_checker import Fault
 from tests.covering import COVER, POOLS, SPARSE
+from tests.memory_checker import Fault
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the checker needs the interpreter")
 CPU, META = torch.device("cpu"), torch.device("meta")

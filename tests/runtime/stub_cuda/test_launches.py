@@ -2,15 +2,13 @@
 
 import json
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
-import triton
 from filelock import FileLock
 
 from tests.covering import TEMPLATES
+from tests.runtime.stub_cuda import library
 from tests.support import python
 
 pytestmark = pytest.mark.skipif(torch.version.hip is not None, reason="the stub is of NVIDIA's driver")
@@ -20,17 +18,10 @@ COLD = ["first", "first_in_new_thread"]
 
 
 def run_over_stub(job, folder, **variables):
-    headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
-    source, compiler = Path(__file__).with_name("libcuda.c"), os.environ.get("CC", "cc")
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers}"]
-    subprocess.run([compiler, *flags, source, "-o", folder / "libcuda.so.1"], check=True)
     child = python(
         *("-m", "tests.runtime.stub_cuda.child", job, folder / "report.json"),
         without=["TRITON_INTERPRET"],
-        # Ahead of a real driver, for both the loader and the linker.
-        LD_LIBRARY_PATH=os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])),
-        TRITON_LIBCUDA_PATH=folder,
-        CUDA_VISIBLE_DEVICES="",
+        **library.build(folder),
         OMP_NUM_THREADS=1,
         CONVGEN_BACKEND="triton",
         CONVGEN_TUNE="off",
