@@ -6,7 +6,7 @@ SUITE := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 REPORT ?= reports/gpu.json
 CATALOGUE := $(BIN)/convgen build codegen/catalogue.toml -o generated --kernels-only
 
-.PHONY: test oldest installs lint format demo generated sweep fuzz gauge overhead sparse models gpu clean
+.PHONY: test oldest installs lint format demo generated sweep fuzz gauge overhead sparse models gpu fit rehearsal clean
 
 test: .venv/.dev ## the test suite: on the GPU if there is one, else in Triton's interpreter
 	$(BIN)/python $(SUITE) $(ARGS)
@@ -51,13 +51,20 @@ sparse: .venv/.dev .venv/.rivals ## a table and a sparse layer on one CPU thread
 models: .venv/.dev .venv/.models ## timm models, Whisper and wav2vec2, before and after `convert`
 	$(BIN)/python -m pytest -q --long tests/models $(ARGS)
 
-gpu: ## values, tests and the benchmark on this machine's GPU, with the Python that is here; installs nothing
+gpu: ## limits, values, workloads, whole steps and tests on this machine's GPU, with the Python that is here; installs nothing
 	@for python in $(PYTHON) python $(BIN)/python; do \
 		if $$python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' 2>/dev/null; then \
 			exec $$python -m benchmarks.gpu --report "$(REPORT)" $(ARGS); \
 		fi; \
 	done; \
 	echo "No Python with PyTorch was found. Name one: make gpu PYTHON=/path/to/python" >&2; exit 2
+
+fit: .venv/.dev ## the model of time, fitted to the report of `make gpu`; needs no GPU
+	$(BIN)/python -m benchmarks.fit "$(REPORT)"
+
+rehearsal: .venv/.dev ## how long `make gpu` and a model's first steps will take, by stored compile times; needs no GPU
+	$(BIN)/python -m benchmarks.gpu.rehearsal $(ARGS)
+	$(BIN)/python -m benchmarks.first_step $(ARGS)
 
 clean:
 	rm -rf .venv $(OLDEST) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

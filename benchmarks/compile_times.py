@@ -5,6 +5,7 @@ empty cache. Times are of the CPU, with ptxas and the C compiler.
 """
 
 import argparse
+import ctypes
 import hashlib
 import json
 import os
@@ -16,6 +17,7 @@ from collections import defaultdict
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from benchmarks.gpu import stages
 from convgen.codegen import files
@@ -37,8 +39,8 @@ def seconds(plan: Plan) -> float:
 
 
 @cache
-def stored() -> dict:
-    return json.loads(FILE.read_text())
+def stored() -> dict[str, Any]:
+    return dict(json.loads(FILE.read_text()))
 
 
 def _sample(share: float) -> list[Plan]:
@@ -68,6 +70,7 @@ def main() -> None:
     plans, times = _sample(parser.parse_args().share), defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(library.build(Path(folder)), TRITON_CACHE_DIR=folder, CONVGEN_CACHE_DIR=folder)
+        ctypes.CDLL(f"{folder}/libcuda.so.1")  # the loader has read its path already
         _compile(stages.plans("family/tma_1", H100)[0])  # Triton's own start is not a plan's
         for plan in report.progress(plans, "Compiling", len(plans)):
             times[plan.main.kernel.template].append(_compile(plan))

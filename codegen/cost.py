@@ -1,46 +1,58 @@
 """The model of time. It ranks plans, and is never a measurement."""
 
 import math
+from dataclasses import dataclass
 
 from convgen.codegen.plan import Boxes, Launch, Plan
 from convgen.codegen.problem import Problem
 from convgen.codegen.target import Target
 
-LAUNCH_SECONDS = 2e-6
-DESCRIPTOR_SECONDS = 0.1e-6  # the host encodes each per launch, so small problems do better without
-# At 64 bytes per clock each, the multiprocessors can take five times as much from L2 as the device's memory delivers.
-FEED_OVER_BANDWIDTH = 5
-# Limits never overlap perfectly. This share of the ones that do not bind also breaks ties.
-EXPOSED = 0.2
-# Past this issue load, the tensor cores begin to wait for the instructions around them.
-ROOMY_ISSUE, CROWDING = 0.4, 0.8
-# With fewer warps than this on a multiprocessor, nothing runs while they wait at a barrier or finish a tile.
-RESIDENT_WARPS, LONELY = 8, 1.1
+
+@dataclass(frozen=True)
+class Model:
+    """Its constants, which `make fit` fits to a GPU's times. Until then they are assumptions."""
+
+    launch_seconds: float = 2e-6
+    descriptor_seconds: float = 0.1e-6  # the host encodes each per launch, so small problems do better without
+    # At 64 bytes per clock each, the multiprocessors can take five times as much from L2 as the memory delivers.
+    feed_over_bandwidth: float = 5
+    # Limits never overlap perfectly. This share of the ones that do not bind also breaks ties.
+    exposed: float = 0.2
+    # Past this issue load, the tensor cores begin to wait for the instructions around them.
+    roomy_issue: float = 0.4
+    crowding: float = 0.8
+    lonely: float = (
+        1.1  # with few warps on a multiprocessor, nothing runs while they wait at a barrier or finish a tile
+    )
+
+
+MODEL = Model()
+RESIDENT_WARPS = 8
 SCRATCH_FLOOR = 64 * 2**20
 _RAGGED = 0.75  # the balance below which a last wave leaves most multiprocessors idle
 
 
 def launch_seconds(launch: Launch, target: Target, issue: float) -> float:
     """The larger of arithmetic and memory time, given the hot loop's issue load."""
-    return max(_arithmetic(launch, target) * max(1, issue), launch.work.nbytes / target.bandwidth) + LAUNCH_SECONDS
+    seconds = max(_arithmetic(launch, target) * max(1, issue), launch.work.nbytes / target.bandwidth)
+    return seconds + MODEL.launch_seconds
 
 
-def plan_seconds(plan: Plan, target: Target) -> float:
+def plan_seconds(plan: Plan, target: Target, model: Model = MODEL) -> float:
     """With the issue load estimated, since no binary exists yet, and with L2 as a further limit."""
     total = 0.0
     for launch in plan.launches:
         work, arithmetic = launch.work, _arithmetic(launch, target)
-        feed = work.fed_bytes / (target.bandwidth * FEED_OVER_BANDWIDTH * balance(launch.programs, target))
-        crowding = 1 + CROWDING * min(max(work.issue - ROOMY_ISSUE, 0), 1 - ROOMY_ISSUE) * (
-            work.unit in ("tensor", "tf32")
-        )
+        feed = work.fed_bytes / (target.bandwidth * model.feed_over_bandwidth * balance(launch.programs, target))
+        crowded = max(min(work.issue, 1) - model.roomy_issue, 0) * (work.unit in ("tensor", "tf32"))
+        crowding = 1 + model.crowding * crowded
         if launch.programs * launch.warps <= target.multiprocessors * RESIDENT_WARPS / 2:
-            crowding *= LONELY
+            crowding *= model.lonely
         elif balance(launch.programs, target) < _RAGGED:
-            crowding *= math.sqrt(LONELY)  # it ends that way
+            crowding *= math.sqrt(model.lonely)  # it ends that way
         limits = (arithmetic * crowding, arithmetic * work.issue, work.nbytes / target.bandwidth, feed)
-        total += max(limits) + EXPOSED * (sum(limits) - max(limits)) + LAUNCH_SECONDS
-        total += DESCRIPTOR_SECONDS * sum(isinstance(value, Boxes) for value in launch.arguments.values())
+        total += max(limits) + model.exposed * (sum(limits) - max(limits)) + model.launch_seconds
+        total += model.descriptor_seconds * sum(isinstance(value, Boxes) for value in launch.arguments.values())
     return total
 
 

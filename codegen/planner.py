@@ -65,7 +65,7 @@ def _kind(schedule: str, config: Config) -> tuple[object, ...]:
 
 def _rank(plan: Plan, target: Target) -> float:
     """A plan that can spread a NaN must be worth it."""
-    return cost.plan_seconds(plan, target) + cost.LAUNCH_SECONDS * plan.multiplies_zeros
+    return cost.plan_seconds(plan, target) + cost.MODEL.launch_seconds * plan.multiplies_zeros
 
 
 def plans(problem: Problem, target: Target) -> Iterator[Plan]:
