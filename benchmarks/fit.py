@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from convgen.codegen import cost, planner, specfile
 from convgen.codegen.errors import SpecError
 from convgen.codegen.plan import Plan
@@ -20,8 +22,9 @@ from convgen.runtime.tuning.entries import NOISE
 from convgen.tools import report
 
 RATES = ("tensor_flops", "plain_flops", "bandwidth")  # of the target; the other constants are `cost.Model`'s
-_RANKING = 4  # an error between the plans of one race counts so many times more than one that they share
-_CAUTION = 0.002  # what it costs to move a constant, so that one the report says nothing about stays
+_RANKING = 2  # an error between the plans of one race counts so many times more than one that they share
+_CAUTION = 0.01  # what it costs to move a constant, so that one the report says nothing about stays
+_STEPS, _NUDGE = 10, 0.02
 Constants = dict[str, float]
 
 
@@ -74,26 +77,27 @@ def modelled(races: Sequence[Race], target: Target, constants: Constants) -> lis
 
 
 def fit(races: Sequence[Race], target: Target) -> Constants:
-    """Least squares on logarithms, one constant at a time. The model has maxima in it, so it has no useful gradient."""
+    """Least squares, on the logarithms of both times and constants, by damped Gauss-Newton steps."""
     start = todays(target)
 
-    def error(constants: Constants) -> float:
-        total = 0.0
-        for race, times in zip(races, modelled(races, target, constants), strict=True):
-            errors = [math.log(guess / seconds) for guess, seconds in zip(times, race.seconds, strict=True)]
-            shared = sum(errors) / len(errors)
-            total += shared**2 + _RANKING * sum((one - shared) ** 2 for one in errors) / len(errors)
-        return total / len(races) + _CAUTION * sum(math.log(constants[name] / start[name]) ** 2 for name in start)
+    def constants(moves: numpy.ndarray) -> Constants:
+        return {name: value * math.exp(move) for (name, value), move in zip(start.items(), moves, strict=True)}
 
-    best, least = start, error(start)
-    for factor in (1.5, 1.2, 1.05, 1.01):
-        before = math.inf
-        while least < 0.995 * before:
-            before = least
-            for name, change in ((name, change) for name in start for change in (factor, 1 / factor)):
-                while (tried := error(moved := best | {name: best[name] * change})) < least:
-                    best, least = moved, tried
-    return best
+    def errors(moves: numpy.ndarray) -> numpy.ndarray:
+        parts = [_CAUTION * math.sqrt(len(races)) * moves]
+        for race, times in zip(races, modelled(races, target, constants(moves)), strict=True):
+            wrong = numpy.log(numpy.divide(times, race.seconds))
+            parts.append((wrong.mean() + _RANKING * (wrong - wrong.mean())) / math.sqrt(len(wrong)))
+        return numpy.concatenate(parts)
+
+    moves = numpy.zeros(len(start))
+    for _ in range(_STEPS):
+        now = errors(moves)
+        slopes = numpy.stack([(errors(moves + nudge) - now) / _NUDGE for nudge in _NUDGE * numpy.eye(len(start))], 1)
+        step = numpy.linalg.lstsq(slopes, -now, rcond=None)[0].clip(-1, 1)
+        tried = (moves + share * step for share in (1, 0.5, 0.2, 0.05, 0))
+        moves = min(tried, key=lambda one: float(numpy.linalg.norm(errors(one))))
+    return constants(moves)
 
 
 def _choices(races: Sequence[Race], times: Sequence[Sequence[float]]) -> list[int]:

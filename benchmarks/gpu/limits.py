@@ -21,7 +21,7 @@ _READ_BYTES = 2**33  # by all programs together, so that the launch itself does 
 
 
 @triton.jit
-def read_often(source: Any, totals: Any, blocks: Any, trips: Any, BLOCK: tl.constexpr) -> None:
+def read_often(source, totals, blocks, trips, BLOCK: tl.constexpr):
     """Each program walks round the buffer from a place of its own, past its multiprocessor's cache."""
     total = tl.zeros((BLOCK,), tl.int32)
     for trip in range(trips):
@@ -31,13 +31,13 @@ def read_often(source: Any, totals: Any, blocks: Any, trips: Any, BLOCK: tl.cons
 
 
 @triton.jit
-def through_pointers(first: Any, second: Any, out: Any, BOX: tl.constexpr) -> None:
+def through_pointers(first, second, out, BOX: tl.constexpr):
     cells = tl.arange(0, BOX)[:, None] * BOX + tl.arange(0, BOX)[None, :]
     tl.store(out + cells, tl.load(first + cells) + tl.load(second + cells))
 
 
 @triton.jit
-def through_descriptors(first: Any, second: Any, out: Any, BOX: tl.constexpr) -> None:
+def through_descriptors(first, second, out, BOX: tl.constexpr):
     cells = tl.arange(0, BOX)[:, None] * BOX + tl.arange(0, BOX)[None, :]
     tl.store(out + cells, first.load([0, 0]) + second.load([0, 0]))
 
