@@ -5,21 +5,24 @@ import json
 import re
 import shutil
 import tomllib
-from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.export.passes import move_to_device_pass
 
 import convgen
 from convgen.cli import main
-from convgen.codegen import planner, specfile
-from convgen.codegen.step import Step
+from convgen.codegen import specfile
+from convgen.codegen.target import INTERPRETER
+from convgen.runtime import kernels
 from convgen.runtime.tuning import cache as stored
+from tests import scripted as scripts
 from tests.scripted import call
 from tests.support import DEVICE, ROOT, assert_close, tensor, write_spec
 
 FIXTURES = ROOT / "tests" / "fixtures"
+RELEASED = FIXTURES / "release_5b7a48b"
 SPEC = FIXTURES / "spec_format_1.toml"
 EXPORT = FIXTURES / "cache_export_format_1.json"
 
@@ -109,8 +112,8 @@ def test_a_spec_file_in_format_1_builds_a_function_for_every_op(run, tmp_path):
 
 # Built packages
 
-# The first was built before a kernel's last line held a hash of its file.
-PACKAGES = ["package_format_1_unsealed", "package_format_1"]
+# Most of their templates have changed since. The first was built before a kernel's last line held a hash of its file.
+OUTDATED = ["package_format_1_unsealed", "package_format_1"]
 
 
 def imported(folder):
@@ -137,23 +140,47 @@ def check_package(folder):
     return {record.origin for record in calls}
 
 
-@pytest.mark.usefixtures("cache")
-@pytest.mark.parametrize("name", PACKAGES)
-def test_a_package_in_format_1_runs_forward_and_backward_and_stays_as_it_was(name, tmp_path):
-    check_package(copy := shutil.copytree(FIXTURES / name, tmp_path / name))
-    assert {path.name: path.read_bytes() for path in copy.glob("*.py")} == {
-        path.name: path.read_bytes() for path in (FIXTURES / name).glob("*.py")
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.suffix in (".py", ".json")
     }
 
 
-@pytest.mark.usefixtures("cache")
-@pytest.mark.parametrize("name", PACKAGES)
-def test_a_package_in_format_1_gives_the_same_values_once_its_kernels_are_outdated(name, tmp_path):
+@pytest.fixture
+def launched(monkeypatch, cache):  # noqa: ARG001 - an empty cache, which has no kernels to offer
+    """Gets the file of each kernel that is loaded, helpers too."""
+    paths, find = [], kernels._find
+
+    def watched(kernel, package):
+        found = find(kernel, package)
+        paths.append(found[0])
+        return found
+
+    monkeypatch.setattr(kernels, "_find", watched)
+    return paths
+
+
+def test_a_released_package_runs_its_own_kernels_and_stays_as_it_was(launched, tmp_path):
+    copy = shutil.copytree(RELEASED / "package", tmp_path / "released")
+    assert check_package(copy) == {"package"}
+    assert len(launched) >= 6 and {path.parent for path in launched} == {copy}
+    assert contents(copy) == contents(RELEASED / "package")
+
+
+@pytest.mark.parametrize("name", OUTDATED)
+def test_an_older_package_runs_those_of_its_kernels_that_are_current(launched, tmp_path, name):
     copy = shutil.copytree(FIXTURES / name, tmp_path / name)
-    for path in copy.glob("*.py"):
+    assert check_package(copy) == {"rendered"}
+    assert {path.stem for path in launched if path.parent == copy} - {"reduce"} == {"epilogue_grad_relu_c487ab62"}
+    assert contents(copy) == contents(FIXTURES / name)
+
+
+def test_a_package_gives_the_same_values_once_its_kernels_are_outdated(launched, tmp_path):
+    copy = shutil.copytree(RELEASED / "package", tmp_path / "outdated")
+    for path in set(copy.glob("*.py")) - {copy / "__init__.py"}:
         # As after an upgrade that changes every template. A kernel that still ran would store nothing.
         path.write_text(re.sub(r"# key: \w+", "# key: " + "0" * 32, path.read_text()).replace("tl.store", "print"))
-    assert "package" not in check_package(copy)
+    assert "package" not in check_package(copy) and copy not in {path.parent for path in launched}
 
 
 # The tuning cache
@@ -197,31 +224,96 @@ def test_stored_choices_are_exported_again_with_nothing_lost(run, tmp_path):
         assert {key: again[table["key"]][key] for key in keys} == {key: table[key] for key in keys}
 
 
-@pytest.mark.usefixtures("opened")
-@pytest.mark.parametrize(("out", "winner"), [(20, "triton"), (21, "torch")])
-def test_a_stored_choice_serves_a_call_without_a_race(scripted, out, winner):
-    (entry,) = (
-        one for one in stored.read_all() if f"(1, 5, 70) float32, channels first, weight ({out}," in one.problem
-    )
-    # Its name covers the kernels and libraries of its day, and its tiles are that day's. With today's, it serves.
-    problem = Step(convgen.Spec(dims=1, kernel_size=3, out_channels=out), (1, 5, 70), tf32=False).problem("forward")
-    plan = planner.candidates(problem, scripted.target)[1]
-    fastest = replace(entry.ranking[0], schedule=plan.schedule, config=dict(plan.config))
-    stored.write(replace(entry, key=stored.Keys(problem, scripted.target.name).bucket, candidates=(fastest,)))
+@pytest.fixture
+def their_machine(monkeypatch, cache):  # noqa: ARG001 - it may tune
+    """With the GPU and the libraries that the fixtures were timed with, since an entry serves no others."""
+    monkeypatch.setattr(stored, "versions", lambda: {"torch": "2.14.1", "triton": "3.8.0"})
+    return scripts.install(monkeypatch, INTERPRETER)
+
+
+def fastest(folder, words):
+    (table,) = (one for one in map(json.loads, contents(folder).values()) if words in one["problem"])
+    return min(table["candidates"], key=lambda one: one["seconds"])["config"]
+
+
+@pytest.mark.parametrize("carried", [False, True], ids=["a cache in format 2", "an export in format 1"])
+def test_released_choices_serve_calls_as_they_are_without_a_race(their_machine, run, cache, carried):
+    folder = RELEASED / "cache_format_2"
+    if carried:
+        run("cache", "import", RELEASED / "cache_export.json")
+    else:
+        shutil.copytree(folder, cache)
+    before = contents(cache / "tuning")
     with convgen.backend("auto"):
-        record = call(out=out)
-    assert (record.choice, record.backend, scripted.timed) == ("cache", winner, [])
-    assert winner == "torch" or record.config == plan.config
+        ours, theirs = call(out=20), call(out=21)
+    with convgen.trace() as calls:
+        convgen.max_pool(tensor(1, 5, 300), 2)
+        convgen.sparse.conv(sparse_tensor(), tensor(20, 5, 3), padding=1)
+    assert [(one.choice, one.backend, one.config) for one in (ours, theirs, *calls)] == [
+        ("cache", "triton", fastest(folder, "channels first, weight (20,")),
+        ("cache", "torch", {}),
+        ("cache", "triton", fastest(folder, "max_pool")),
+        ("cache", "triton", fastest(folder, "sparse_conv")),
+    ]
+    assert not their_machine.timed and contents(cache / "tuning") == before
 
 
-# Pickled models
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_choice_in_format_1_serves_a_call_as_it_is(their_machine, run, cache, tmp_path, carried):
+    shutil.copytree(RELEASED / "cache_format_1", cache)
+    if carried:
+        run("cache", "export", tmp_path / "old.json")
+        run("cache", "clear")
+        run("cache", "import", tmp_path / "old.json")
+    their_machine.model = "interpreter"
+    record = call()
+    assert (record.choice, record.config) == ("cache", fastest(RELEASED / "cache_format_1", "conv"))
+    assert not their_machine.timed
+
+
+@pytest.mark.usefixtures("opened", "their_machine")
+def test_a_choice_among_kernels_that_have_changed_is_kept_but_tuned_again(cache):
+    before = contents(cache / "tuning")
+    assert call().choice == "tuned" and before.items() < contents(cache / "tuning").items()
+
+
+# Pickles and exported programs
+
+
+def stored_model(x):
+    """What each fixture's model computes."""
+    weight, bias = (torch.arange(18.0).reshape(3, 2, 3) - 9) / 8, torch.tensor([-1.0, 0, 1])
+    return F.max_pool1d(F.conv1d(x.double(), weight.to(x.device).double(), bias.to(x.device).double(), padding=1), 2)
+
+
+def sparse_tensor():
+    return torch.load(RELEASED / "sparse_tensor.pt", weights_only=False, map_location=DEVICE)
+
+
+@pytest.mark.parametrize("name", ["layers.pt", "program.pt2"])
+def test_released_layers_run_from_a_pickle_and_from_an_exported_program(name):
+    if name.endswith("pt2"):
+        model = move_to_device_pass(torch.export.load(RELEASED / name), DEVICE).module()
+    else:
+        model = torch.load(RELEASED / name, weights_only=False).to(DEVICE)
+    x = tensor(2, 2, 12)
+    with convgen.trace() as calls:
+        assert_close(model(x), stored_model(x))
+    assert [(record.op, record.backend) for record in calls] == [("conv", "triton"), ("max_pool", "triton")]
+
+
+def test_a_released_sparse_tensor_keeps_its_sites_and_features():
+    x, weight = sparse_tensor(), tensor(4, 5, 3)
+    cells, dense = torch.arange(12) * 3 // 2, torch.zeros(1, 5, 20, dtype=torch.float64, device=DEVICE)
+    dense[0, :, cells] = (torch.arange(60.0).reshape(12, 5) / 60).T.to(dense)
+    assert_close(x.dense(), dense)
+    assert_close(convgen.sparse.conv(x, weight, padding=1).dense(), F.conv1d(dense, weight.double(), padding=1))
 
 
 def test_a_model_pickled_after_convert_runs_through_convgen_and_reverts():
     model = torch.load(FIXTURES / "converted_model.pt", weights_only=False).to(DEVICE)
     x = tensor(2, 2, 12)
-    weight, bias = (torch.arange(18.0).reshape(3, 2, 3) - 9) / 8, torch.tensor([-1.0, 0, 1])
-    expected = F.max_pool1d(F.conv1d(x.double(), weight.to(DEVICE).double(), bias.to(DEVICE).double(), padding=1), 2)
+    expected = stored_model(x)
     with convgen.trace() as calls:
         assert_close(model(x), expected)
     assert [(record.op, record.backend) for record in calls] == [("conv", "triton"), ("max_pool", "triton")]

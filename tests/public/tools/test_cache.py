@@ -8,8 +8,6 @@ import pytest
 
 import convgen
 from convgen.cli import main
-from convgen.codegen import planner
-from convgen.codegen.step import Step
 from convgen.codegen.target import TARGETS
 from convgen.runtime.tuning import cache as stored
 from tests import scripted as scripts
@@ -99,7 +97,7 @@ def test_export_replaces_only_an_export(exported, run, tmp_path):
     assert (tmp_path / "mine.json").read_text() == "{}"
 
 
-def test_a_cache_in_format_1_is_listed_carried_and_used(scripted, run, cache, tmp_path):
+def test_a_cache_in_format_1_is_listed_and_carried(run, cache, tmp_path):
     shutil.copytree(ROOT / "tests" / "fixtures" / "cache_format_1", cache)
     (old,) = run("cache", "list", "--json")["entries"]
     (path,) = cache.glob("tuning/*.json")
@@ -109,15 +107,6 @@ def test_a_cache_in_format_1_is_listed_carried_and_used(scripted, run, cache, tm
     run("cache", "clear")
     run("cache", "import", tmp_path / "old.json")
     assert run("cache", "list", "--json")["entries"] == [old]
-
-    # Its name covers the kernels and libraries of its day. Under today's, it serves a call.
-    step = Step(convgen.Spec(dims=1, kernel_size=3, out_channels=20), (1, 5, 70), tf32=False)
-    problem = step.problem("forward")
-    plans = planner.candidates(problem, scripted.target)
-    table["candidates"] = [{"schedule": plans[1].schedule, "config": plans[1].config, "seconds": 1.0}]
-    key = stored.Keys(problem, scripted.target.name).of_format_1(plans)
-    stored.path(key, "scripted").write_text(json.dumps(table | {"device": "scripted"}))
-    assert (call().choice, call().config) == ("cache", plans[1].config)
 
 
 SPEC = '[ops.a]\nop = "conv"\ndims = 1\nkernel_size = 3\nout_channels = 20\nshapes = [[1, 5, 71], [1, 5, 73]]\n'
