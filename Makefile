@@ -27,7 +27,7 @@ format: .venv/.dev
 	$(BIN)/ruff format --exclude generated .
 	$(BIN)/ruff check --fix --exclude generated .
 
-demo: .venv/.demo ## ResNet-18 on generated kernels; PICTURE=path classifies your own
+demo: .venv/.demo ## ResNet-18's layers ranked, and run on generated kernels; PICTURE=path classifies your own
 	$(BIN)/python examples/demo.py $(if $(PICTURE),"$(PICTURE)") $(ARGS)
 
 generated: .venv/.dev ## after a change to a template or a schedule

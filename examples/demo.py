@@ -1,4 +1,4 @@
-"""`make demo`: builds a spec, runs ResNet-18 on generated kernels beside PyTorch, and compiles a layer for an H100."""
+"""`make demo`: ranks ResNet-18's layers, runs it on generated kernels beside PyTorch, and builds and compiles a spec."""
 
 import argparse
 import importlib
@@ -25,7 +25,7 @@ import convgen
 from convgen import cli
 from convgen.tools import machine_code
 
-SPEC = Path(__file__).with_name("ops.toml")
+SPEC, MODELS = Path(__file__).with_name("ops.toml"), Path(__file__).with_name("models.py")
 MODEL = "resnet18.a1_in1k"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = 1e-3  # on logits, in exact float32
@@ -122,8 +122,8 @@ def main() -> int:
     os.environ.setdefault("CONVGEN_TUNE", "off")  # one picture does not repay tuning
 
     with tempfile.TemporaryDirectory() as folder:
-        print("1. A spec becomes a package\n")
-        build(Path(folder))
+        print("1. Which layers of ResNet-18 could gain, when it serves batches of 64 on an H100?\n")
+        command("explain", f"{os.path.relpath(MODELS)}:resnet18")
         where = torch.cuda.get_device_name() if DEVICE == "cuda" else "the CPU, in Triton's interpreter"
         print(f"\n2. ResNet-18 on {where}\n")
         model, pretrained = load_model()
@@ -133,7 +133,9 @@ def main() -> int:
         agrees = classify(
             model.eval().to(DEVICE, memory_format=layout), picture.to(DEVICE, memory_format=layout), pretrained
         )
-        print("\n3. One layer, compiled for an H100\n")
+        print("\n3. A spec becomes a package\n")
+        build(Path(folder))
+        print("\n4. One layer, compiled for an H100\n")
         compile_for_h100(Path(folder))
     if not agrees:
         print("The generated kernels do NOT agree with PyTorch.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Models for the whole-model commands, as in `convgen explain examples/models.py:resnet50`. Three need timm."""
+"""Models for the whole-model commands, as in `convgen explain examples/models.py:resnet50`. Most need timm."""
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,11 @@ def small() -> Example:
     """Small enough for `verify` and `tune` in Triton's interpreter."""
     layers = [nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.MaxPool2d(2)]
     return _in_production(nn.Sequential(*layers), (2, 3, 8, 8))
+
+
+def resnet18() -> Example:
+    model, x = _classifier("resnet18")
+    return model.eval(), x
 
 
 def resnet50() -> Example:
