@@ -1,4 +1,4 @@
-"""`make demo`: ranks ResNet-18's layers, runs it on generated kernels beside PyTorch, and builds and compiles a spec."""
+"""`make demo`: ranks ResNet-18's layers, runs it on generated kernels beside PyTorch, and builds a spec."""
 
 import argparse
 import importlib

@@ -1,12 +1,16 @@
 """The processes that compile a race's candidates."""
 
+import threading
+from concurrent import futures
 from dataclasses import replace
+from functools import partial
 
 from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.step import Step
 from convgen.codegen.target import TARGETS
 from convgen.runtime import cross_compiler
+from tests.support import python
 
 H100 = TARGETS["sm_90"]
 SPEC = Spec(dims=1, kernel_size=1, out_channels=16, dtype="float16", layout="channels_last")
@@ -27,3 +31,31 @@ def test_where_no_worker_can_start_no_plan_is_blamed(monkeypatch):
     with cross_compiler.CrossCompiler() as compiler:
         assert compiler.warm([PLAN], H100)[0].result() is None
         assert "did not start" in next(compiler.compile([PLAN], H100))
+
+
+def test_the_last_to_ask_is_served_first_unless_it_can_wait():
+    started, release, order = threading.Event(), threading.Event(), []
+    with cross_compiler.CrossCompiler(workers=1) as compiler:
+        compiler._submit([lambda: (started.set(), release.wait())])
+        started.wait()
+        answers = [
+            answer
+            for names, urgent in (("ab", True), ("cd", False), ("ef", True))
+            for answer in compiler._submit([partial(order.append, name) for name in names], urgent)
+        ]
+        release.set()
+        futures.wait(answers)
+    assert "".join(order) == "efabcd"
+
+
+LEAVE_EARLY = """
+import atexit
+atexit.register(lambda: print(sum(answer.cancelled() for answer in answers)))  # it runs last
+from tests.runtime.test_cross_compiler import H100, PLAN, cross_compiler
+answers = cross_compiler.CrossCompiler(workers=1, background=True).warm([PLAN] * 500, H100)
+"""
+
+
+def test_a_program_ends_without_waiting_for_its_queue():
+    done = python("-c", LEAVE_EARLY)
+    assert (done.returncode, done.stderr) == (0, "") and int(done.stdout) >= 499

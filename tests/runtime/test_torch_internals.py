@@ -55,6 +55,28 @@ def test_the_quick_settings_are_the_public_ones(monkeypatch):
     assert torch_internals.is_deterministic()
 
 
+@pytest.mark.parametrize("settings", [(True, False), (False, True)])
+def test_cudnns_settings_are_the_public_ones(monkeypatch, settings):
+    for name, value in zip(("enabled", "benchmark"), settings, strict=True):
+        monkeypatch.setattr(torch.backends.cudnn, name, value)
+    assert torch_internals.cudnn_settings() == settings
+
+
+def test_a_node_of_dynamos_graph_names_its_module():
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stages = torch.nn.ModuleDict({"first": torch.nn.Sequential(torch.nn.Tanh(), torch.nn.ReLU())})
+
+        def forward(self, x):
+            return self.stages["first"](x).sin()
+
+    graphs = []
+    torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(X)
+    names = [torch_internals.module_of(node) for node in graphs[0].graph.nodes if node.op.startswith("call")]
+    assert names == ["stages.first.0", "stages.first.1", ""]
+
+
 def test_the_quick_environment_is_the_real_one(monkeypatch):
     for value, expected in (("torch", "torch"), (" Triton", "triton"), ("", "auto")):
         monkeypatch.setenv("CONVGEN_BACKEND", value)

@@ -5,6 +5,7 @@ import json
 import torch
 
 from convgen.runtime import triton_internals
+from tests.runtime.stub_cuda import library
 from tests.support import DEVICE, python
 
 STAND_IN = """
@@ -65,3 +66,23 @@ def test_launches_go_on_where_tritons_cache_cannot_be_written(tmp_path):
     program = STAND_IN.partition("for name in")[0] + WITHOUT_A_CACHE
     done = python("-c", program, without=["TRITON_INTERPRET"], TRITON_CACHE_DIR=tmp_path / "file" / "cache")
     assert done.stdout == """True ["convgen cannot use Triton's cache"]\n""", done.stderr
+
+
+WITHOUT_A_C_COMPILER = """
+import os
+from triton.backends.nvidia import driver
+from convgen.runtime import cross_compiler
+driver.CudaUtils()  # as Triton builds it when it first meets a GPU
+assert cross_compiler.compile_here(plan, TARGETS["sm_80"], inspect=False) == ([], False)
+(compiled,) = launcher.compile({view.buffer: allocate(view, torch.device("meta")) for view in problem.views})
+os.environ["CC"] = "/nonexistent"
+real = driver.CudaDriver()
+driver.triton.runtime.driver.set_active(real)
+real.launcher_cls(compiled.src, compiled.metadata)
+"""
+
+
+def test_once_a_plan_is_compiled_ahead_its_first_launch_needs_no_c_compiler(tmp_path):
+    program = STAND_IN.partition("for name in")[0] + WITHOUT_A_C_COMPILER
+    done = python("-c", program, without=["TRITON_INTERPRET"], TRITON_CACHE_DIR=tmp_path, **library.build(tmp_path))
+    assert done.returncode == 0, done.stderr

@@ -1,12 +1,18 @@
 """The benchmark's logic, with a scripted clock."""
 
 import json
+import math
+import os
+import sys
 
 import pytest
 import torch
 
+import convgen
 from convgen import Spec, SpecError
-from convgen.tools import bench, contenders
+from convgen.cli import main
+from convgen.tools import bench, contenders, stopwatch
+from tests.scripted import sabotage
 from tests.support import DEVICE, python, write_spec
 
 CEILINGS = {"bandwidth": 1e9, "tensor": 1e12, "tf32": 1e12, "float32": 1e12, "float64": 1e12}
@@ -128,3 +134,55 @@ def test_a_sparse_layer_is_checked_and_timed_too(clock):
     layer = Spec("sparse_conv", dims=2, kernel_size=2, in_channels=3, out_channels=4, bias=True, rows=20, name="a")
     parts = bench.bench([layer], None, inductor=True, watch=clock).data["layers"][0]["parts"]
     assert [row["speedup"] for row in parts.values()] == [2.0] * 4
+
+
+def test_every_candidate_is_timed_whatever_the_budget_and_the_report_says_so(clock, scripted, monkeypatch):
+    monkeypatch.setenv("CONVGEN_TUNE_BUDGET", "1")
+    scripted.timing_takes = 100.0
+    result = bench.bench([spec("thin_a")], None, inductor=False, watch=clock)
+    candidates = [one for race in result.data["races"] for one in race["candidates"]]
+    assert len(candidates) == len(scripted.timed) > 8 and all("seconds" in one for one in candidates)
+    assert "no tuning budget" in result.lines[-1] and os.environ["CONVGEN_TUNE_BUDGET"] == "1"
+
+
+MODEL = """
+import torch
+def make():
+    layers = [torch.nn.Conv1d(2, 2, 3, padding=1, bias=False) for _ in range(3)]
+    return torch.nn.Sequential(*layers).eval(), torch.randn(1, 2, 8)
+"""
+
+
+@pytest.fixture
+def bench_a_model(clock, scripted, monkeypatch, tmp_path, capsys):  # noqa: ARG001 - its kernels win
+    def step_seconds(step):
+        with convgen.trace() as calls:
+            step()
+        return 2e-3 if [record.backend for record in calls] == ["triton"] * 3 else 3e-3
+
+    def run(*options, status=0):
+        assert main(["bench", f"{tmp_path / 'net.py'}:make", "--no-inductor", *options]) == status
+        return capsys.readouterr().out
+
+    clock.step_seconds = step_seconds
+    monkeypatch.setattr(stopwatch, "Stopwatch", lambda: clock)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "net.py").write_text(MODEL)
+    return run
+
+
+def test_a_model_gets_its_layers_and_then_its_step_eager_and_compiled(bench_a_model):
+    data = json.loads(bench_a_model("--json"))
+    assert [(layer["op"], layer["count"], list(layer["parts"])) for layer in data["layers"]] == [
+        ("conv_0", 3, ["forward", "step"])
+    ]
+    assert data["totals"] == pytest.approx({"cudnn": 6e-3, "auto": 3e-3, "generated": 3e-3})
+    assert {way: row["speedup"] for way, row in data["whole_step"].items()} == {"eager": 1.5, "compiled": 1.5}
+    assert all(row["difference"] < 1e-5 for row in data["whole_step"].values())
+
+
+def test_a_step_that_convgen_spoils_gets_no_time(bench_a_model, monkeypatch):
+    assert "1.50x" in bench_a_model("--steps-only", "--no-compile")
+    sabotage(monkeypatch, lambda tensors: tensors["y"].fill_(math.nan), count=99)
+    said = bench_a_model("--steps-only", "--no-compile", status=1)
+    assert "not finite where PyTorch's are" in said and "1.50x" not in said
