@@ -9,7 +9,9 @@ from convgen.runtime import triton_internals
 
 # Per clock, an H100's multiprocessor issues 4 warp instructions while its tensor cores do 4,096 16-bit FLOP.
 _FLOP_PER_SLOT = 4096 // 4
-_LINE = re.compile(r"^\s*/\*(?P<address>[0-9a-f]+)\*/\s+(?:@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);", re.M)
+_LINE = re.compile(
+    r"^\s*/\*(?P<address>[0-9a-f]+)\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);", re.M
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Instruction:
     address: int
     opcode: str
     operands: str
+    guarded: bool  # by a predicate, so it may not run
 
     @property
     def family(self) -> str:
@@ -37,9 +40,13 @@ def read(cubin: bytes) -> Loop:
     return measure(triton_internals.cuobjdump("-sass", cubin))
 
 
+def parse(listing: str) -> list[Instruction]:
+    lines = _LINE.finditer(listing)
+    return [Instruction(int(m["address"], 16), m["opcode"], m["operands"].strip(), bool(m["guard"])) for m in lines]
+
+
 def measure(listing: str) -> Loop:
-    lines = (Instruction(int(m["address"], 16), m["opcode"], m["operands"]) for m in _LINE.finditer(listing))
-    code = [line for line in lines if line.family != "NOP"]
+    code = [line for line in parse(listing) if line.family != "NOP"]
     loop, families = _hot_loop(code), {line.family for line in code}
     slots = sum(map(_slots, loop))
     loads = [line.opcode.split(".") for line in loop if line.family in ("LDG", "LDGSTS")]
