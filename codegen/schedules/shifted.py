@@ -133,6 +133,7 @@ def _plans(problem: ConvProblem, split: _Split, inner: Schedule, target: Target)
             {**plan.config, "shifts": split.count},
             # Shifted copies of y have zeros where x still has cells.
             multiplies_zeros=problem.pass_name == "grad_weight" and split.end == "y",
+            needs_timing=plan.needs_timing,
         )
 
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import Boxes, Launch, Plan, Work
+from convgen.codegen.plan import Boxes, Config, Launch, Plan, Work
 from convgen.codegen.problem import ConvProblem, Task
-from convgen.codegen.schedules import base, helpers, operands
-from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules import base, helpers, left_box, operands
+from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
 from convgen.codegen.schedules.gemm import halvings, taps_by_phase, window_kernel
 from convgen.codegen.schedules.gemm_weight import box_arguments, weight_kernel
 from convgen.codegen.schedules.splits import splits
-from convgen.codegen.schedules.tiles import box, box_counts, summed_box, tiles
+from convgen.codegen.schedules.tiles import Tile, box, box_counts, summed_box, tiles
 from convgen.codegen.target import Target
 from convgen.codegen.view import VECTOR_BYTES, View
 
@@ -64,10 +64,9 @@ def _window_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
     kernel = window_kernel("tma", problem.pass_name, problem.window, problem.epilogue)
     shared = {**base.window_arguments(problem, overhang=256), **base.result_arguments(problem)}
-    for tile in tiles(problem, target, math.prod(sizes), columns, channels, None):
+    for tile, shape in _window_tilings(problem, target, sizes, columns, channels):
         if problem.groups > 1 and channels % tile.k:
             continue  # the last box would reach into the next group
-        shape = box(sizes, tile.m, rows=not problem.result.channels_last)
         blocks = math.prod(box_counts(sizes, shape)) * cdiv(columns, tile.n) * problem.groups
         steps = sum(number * count for count, number in taps.items()) * cdiv(channels, tile.k)
         arguments = {
@@ -89,7 +88,24 @@ def _window_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
             fed_bytes=blocks * steps * tile.k * (tile.m + tile.n) * x.itemsize,
         )
         main = Launch(kernel, blocks * phases, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
-        yield Plan("tma", (*staged.launches, main), {**tile.config, **staged.config})
+        yield _plan(staged, target, tile, main, (), {})
+
+
+def _window_tilings(
+    problem: ConvProblem, target: Target, sizes: tuple[int, ...], columns: int, channels: int
+) -> Iterator[tuple[Tile, tuple[int, ...]]]:
+    """Each tile, with the box of positions that fills its rows."""
+    for tile in tiles(problem, target, math.prod(sizes), max(columns, left_box.ON_THE_RIGHT), channels, None):
+        shape = box(sizes, tile.m, rows=not problem.result.channels_last)
+        unsafe = left_box.through_registers(target, shape)
+        if tile.n > max(power_of_two(columns), 16):
+            # Empty columns pay only where they move the box to the right.
+            if unsafe and tile.n == left_box.ON_THE_RIGHT:
+                yield tile, shape
+        elif unsafe and tile.n < left_box.ON_THE_RIGHT:
+            yield from left_box.row_tilings(tile, sizes, shape)
+        else:
+            yield tile, shape
 
 
 def _weight_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
@@ -99,10 +115,7 @@ def _weight_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
     if x is None or y is None or x.itemsize > 2:  # both tiles are transposed
         return
     sizes, kernel = y.shape[:-1], weight_kernel("tma_weight", problem.window)
-    # Past y's end a box of x can still hold real cells, and a NaN there would meet y's zeros.
-    exact = problem.window.taps > 1 or any(pad != (0, 0) for pad in problem.pads)
-    for tile in tiles(problem, target, channels, columns, math.prod(sizes), None):
-        shape = summed_box(sizes, tile.k, exact=exact)
+    for tile, shape in _weight_tilings(problem, target, sizes):
         steps = math.prod(box_counts(sizes, shape))
         blocks = cdiv(channels, tile.m) * problem.window.taps * cdiv(columns, tile.n) * problem.groups
         for split in splits(problem, target, blocks, steps, waves=(1, 2, 3, 4)):
@@ -126,11 +139,29 @@ def _weight_plans(staged: operands.Staged, target: Target) -> Iterator[Plan]:
             )
             main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
             if steps <= _MAX_COORDINATE:
-                yield Plan(
-                    "tma",
-                    (*staged.launches, main, *split.finish),
-                    {**tile.config, **staged.config, "waves": split.waves},
-                )
+                yield _plan(staged, target, tile, main, split.finish, {"waves": split.waves})
+
+
+def _weight_tilings(
+    problem: ConvProblem, target: Target, sizes: tuple[int, ...]
+) -> Iterator[tuple[Tile, tuple[int, ...]]]:
+    """Each tile, with the box of positions that a step sums over."""
+    # Past y's end a box of x can still hold real cells, and a NaN there would meet y's zeros.
+    exact = problem.window.taps > 1 or any(pad != (0, 0) for pad in problem.pads)
+    for tile in tiles(problem, target, problem.in_per_group, problem.out_per_group, math.prod(sizes), None):
+        shape = summed_box(sizes, tile.k, exact=exact)
+        if left_box.through_registers(target, shape, summed=True):
+            yield from left_box.summed_tilings(tile, sizes, shape, exact)
+        else:
+            yield tile, shape
+
+
+def _plan(
+    staged: operands.Staged, target: Target, tile: Tile, main: Launch, after: tuple[Launch, ...], config: Config
+) -> Plan:
+    launches = (*staged.launches, left_box.with_waits(main, tile, staged.problem.x.itemsize, target), *after)
+    # How much of a single stage's waiting other programs hide is a guess, so it has to win a race.
+    return Plan("tma", launches, {**tile.config, **staged.config, **config}, needs_timing=tile.stages == 1)
 
 
 def _channels_last(view: View, per_group: int) -> View | None:

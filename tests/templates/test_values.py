@@ -12,6 +12,7 @@ from convgen import Spec
 from convgen.codegen import cost, planner
 from convgen.codegen.geometry import PASSES, RESULT_OF
 from convgen.codegen.step import Step
+from convgen.codegen.target import INTERPRETER
 from convgen.runtime import device, launcher
 from convgen.runtime.launcher import Launcher
 from convgen.runtime.tensors import allocate
@@ -120,6 +121,28 @@ def test_every_candidate_on_a_ragged_shape(name):
         return own[:: -(-len(own) // 3)] if own else planner.candidates(problem, device.device_for(DEVICE).target)
 
     check_plans(RAGGED[name], choose)
+
+
+@pytest.mark.parametrize(
+    ("step", "pass_name", "box", "config"),
+    [
+        (layer((2, 32, 2, 56), 48, 2, groups=2, bias=True), "forward", (1, 1, 64), {"BLOCK_N": 32}),
+        (layer((2, 32, 4, 8), 48, 2, groups=2, bias=True), "forward", (2, 4, 8), {"BLOCK_N": 64}),
+        (layer((2, 48, 4, 8), 32, 2, groups=2), "grad_input", (2, 4, 8), {"BLOCK_N": 64}),
+        (layer((2, 16, 4, 8), 24, 2), "forward", (2, 4, 8), {"stages": 1}),
+        (layer((2, 16, 4, 8), 24, 2), "grad_weight", (4, 8, 2), {"stages": 1}),
+        (layer((30, 16, 2, 2), 24, 2), "grad_weight", (1, 1, 32), {"BLOCK_K": 32}),
+        (layer((2, 16, 4, 16), 24, 2), "grad_weight", (1, 1, 16), {"BLOCK_K": 16}),
+    ],
+)
+def test_each_tile_that_stands_in_for_one_with_a_register_hazard(step, pass_name, box, config):
+    def choose(problem):
+        if problem.pass_name == pass_name:
+            plans = (plan for plan in planner.plans(problem, INTERPRETER) if plan.schedule == "tma")
+            alike = [plan for plan in plans if config.items() <= plan.config.items()]
+            yield [plan for plan in alike if plan.main.arguments["x_boxes"].box[:-1] == box][-1]
+
+    check_plans(step, choose)
 
 
 @pytest.mark.parametrize("groups", [1, 8])
