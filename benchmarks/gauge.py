@@ -23,6 +23,7 @@ def pass_row(row: Figures) -> list[object]:
         row.step.spec.name,
         row.pass_name,
         row.schedule,
+        row.hazards,
         *code,
         f"{row.ceiling:.0%}",
         *times,
@@ -38,10 +39,9 @@ def main() -> None:
     arguments = parser.parse_args()
     rows = gauge(specfile.load(arguments.spec, arguments.only or ()))
 
-    header = ("op", "pass", "schedule", ">spills", ">shared", ">loop", ">narrow", "copy", ">issue", ">ceiling")
-    print(
-        "\n".join(report.table((*header, ">model us", ">roofline us", ">ratio", ">scratch MiB"), map(pass_row, rows)))
-    )
+    header = ("op", "pass", "schedule", ">hazards", ">spills", ">shared", ">loop", ">narrow", "copy", ">issue")
+    totals = (">ceiling", ">model us", ">roofline us", ">ratio", ">scratch MiB")
+    print("\n".join(report.table((*header, *totals), map(pass_row, rows))))
 
     ratios = {}
     for step, passes in groupby(rows, key=lambda row: row.step):

@@ -7,7 +7,8 @@ from convgen.codegen import cost
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import TARGETS
-from convgen.tools import machine_code
+from convgen.runtime import triton_internals
+from convgen.tools import hazards, machine_code
 from convgen.tools.compile import compilations, compiled
 from convgen.tools.machine_code import Loop
 
@@ -16,12 +17,13 @@ H100 = TARGETS["sm_90"]
 
 @dataclass
 class Figures:
-    """Of one pass. The loop, stages and ceiling are its main launch's; the rest covers helpers too."""
+    """Of one pass. The loop, hazards, stages and ceiling are its main launch's; the rest covers helpers too."""
 
     step: Step
     pass_name: str
     schedule: str = ""
     loop: Loop | None = None
+    hazards: int = 0  # instructions that overwrite a register of a running product
     stages: int = 0
     ceiling: float = 0  # the share of peak left after padded tiles and a ragged last wave
     spills: int = 0
@@ -43,7 +45,8 @@ def gauge(specs: Sequence[Spec]) -> list[Figures]:
             row.spills, row.shared = max(row.spills, binary.spills), max(row.shared, binary.shared)
             load = 1.0
             if launch.role == "main":
-                problem, row.loop = one.step.problem(one.pass_name), machine_code.read(binary.code)
+                problem, listing = one.step.problem(one.pass_name), triton_internals.cuobjdump("-sass", binary.code)
+                row.loop, row.hazards = machine_code.measure(listing), len(hazards.find(listing))
                 row.schedule, row.stages = one.plan.schedule, launch.stages
                 row.ceiling = launch.work.flops / max(launch.work.issued_flops, 1) * cost.balance(launch.programs, H100)
                 row.scratch_bytes, row.own_bytes = one.plan.scratch_bytes, cost.own_bytes(problem)

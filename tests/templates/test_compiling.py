@@ -8,6 +8,7 @@ from convgen.codegen.epilogue import ACTIVATIONS
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.step import Step, steps
 from convgen.codegen.target import NAMED_TARGETS, TARGETS
+from convgen.tools import hazards
 from tests import random_specs
 from tests.support import ROOT, WORKLOADS
 
@@ -89,6 +90,15 @@ def test_every_template_compiles(compiler, target):
         main = binaries[plan.launches.index(plan.main)]
         assert main.suffix == ("hsaco" if target.amd else "cubin") and main.code.startswith(b"\x7fELF")
         assert main.tensor_cores == (plan.main.work.unit == "tensor")
+
+
+def test_no_template_with_a_product_has_a_register_hazard(compiler):
+    target = TARGETS["sm_90"]
+    plans = {plan.main.kernel.template: plan for plan in covering_plans(target) if plan.main.work.unit == "tensor"}
+    with_product = {path for path in kernel.TEMPLATES.glob("*.jinja") if "tl.dot(" in path.read_text()}
+    assert plans.keys() == {path.name.partition(".")[0] for path in with_product}
+    for plan, binaries in zip(plans.values(), assert_compile(compiler, list(plans.values()), target), strict=True):
+        assert hazards.read(binaries[plan.launches.index(plan.main)].code) == [], plan.main.kernel.name
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)

@@ -10,7 +10,7 @@ from tests.support import WORKLOADS
 
 def figures(name, file=WORKLOADS):
     rows = {row.pass_name: row for row in gauge(specfile.load(file, [name]))}
-    assert all(row.spills == 0 and row.shared <= 232_448 for row in rows.values())
+    assert all(row.spills == row.hazards == 0 and row.shared <= 232_448 for row in rows.values())
     assert sum(row.modelled_seconds for row in rows.values()) <= 3 * sum(row.roofline_seconds for row in rows.values())
     return rows
 
@@ -59,3 +59,4 @@ def test_a_wide_pooling_window_does_not_spill():
 def test_a_sparse_layer_keeps_the_tensor_cores_fed():
     for row in gauge(specfile.load(WORKLOADS.with_name("sparse_workloads.toml"), ["sparse_minkunet_c128"])):
         assert row.loop.issue <= 0.65 and row.loop.copy == "async" and row.loop.warpgroups and row.spills == 0
+        assert row.hazards == 0

@@ -1,0 +1,121 @@
+"""No plan for an H100 overwrites a register that a running product uses. Values alone could pass by luck."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from convgen.codegen import cost, planner, specfile
+from convgen.codegen.geometry import PASSES
+from convgen.codegen.step import steps
+from convgen.codegen.target import TARGETS
+from convgen.tools import hazards
+from tests import random_specs
+from tests.support import WORKLOADS
+from tests.templates.test_compiling import assert_compile, layer
+
+H100 = TARGETS["sm_90"]
+NARROW = layer((64, 128, 56, 56), 32, 3)
+RESNEXT = layer((64, 128, 56, 56), 128, 3, groups=32)
+SMALL_BATCH = layer((32, 128, 28, 28), 128, 3)
+EVERY_WORKLOAD = [
+    pytest.param(spec, id=f"{path.stem}-{spec.name}")
+    for path in sorted(WORKLOADS.parent.glob("*.toml"))
+    for spec in specfile.load(path)
+]
+
+read = functools.cache(hazards.read)
+
+
+def offenders(compiler, plans):
+    """The schedule, config and first bad instruction of each plan that has one."""
+    # Only a product on tensor cores can run in the background, and only a main launch has one.
+    products = [plan for plan in plans if plan.main.work.unit in ("tensor", "tf32")]
+    return [
+        (plan.schedule, plan.config, found[0])
+        for plan, binaries in zip(products, assert_compile(compiler, products, H100), strict=True)
+        if (found := read(binaries[plan.launches.index(plan.main)].code))
+    ]
+
+
+def tma_plans(step, pass_name, target=H100):
+    plans = planner.plans(step.problem(pass_name), target)
+    return [plan for plan in plans if plan.main.kernel.template.startswith("tma")]
+
+
+def form(plan):
+    """Why the plan's box of positions is safe."""
+    if plan.main.kernel.template == "tma" and plan.config["BLOCK_N"] >= 64:
+        return "on the right"
+    if set(plan.main.arguments["x_boxes"].box[:-2]) == {1}:
+        return "line"
+    return "one stage" if plan.main.stages == 1 else None
+
+
+def best_of_each_form(step, pass_name):
+    slowest_first = sorted(tma_plans(step, pass_name), key=lambda plan: -cost.plan_seconds(plan, H100))
+    return {form(plan): plan for plan in slowest_first}
+
+
+def test_the_check_fails_on_a_box_that_is_reshaped_in_a_pipelined_loop(compiler):
+    """Should a Triton mend this, the rule in schedules/left_box.py is no longer needed there."""
+    plan = best_of_each_form(NARROW, "forward")["one stage"]
+    assert offenders(compiler, [replace(plan, launches=(replace(plan.main, stages=3),))])
+
+
+@pytest.mark.parametrize("step", [NARROW, RESNEXT], ids=["128 to 32", "resnext"])
+def test_the_first_choice_for_a_narrow_layer_has_no_hazard(compiler, step):
+    assert offenders(compiler, [planner.candidates(step.problem("forward"), H100)[0]]) == []
+
+
+@pytest.mark.parametrize(
+    ("step", "pass_name", "forms"),
+    [(NARROW, "forward", {"on the right", "line", "one stage"}), (SMALL_BATCH, "grad_weight", {"line", "one stage"})],
+    ids=["forward", "grad_weight"],
+)
+def test_each_form_of_box_has_no_hazard(compiler, step, pass_name, forms):
+    plans = best_of_each_form(step, pass_name)
+    assert plans.keys() == forms
+    assert offenders(compiler, plans.values()) == []
+
+
+def test_every_tma_plan_has_one_of_those_forms():
+    drawn = [random_specs.draw(seed, dtypes=("float16", "float32")) for seed in range(60)]
+    layers = [NARROW, RESNEXT, SMALL_BATCH, *drawn]
+    plans = [plan for step, name in itertools.product(layers, PASSES) for plan in tma_plans(step, name)]
+    assert {form(plan) for plan in plans} == {"on the right", "line", "one stage"}
+    assert all(plan.needs_timing == (plan.main.stages == 1) for plan in plans)
+
+
+@pytest.mark.parametrize(
+    ("step", "pass_name"), [(NARROW, "forward"), (RESNEXT, "forward"), (SMALL_BATCH, "grad_weight")]
+)
+def test_a_choice_that_was_tuned_without_the_rule_brings_no_hazard_back(step, pass_name):
+    unsafe = [plan for plan in tma_plans(step, pass_name, replace(H100, name="sm_100")) if not form(plan)]
+    alike = [planner.plan_like(step.problem(pass_name), H100, plan.schedule, plan.config) for plan in unsafe]
+    assert unsafe and all(plan is None or form(plan) for plan in alike)
+
+
+def test_a_single_stage_is_charged_for_its_waits():
+    plan = best_of_each_form(NARROW, "forward")["one stage"]
+    tile = {key: value for key, value in plan.config.items() if key != "stages"}
+    others = tma_plans(NARROW, "forward", replace(H100, name="sm_100"))
+    pipelined = next(other for other in others if tile.items() <= other.config.items())
+    assert cost.plan_seconds(plan, H100) > cost.plan_seconds(pipelined, H100)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("spec", EVERY_WORKLOAD)
+def test_no_candidate_of_any_workload_has_a_hazard(compiler, spec):
+    problems = [step.problem(name) for step in steps(spec) for name in spec.passes]
+    assert offenders(compiler, [plan for problem in problems for plan in planner.candidates(problem, H100)]) == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kind", random_specs.KINDS)
+def test_no_template_has_a_hazard_on_a_random_spec(compiler, kind, seed):
+    step = random_specs.draw(seed, kind, dtypes=("bfloat16", "float32"))
+    plans = (plan for name in PASSES for plan in planner.plans(step.problem(name), H100))
+    assert offenders(compiler, {(plan.main.kernel, plan.main.stages == 1): plan for plan in plans}.values()) == []
