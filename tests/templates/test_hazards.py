@@ -5,14 +5,19 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import torch
+import torch.nn.functional as F
 
+import convgen
 from convgen.codegen import cost, planner, specfile
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.step import steps
-from convgen.codegen.target import TARGETS
+from convgen.codegen.target import INTERPRETER, TARGETS
+from convgen.runtime.tuning import cache as stored
+from convgen.runtime.tuning.entries import Candidate, Entry
 from convgen.tools import hazards
-from tests import random_specs
-from tests.support import WORKLOADS
+from tests import random_specs, scripted
+from tests.support import WORKLOADS, assert_close, tensor
 from tests.templates.test_compiling import assert_compile, layer
 
 H100 = TARGETS["sm_90"]
@@ -95,6 +100,30 @@ def test_a_choice_that_was_tuned_without_the_rule_brings_no_hazard_back(step, pa
     unsafe = [plan for plan in tma_plans(step, pass_name, replace(H100, name="sm_100")) if not form(plan)]
     alike = [planner.plan_like(step.problem(pass_name), H100, plan.schedule, plan.config) for plan in unsafe]
     assert unsafe and all(plan is None or form(plan) for plan in alike)
+
+
+@pytest.mark.usefixtures("cache")
+@pytest.mark.parametrize("tuning", ["on", "off"])
+@pytest.mark.parametrize("backend_name", ["auto", "triton"])
+def test_a_call_passes_over_a_stored_winner_that_has_a_hazard(monkeypatch, backend_name, tuning):
+    step, device = layer((2, 16, 4, 8), 24, 2, dtype="float16", padding=0), scripted.install(monkeypatch, INTERPRETER)
+    monkeypatch.setenv("CONVGEN_TUNE", tuning)
+    problem = replace(step, tf32=False).problem("forward")
+    unsafe = next(plan for plan in tma_plans(step, "forward", replace(INTERPRETER, name="sm_100")) if not form(plan))
+    safe = planner.candidates(problem, INTERPRETER)[0]
+    x, weight = (tensor(*shape, dtype=torch.float16, channels_last=True) for shape in (step.shape, (24, 16, 2, 2)))
+
+    def call_after_a_win_of(plan):
+        winner, key = Candidate(plan.schedule, dict(plan.config), 1.0), stored.Keys(problem, INTERPRETER.name).bucket
+        stored.write(Entry(key, "a narrow layer", device.model, (winner,), 1.0, 9.0, list(step.shape)))
+        scripted.forget()
+        with convgen.backend(backend_name), convgen.trace() as calls:
+            assert_close(convgen.conv(x, weight), F.conv2d(x.double(), weight.double()))
+        return calls[0]
+
+    assert call_after_a_win_of(safe).choice == "cache"  # so such an entry is found
+    record = call_after_a_win_of(unsafe)
+    assert record.choice != "cache" and (record.schedule, record.config) != (unsafe.schedule, unsafe.config)
 
 
 def test_a_single_stage_is_charged_for_its_waits():
