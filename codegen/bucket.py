@@ -1,5 +1,8 @@
 """Problems that differ only a little in their sizes share one tuned choice, so that variable-length input settles."""
 
+from dataclasses import fields, is_dataclass
+from typing import Any
+
 from convgen.codegen.problem import ConvProblem, PoolProblem, Problem
 from convgen.codegen.schedules.base import power_of_two
 from convgen.codegen.sparse import SparseProblem
@@ -13,8 +16,8 @@ def size_class(size: int, small: tuple[int, ...] = (16, 64)) -> int:
     return next((limit for limit in small if size <= limit), power_of_two(size))
 
 
-def bucket(problem: Problem) -> tuple[object, ...]:
-    """Plain data with a stable repr: all of the problem, but for the exact batch and spatial sizes."""
+def bucket(problem: Problem) -> dict[str, Any]:
+    """All of the problem, but for the exact batch and spatial sizes."""
     if isinstance(problem, SparseProblem):
         return _sparse_bucket(problem)
     activations = [view for view in problem.views if len(view.shape) > 1 and view.buffer != "weight"]
@@ -32,23 +35,36 @@ def bucket(problem: Problem) -> tuple[object, ...]:
     sizes = (size_class(counted.shape[0], (1, 4, 16, 64)), *map(size_class, counted.shape[2:]))
     if isinstance(problem, PoolProblem):
         outputs = [size_class(size, (1, 16, 64)) for size in problem.y.shape[2:]]
-        own: tuple[object, ...] = (problem.pool, problem.pool.adaptive and outputs)
+        own: dict[str, Any] = {"pool": problem.pool, "outputs": problem.pool.adaptive and outputs}
     else:
         assert isinstance(problem, ConvProblem)
-        own = (problem.groups, problem.weight, problem.bias)
-    how = (problem.pass_name, problem.window, problem.epilogue, problem.tf32)
-    return (*how, *own, sizes, *tensors, whole_rows)
+        own = {"groups": problem.groups, "weight": problem.weight, "bias": problem.bias}
+    return _how(problem) | own | {"window": problem.window, "sizes": sizes, "tensors": tensors, "whole_rows": whole_rows}
 
 
-def _sparse_bucket(problem: SparseProblem) -> tuple[object, ...]:
+def plain(value: Any) -> Any:
+    """As JSON holds it. A field at its default is left out, so that a new field changes no earlier bucket."""
+    if is_dataclass(value):
+        given = ((one, getattr(value, one.name)) for one in fields(value))
+        return {one.name: plain(part) for one, part in given if part != one.default}
+    if isinstance(value, dict):
+        return {name: plain(part) for name, part in value.items()}
+    return [plain(part) for part in value] if isinstance(value, tuple | list) else value
+
+
+def _how(problem: Problem) -> dict[str, Any]:
+    return {"pass": problem.pass_name, "epilogue": problem.epilogue, "tf32": problem.tf32}
+
+
+def _sparse_bucket(problem: SparseProblem) -> dict[str, Any]:
     """Where the sites lie is left out, and with it the padding and the dilation."""
     window = [(axis.size, axis.stride) for axis in problem.window.axes]
     rows = ("x", "y", "residual", "extra", "choices")
     tensors = [
         (one.buffer, one.shape[1], one.dtype, one.aligned) if one.buffer in rows else one for one in problem.views
     ]
-    how = (problem.pass_name, problem.epilogue, problem.tf32, getattr(problem, "pool", None))
-    return ("sparse", *how, window, problem.taps, size_class(problem.input_rows, (1024, 4096)), *tensors)
+    sizes = {"window": window, "taps": problem.taps, "rows": size_class(problem.input_rows, (1024, 4096))}
+    return _how(problem) | {"kind": "sparse", "pool": getattr(problem, "pool", None), "tensors": tensors} | sizes
 
 
 def _layout(view: View) -> str:

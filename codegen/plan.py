@@ -80,7 +80,7 @@ class Launch:
         """What the binary depends on: templates spell their compile-time arguments in upper case."""
         constants = {name: value for name, value in self.arguments.items() if name.isupper()}
         boxes = [value.box for value in self.arguments.values() if isinstance(value, Boxes)]
-        return self.kernel.key, self.warps, self.stages, constants, boxes
+        return self.kernel.name, self.warps, self.stages, constants, boxes
 
     def views(self) -> Iterator[View]:
         for argument in self.arguments.values():

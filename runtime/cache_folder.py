@@ -28,10 +28,11 @@ def path(kind: str, name: str) -> Path:
     return settings.cache_dir() / kind / name
 
 
-def own_files(kind: str, unfinished: bool = False) -> list[Path]:
+def own_files(kind: str, unfinished: bool = False, start: str = "") -> list[Path]:
     pattern = re.compile(_NAMES[kind] + (f"|{_UNFINISHED}" if unfinished else ""))
     try:
-        return sorted(file for file in path(kind, "").iterdir() if pattern.fullmatch(file.name) and file.is_file())
+        found = (file for file in path(kind, "").iterdir() if file.name.startswith(start))
+        return sorted(file for file in found if pattern.fullmatch(file.name) and file.is_file())
     except OSError:
         return []
 

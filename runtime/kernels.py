@@ -2,12 +2,13 @@
 
 import linecache
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from convgen.codegen import files
+from convgen.codegen import code, files
 from convgen.codegen.kernel import Kernel
 from convgen.runtime import cache_folder, settings, triton_internals
 
@@ -43,15 +44,20 @@ def _load(kernel: Kernel, package: Path | None, _: Path) -> Loaded:
 
 def _find(kernel: Kernel, package: Path | None) -> tuple[Path, str, str]:
     cached = cache_folder.path("kernels", f"{kernel.name}.{kernel.key}.py")
-    places = {"package": package and package / f"{kernel.name}.py", "generated": GENERATED / f"{kernel.name}.py"}
-    for origin, path in (*places.items(), ("cache", cached)):
-        text = cache_folder.read(path) if path else ""
-        # The header holds the key, so a kernel from another version of the templates is passed over.
-        if not (path and text.startswith(kernel.header)):
-            continue
-        # A package that was built before kernels had seals is compared with what it should hold.
-        if files.is_sealed(text) or (origin == "package" and text == kernel.render()):
+    for origin, path in _places(kernel, package, cached):
+        text = cache_folder.read(path)
+        is_todays = text.startswith(kernel.header) and files.is_sealed(text)
+        # An earlier text of the same code is better than a new one: Triton's cache has its binaries.
+        if is_todays or (text and code.digest(text) == kernel.code):
             return path, text, origin
     text = files.sealed(kernel.render())
     cache_folder.store(cached, text)
     return cached, text, "rendered"
+
+
+def _places(kernel: Kernel, package: Path | None, cached: Path) -> Iterator[tuple[str, Path]]:
+    if package:
+        yield "package", package / f"{kernel.name}.py"
+    yield "generated", GENERATED / f"{kernel.name}.py"
+    yield "cache", cached
+    yield from (("cache", path) for path in cache_folder.own_files("kernels", start=f"{kernel.name}."))

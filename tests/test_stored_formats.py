@@ -13,10 +13,11 @@ from torch.export.passes import move_to_device_pass
 
 import convgen
 from convgen.cli import main
-from convgen.codegen import specfile
+from convgen.codegen import specfile, step
 from convgen.codegen.target import INTERPRETER
 from convgen.runtime import kernels
 from convgen.runtime.tuning import cache as stored
+from convgen.runtime.tuning import old_keys
 from tests import scripted as scripts
 from tests.scripted import call
 from tests.support import DEVICE, ROOT, assert_close, tensor, write_spec
@@ -184,6 +185,16 @@ def test_a_package_gives_the_same_values_once_its_kernels_are_outdated(launched,
 
 
 # The tuning cache
+
+
+def test_a_template_renders_the_released_code_for_as_long_as_old_entries_are_trusted_with_it():
+    released = json.loads((RELEASED / "kernel_code.json").read_text())
+    files = [SPEC, ROOT / "codegen" / "catalogue.toml", *(ROOT / "benchmarks").glob("*.toml")]
+    today = {one.name: one for file in files for spec in specfile.load(file) for one in step.kernels(spec)}
+    pinned = [one for name, one in today.items() if name in released and one.template in old_keys.TEMPLATES]
+    assert {one.template for one in pinned} == old_keys.TEMPLATES.keys()
+    changed = {one.template for one in pinned if not one.code.startswith(released[one.name])}
+    assert not changed, "if that is meant, remove their rows from runtime/tuning/old_keys.py"
 
 
 def stored_tables():

@@ -134,7 +134,7 @@ def _refusal(untuned: Sequence[Compilation], target: Target) -> Report:
     ]
     lines = [
         f"{row['op']}, {row['pass']} of {report.shape(one.step.shape)}: "
-        + ("its race was cut short" if row["cut_short"] else "not tuned")
+        + ("its race was cut short, or an upgrade changed a kernel" if row["cut_short"] else "not tuned")
         for row, one in zip(rows, untuned, strict=True)
     ]
     versions = " and ".join(f"{name} {version}" for name, version in cache.versions().items())

@@ -12,7 +12,7 @@ from convgen.codegen.geometry import PASSES
 from convgen.codegen.spec import Spec
 from convgen.codegen.step import Step, steps
 from convgen.runtime import cache_folder, device, faults, settings
-from convgen.runtime.tuning import budget, cache
+from convgen.runtime.tuning import budget
 from convgen.runtime.tuning.backlog import Backlog
 from convgen.runtime.tuning.contest import Contest
 from convgen.tools import machine, report, samples
@@ -109,7 +109,7 @@ def _race(contest: Contest, backlog: Backlog) -> str:
         if _is_known(contest):
             return "cache"
         # The first shape speaks for its bucket, and any other gets an entry of its own.
-        is_another = not contest.is_of_this_shape and cache.read(contest.keys.bucket, contest.device.model)
+        is_another = contest.entry is not None and not contest.is_of_this_shape
         race = contest.race(contest.keys.exact if is_another else None)
         binaries = backlog.build(race.plans, contest.device)
         futures.wait(binaries)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from convgen.codegen import bucket, planner
 from convgen.codegen.kernel import Kernel
@@ -15,34 +16,35 @@ from convgen.codegen.problem import Problem
 from convgen.codegen.target import Target
 from convgen.runtime import cache_folder
 from convgen.runtime.memo import Memo
-from convgen.runtime.tuning import entries
+from convgen.runtime.tuning import entries, old_keys, upgrades
 from convgen.runtime.tuning.entries import Entry, digest
 
-_KEY_FORMAT = 2  # entries have gained a field since, and kept their names
 _unwritten: Memo[Path, Entry] = Memo(4096)  # what a full or read-only disk did not take
 
 
 @dataclass(frozen=True)
 class Keys:
-    """Each covers the problem, the source of its kernels, the architecture, and the libraries that run them."""
+    """They say what was timed and where. Which code was timed is in the entry, so an upgrade finds it again."""
 
     problem: Problem
     architecture: str
 
     @cached_property
-    def bucket(self) -> str:
-        sources = _sources(planner.kernels(self.problem.task))
-        return digest(repr((_KEY_FORMAT, bucket.bucket(self.problem), self.architecture, sources, versions())))
+    def described(self) -> dict[str, Any]:
+        return dict(bucket.plain(bucket.bucket(self.problem)))
 
-    @property
+    @cached_property
+    def bucket(self) -> str:
+        return self._digest()
+
+    @cached_property
     def exact(self) -> str:
         """For a shape that `convgen tune` timed by itself."""
-        return digest(repr((self.bucket, self.problem.x.shape)))
+        return self._digest(shape=self.problem.x.shape)
 
-    def of_format_1(self, plans: Sequence[Plan]) -> str:
-        """Those entries serve one shape each."""
-        sources = _sources(launch.kernel for plan in plans for launch in plan.launches)
-        return digest(repr((1, self.problem, self.architecture, sources, tuple(versions().values()))))
+    def _digest(self, **more: Any) -> str:
+        data = {"bucket": self.described, "architecture": self.architecture, "versions": versions(), **more}
+        return digest(json.dumps(data, sort_keys=True))
 
 
 def name(key: str, device: str) -> str:
@@ -58,8 +60,17 @@ def read(key: str, device: str) -> Entry | None:
 
 
 def find(keys: Keys, model: str, target: Target) -> Entry | None:
-    entry = read(keys.exact, model) or read(keys.bucket, model)
-    return entry or read(keys.of_format_1(planner.candidates(keys.problem, target)), model)
+    """What the cache knows of today's kernels, under today's key."""
+    problem = keys.problem
+    old = old_keys.keys_of_format_2(problem, keys.architecture, versions())
+    for key, old_key in zip((keys.exact, keys.bucket), old, strict=True):
+        if entry := read(key, model):
+            return upgrades.without_changed(entry, problem, target)
+        if entry := read(old_key, model):
+            return upgrades.migrated(entry, key, problem, target)
+    plans = planner.candidates(problem, target)
+    entry = read(old_keys.key_of_format_1(problem, keys.architecture, versions(), plans), model)
+    return entry and upgrades.migrated(entry, keys.exact, problem, target)
 
 
 def read_all() -> Iterator[Entry | None]:
@@ -95,7 +106,3 @@ def _parse(file: Path) -> Entry | None:
     except (ValueError, RecursionError):
         return None
     return entry if file == path(entry.key, entry.device) else None
-
-
-def _sources(kernels: Iterable[Kernel]) -> list[str]:
-    return sorted({kernel.key for kernel in kernels})

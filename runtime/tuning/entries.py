@@ -54,8 +54,10 @@ class Entry:
     variant: str = ""  # of the winner's binaries, whose values were checked
     gpu: list[Any] = field(default_factory=list)  # architecture, multiprocessors and bytes of shared memory
     versions: dict[str, str] = field(default_factory=dict)
-    # Nor has format 2 this: by `rival.of`, the winner's and PyTorch's seconds in each race between them.
-    rivals: dict[str, list[float]] = field(default_factory=dict)
+    # Nor has format 2 these.
+    rivals: dict[str, list[float]] = field(default_factory=dict)  # by `rival.of`: the winner's and PyTorch's seconds
+    bucket: dict[str, Any] = field(default_factory=dict)  # what the key is made from
+    kernels: dict[str, str] = field(default_factory=dict)  # by name, the code of those that raced
 
     @property
     def ranking(self) -> list[Candidate]:
@@ -165,5 +167,7 @@ _CHECKS: dict[str, Any] = {
     "variant": _is_text,
     "gpu": _is_gpu,
     "versions": lambda value: _maps_to(str, value),
+    "bucket": lambda value: isinstance(value, dict),
+    "kernels": lambda value: _maps_to(str, value),
     "rivals": lambda value: _maps_to(list, value) and all(map(_is_pair_of_times, value.values())),
 }

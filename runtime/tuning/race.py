@@ -174,6 +174,9 @@ class Race:
         entry = Entry(self._key, self.words, self.device.model, tuple(self._results), None, None)
         gpu = [target.name, target.multiprocessors, target.shared_bytes]
         entry = replace(entry, shape=list(self.problem.x.shape), gpu=gpu, versions=cache.versions())
+        raced = (plan for plan in self._plans if any(one.names(plan) and not one.is_open for one in self._results))
+        kernels = {launch.kernel.name: launch.kernel.code for plan in raced for launch in plan.launches}
+        entry = replace(entry, bucket=cache.Keys(self.problem, target.name).described, kernels=kernels)
         if not entry.ranking:
             return entry
         winner = self._winner(entry)

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from convgen import Spec
-from convgen.codegen import kernel, package, specfile, step
+from convgen.codegen import code, kernel, package, specfile, step
 from convgen.codegen.epilogue import ACTIVATIONS
 from tests import random_specs
 from tests.support import ROOT, python
@@ -74,11 +74,28 @@ def test_a_change_to_a_macro_changes_the_keys_of_the_kernels_that_use_it(monkeyp
     assert keys() == before
 
 
+@pytest.mark.parametrize(
+    ("edit", "is_same"),
+    [
+        (lambda text: text.replace("\n", "  # a remark\n\n"), True),
+        (lambda text: text.replace('"""', '"""More. ', 1), True),
+        (lambda text: text.replace("tl.store(", "tl.store(\n"), True),
+        (lambda text: text.replace(" + ", " - "), False),
+        (lambda text: text.replace("@triton.jit", "@triton.other"), False),
+        (lambda text: text + "print()\n", False),
+        (lambda text: text[: text.index("tl.store") + 9], False),
+    ],
+)
+def test_a_kernel_is_known_by_its_code_alone(edit, is_same):
+    one = kernel.Kernel.of("reduce")
+    assert edit(one.render()) != one.render() and (code.digest(edit(one.render())) == one.code) == is_same
+
+
 def test_the_generator_needs_neither_torch_nor_triton(tmp_path):
-    code = (
+    program = (
         "import sys; from convgen.cli import main; "
         f"assert main(['build', {str(ROOT / 'examples' / 'ops.toml')!r}, '-o', {str(tmp_path / 'ops')!r}]) == 0; "
         f"assert main(['explain', {str(ROOT / 'examples' / 'ops.toml')!r}]) == 0; "
         "assert not {'torch', 'triton'} & set(sys.modules)"
     )
-    assert (done := python("-c", code)).returncode == 0, done.stderr
+    assert (done := python("-c", program)).returncode == 0, done.stderr

@@ -148,7 +148,7 @@ def test_an_entry_that_blames_every_kernel_for_one_fault_is_raced_again(scripted
     (entry,) = stored.read_all()
     dropped = tuple(replace(one, seconds=None, dropped=why) for one in entry.candidates)
     table = replace(entry, candidates=dropped, seconds=None).table() | {"format": 2}
-    del table["checksum"], table["rivals"]
+    del table["checksum"], table["rivals"], table["bucket"], table["kernels"]
     stored.path(entry.key, entry.device).write_text(json.dumps(table | {"checksum": entries._checksum(table)}))
     assert [one.complete for one in stored.read_all()] == [False]
     assert call(fresh=True).choice == "tuned" and len(scripted.timed) == 2 * len(dropped)
