@@ -4,6 +4,8 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from convgen.runtime import locks
+
 if TYPE_CHECKING:
     from convgen import compat, functional, nn, sparse
     from convgen.codegen.errors import SpecError
@@ -66,6 +68,7 @@ _HOMES = {
 } | {name: "pools" for name in __all__ if name.endswith("pool")}
 
 
+@locks.delaying_forks()
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'convgen' has no attribute {name!r}")

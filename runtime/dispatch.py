@@ -11,7 +11,7 @@ from convgen.codegen.errors import blame
 from convgen.codegen.geometry import RESULT_OF
 from convgen.codegen.problem import Problem
 from convgen.codegen.view import VECTOR_BYTES, View
-from convgen.runtime import scopes, settings, torch_internals, tracing
+from convgen.runtime import locks, scopes, settings, torch_internals, tracing
 from convgen.runtime.call import Call, Job, Pass, Results
 from convgen.runtime.tensors import Tensors, is_aligned, is_known, view_of, without_autocast
 from convgen.runtime.tuning import tuner
@@ -148,7 +148,7 @@ def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:
     choice: tuner.Choice | None = call.memo.get(key)
     if choice is None:
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
-        with blame(call.spec.subject), scopes.own_operators.raised():
+        with blame(call.spec.subject), scopes.own_operators.raised(), locks.delaying_forks():
             choice = tuner.choose(call, problem(one, views), backend == "auto")
         call.won_a_pass |= choice.launcher is not None and backend == "auto"
         if not choice.provisional:

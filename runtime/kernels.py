@@ -1,7 +1,6 @@
 """Finds a kernel's source: in the built package, in generated/, in the cache, or by rendering it."""
 
 import linecache
-import threading
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from convgen.codegen import files
 from convgen.codegen.kernel import Kernel
-from convgen.runtime import cache_folder, settings, triton_internals
+from convgen.runtime import cache_folder, locks, settings, triton_internals
 
 GENERATED = Path(__file__).resolve().parent.parent / "generated"
 
@@ -21,7 +20,7 @@ class Loaded:
     origin: str
 
 
-_lock = threading.Lock()
+_lock = locks.Lock()
 
 
 def load(kernel: Kernel, package: Path | None = None) -> Loaded:

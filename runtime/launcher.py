@@ -1,7 +1,6 @@
 """Runs a plan. Calls, the tuner and `convgen compile` all launch through here."""
 
 import tempfile
-import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,10 +13,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from convgen.codegen.plan import Boxes, Launch, Plan, RowsOf, Type
 from convgen.codegen.view import View
-from convgen.runtime import cache_folder, kernels, triton_internals
+from convgen.runtime import cache_folder, kernels, locks, triton_internals
 from convgen.runtime.tensors import TORCH_DTYPES, Tensors, memory_of
 
-_first_launch = threading.Lock()  # Triton loads a binary in several steps, which another thread must not see half done
+_first_launch = locks.Lock()  # Triton loads a binary in several steps, which another thread must not see half done
 
 
 class Launcher:

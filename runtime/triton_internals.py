@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,11 +14,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from convgen.codegen.target import Target
+from convgen.runtime import locks
 
 # What Triton raises where its cache is on a full or read-only disk, or holds a file that was cut short.
 CACHE_ERRORS = (OSError, json.JSONDecodeError)
 
-_interpreter_lock = threading.Lock()
+_interpreter_lock = locks.Lock()
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ def installed() -> bool:
 
 
 @cache
+@locks.delaying_forks()
 def interpreting() -> bool:
     """Whether kernels run in the interpreter. Triton fixes that for its own library when it is first imported."""
     import triton.language as tl
@@ -72,9 +73,9 @@ def interpreter_turn() -> Iterator[None]:
 
     Those take half of its time, and their verdict is ignored unless Triton is in debug mode.
     """
-    from triton.runtime.interpreter import interpreter_builder as builder
-
     with _interpreter_lock:
+        from triton.runtime.interpreter import interpreter_builder as builder
+
         options = builder.options
         builder.options = replace(options, sanitize_overflow=False)
         try:
