@@ -1,31 +1,47 @@
 """Builds specs into an importable package: one file per kernel, and an `__init__.py` that binds them."""
 
+import ast
 import json
 import keyword
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from convgen.codegen import files, step, values
+from convgen.codegen import files, specfile, step, values
 from convgen.codegen.errors import SpecError
-from convgen.codegen.kernel import MARK, render_file
+from convgen.codegen.kernel import MARK, Kernel, render_file
 from convgen.codegen.spec import Spec
 
 FORMAT = 1
+_INIT = "__init__.py"
 
 
 def sources(specs: Sequence[Spec], bind: bool = True) -> dict[str, str]:
     """The package's files by name. Without `bind`, it holds only kernels and imports nothing but triton."""
-    kernels = {kernel.name: kernel for spec in specs for kernel in step.kernels(spec)}
+    kernels = _kernels(specs)
+    texts = {_INIT: _init(specs if bind else ()), **{name: kernels[name].render() for name in sorted(kernels)}}
+    return {name: files.sealed(text) for name, text in texts.items()}
+
+
+def _kernels(specs: Iterable[Spec]) -> dict[str, Kernel]:
+    return {f"{kernel.name}.py": kernel for spec in specs for kernel in step.kernels(spec)}
+
+
+def _init(specs: Iterable[Spec]) -> str:
     ops = [
         {"name": spec.name, "spec": spec, "table": {key: _literal(value) for key, value in spec.table().items()}}
         for spec in specs
     ]
-    init = render_file("package", mark=MARK, format=FORMAT, ops=ops if bind else [])
-    return {"__init__.py": init, **{f"{name}.py": files.sealed(kernels[name].render()) for name in sorted(kernels)}}
+    return render_file("package", mark=MARK, format=FORMAT, ops=ops)
 
 
 def differences(folder: Path, wanted: dict[str, str]) -> list[str]:
+    """What is out of date. An `__init__.py` that lacks only its seal, as convgen 0.1.0 wrote it, is not."""
+    is_same = files.sealed(_read(folder / _INIT) or "") == wanted[_INIT]
+    return [name for name in _changes(folder, wanted) if not (name == _INIT and is_same)]
+
+
+def _changes(folder: Path, wanted: dict[str, str]) -> list[str]:
     """The files that a build would add, change or remove."""
     stale = [name for name, text in wanted.items() if _read(folder / name) != text]
     return sorted(stale + [path.name for path in _leftovers(folder, wanted)])
@@ -39,17 +55,54 @@ def write(folder: Path, wanted: dict[str, str]) -> list[str]:
             f"{folder}: a package named {values.show(name)} could not be imported beside convgen. "
             "Use another name, of letters, digits and underscores."
         )
-    changed = differences(folder, wanted)
+    changed = _changes(folder, wanted)
     for path in (folder / name for name in changed):
         if os.path.lexists(path) and not _ours(path):
             raise SpecError(f"{path} exists, and convgen did not write it. Move it, or build into another folder.")
+    if edited := [folder / name for name in changed if _was_edited(folder / name, wanted)]:
+        named = ", ".join(map(str, edited[:5])) + (f" and {len(edited) - 5} more" if len(edited) > 5 else "")
+        raise SpecError(
+            f"{named} {'was' if len(edited) == 1 else 'were'} edited after convgen wrote "
+            f"{'it' if len(edited) == 1 else 'them'}, and a build would lose that. Move your changes to the spec or "
+            "to a file of your own, delete what was edited, and build again."
+        )
     try:
+        files.remove_unfinished(folder)
         files.write_all({folder / name: wanted[name] for name in changed if name in wanted})
         for path in _leftovers(folder, wanted):
             path.unlink()
     except OSError as error:
         raise SpecError(f"{folder} cannot be written ({error.strerror}). Build into another folder.") from None
     return changed
+
+
+def _was_edited(path: Path, wanted: dict[str, str]) -> bool:
+    """Whether a file of convgen's holds something that convgen did not put there. One that was cut short does not."""
+    text, new = _read(path), wanted.get(path.name, "")
+    if text is None or files.is_sealed(text) or new.startswith(text):
+        return False
+    if files.has_seal(text):
+        return True
+    if path.name == _INIT:
+        return not _is_as_built(path, text, wanted)
+    # Only a package from before all seals has a kernel without one. Its header then tells whether to expect `new`.
+    is_expected = text.splitlines()[:2] == new.splitlines()[:2]
+    return is_expected or any(files.has_seal(_read(other) or "") for other in path.parent.glob("*.py"))
+
+
+def _is_as_built(path: Path, text: str, wanted: dict[str, str]) -> bool:
+    """For an `__init__.py` without a seal: whether the tables in it give this very text, and these kernels."""
+    try:
+        found = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.keyword) and node.arg == "ops")
+        tables = next((ast.literal_eval(node.value) for node in found), {})
+        specs = [specfile.from_table(name, table, _INIT) for name, table in tables.items()]
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError):
+        return False
+    if _init(specs) != text:
+        return False
+    # After a change to a table, the folder has kernels that the spec needs and the tables do not explain.
+    unexplained = wanted.keys() - _kernels(specs).keys() - {_INIT}
+    return not specs or not any(_ours(path.with_name(name)) for name in unexplained)
 
 
 def _leftovers(folder: Path, wanted: dict[str, str]) -> list[Path]:

@@ -2,13 +2,12 @@
 
 import contextlib
 import re
-import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from convgen.codegen import files
-from convgen.runtime import settings
+from convgen.runtime import locks, settings
 
 # By subfolder, the names that convgen gives its files. Any other file is somebody else's.
 _NAMES = {
@@ -16,11 +15,10 @@ _NAMES = {
     "kernels": r"\w+\.[0-9a-f]{32}\.py",
     "locks": r"[0-9a-f]{32}\.[0-9a-f]{8}\.lock",
 }
-_UNFINISHED = r"\.[0-9a-f]{32}\.tmp"  # left by a process that was killed while it wrote
 _MAX_BYTES = 4 * 2**20
 
 _warned: set[Path] = set()
-_lock = threading.Lock()
+_lock = locks.Lock()
 
 
 def path(kind: str, name: str) -> Path:
@@ -28,7 +26,7 @@ def path(kind: str, name: str) -> Path:
 
 
 def own_files(kind: str, unfinished: bool = False) -> list[Path]:
-    pattern = re.compile(_NAMES[kind] + (f"|{_UNFINISHED}" if unfinished else ""))
+    pattern = re.compile(_NAMES[kind] + (f"|{files.UNFINISHED}" if unfinished else ""))
     try:
         return sorted(file for file in path(kind, "").iterdir() if pattern.fullmatch(file.name) and file.is_file())
     except OSError:
@@ -46,7 +44,7 @@ def read(file: Path) -> str:
 def store(file: Path, text: str) -> bool:
     """A cache that cannot be written costs one warning, never the call."""
     try:
-        files.write_all({file: text})
+        files.write_all({file: text}, tidy=False)  # other machines may be writing there, unseen by any lock
     except OSError as error:
         warn_once(
             f"convgen cannot write its cache in {settings.cache_dir()} ({error.strerror}). "

@@ -1,5 +1,7 @@
 import importlib
 import os
+import shutil
+import signal
 import sys
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 import convgen
 from convgen.cli import main
+from convgen.codegen import files
 from convgen.tools import reference
 from tests.support import ROOT, assert_close, python, tensor, write_spec
 
@@ -173,6 +176,106 @@ def test_a_pipe_in_the_folder_is_not_read(build, tmp_path):
     (tmp_path / "my_ops").mkdir()
     os.mkfifo(tmp_path / "my_ops" / "__init__.py")
     assert (build("--check"), build()) == (1, 2)
+
+
+def test_what_a_killed_build_left_goes_with_the_next(build, tmp_path):
+    code = "import os, sys; from convgen.cli import main; os.replace = lambda *_: os.kill(os.getpid(), 9); main()"
+    folder = tmp_path / "my_ops"
+    assert python("-c", code, "build", tmp_path / "ops.toml", "-o", folder).returncode == -signal.SIGKILL
+    left = contents(folder)
+    assert left and all(name.endswith(".tmp") for name in left)
+    (folder / ".mine.tmp").write_text("mine")
+    for _ in ("with files to write", "with none"):
+        assert build() == 0
+        assert [path.name for path in folder.glob(".*")] == [".mine.tmp"]
+        (folder / min(left)).write_text("")
+
+
+def test_any_writer_removes_a_killed_ones_files_and_spares_a_live_ones(tmp_path, monkeypatch):
+    (tmp_path / f".{'0' * 32}.tmp").write_text("left")
+    replace = os.replace
+
+    def meanwhile(*paths):
+        monkeypatch.setattr(os, "replace", replace)
+        files.write_all({tmp_path / "second": "2"})
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", meanwhile)
+    files.write_all({tmp_path / "first": "1"})
+    assert contents(tmp_path) == {"first": b"1", "second": b"2"}
+
+
+# The spec of the packages in tests/fixtures, whose `__init__.py` has no seal.
+OLD_SPEC = """
+[ops.block]
+op = "conv"
+dims = 1
+kernel_size = 3
+padding = "causal"
+bias = true
+activation = "relu"
+in_channels = 5
+out_channels = 20
+
+[ops.shrink]
+op = "max_pool"
+dims = 1
+kernel_size = 2
+in_channels = 20
+"""
+EDITS = {
+    "a function": ("__init__.py", lambda text: text + "\n\ndef mine():\n    return 1\n"),
+    "a comment": ("__init__.py", lambda text: text.replace("\nimport", "\n# mine\nimport")),
+    "a body": ("__init__.py", lambda text: text.replace('["shrink"](x)', '["shrink"](x) * 2')),
+    "a table": ("__init__.py", lambda text: text.replace('"causal"', '"same"')),
+    "no Python": ("__init__.py", lambda text: text + "def ("),
+    "a kernel": ("gemm_weight_k3_*.py", lambda text: text.replace("import triton\n", "import triton  # mine\n")),
+    "a kernel's seal": ("gemm_weight_k3_*.py", lambda text: text.rpartition("# sha256")[0] + "# mine\n"),
+}
+
+
+@pytest.fixture(params=["today's", "package_format_1"])
+def built(request, tmp_path, build):
+    write_spec(tmp_path, OLD_SPEC)
+    if request.param == "today's":
+        build()
+    else:
+        shutil.copytree(ROOT / "tests" / "fixtures" / request.param, tmp_path / "my_ops")
+    return tmp_path / "my_ops"
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_file_is_neither_overwritten_nor_removed(built, build, edit, capsys):
+    pattern, change = EDITS[edit]
+    path = min(built.glob(pattern))
+    path.write_text(change(path.read_text()))
+    before = contents(built)
+    for options in [()] if edit == "a table" else [(), ("--only", "shrink")]:
+        assert build(*options) == 2 and f"{path} was edited" in capsys.readouterr().err
+    assert contents(built) == before
+    path.unlink()
+    assert (build(), build("--check")) == (0, 0)
+
+
+@pytest.mark.parametrize("spec", [OLD_SPEC, OLD_SPEC.replace('"causal"', '"same"'), SPEC], ids=["same", "near", "far"])
+def test_a_package_that_nobody_edited_is_built_again_from_any_spec(built, build, tmp_path, spec):
+    write_spec(tmp_path, spec)
+    assert (build(), build(folder="fresh")) == (0, 0)
+    assert contents(built) == contents(tmp_path / "fresh")
+
+
+def test_a_package_from_before_all_seals_is_built_again(build, tmp_path):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "package_format_1_unsealed", tmp_path / "my_ops")
+    assert (build(), build("--check")) == (0, 0)
+
+
+def test_a_missing_seal_other_line_ends_and_a_file_cut_short_are_no_edits(build, tmp_path):
+    build()
+    init, kernel = tmp_path / "my_ops" / "__init__.py", tmp_path / "my_ops" / "reduce.py"
+    init.write_text(init.read_text().rpartition("\n\n# sha256")[0], newline="\r\n")
+    assert build("--check") == 0
+    kernel.write_text(kernel.read_text()[:-200])
+    assert (build("--check"), build(), build("--check")) == (1, 0, 0)
 
 
 def test_a_name_from_the_standard_library_gets_a_note(build, capsys):
