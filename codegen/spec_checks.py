@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from convgen.codegen import geometry, padding, sparse, values
+from convgen.codegen import geometry, padding, slips, sparse, values
 from convgen.codegen.epilogue import read_activation
 from convgen.codegen.errors import SpecError
 from convgen.codegen.ops import KEYS, LAYOUTS, MAX_SHAPES, OPS, SITES
@@ -22,7 +22,7 @@ def settle(spec: Spec, channel_axis: int) -> None:
     _read_window(spec, channel_axis)
     _read_options(spec)
     _read_channels(spec)
-    _read_shapes(spec)
+    _convert(spec, "shapes", partial(_read_shapes, spec))
     # Only now is every value of a type that can be compared and shown.
     _check_keys(spec)
     _check_padding(spec)
@@ -32,7 +32,7 @@ def settle(spec: Spec, channel_axis: int) -> None:
 def _convert(spec: Spec, key: str, read: Callable[[str, Any], Any], optional: bool = False) -> None:
     value = getattr(spec, key)
     if value is not None or not optional:
-        object.__setattr__(spec, key, read(key, value))
+        object.__setattr__(spec, key, slips.explained(read, key, value))
 
 
 def _read_window(spec: Spec, channel_axis: int) -> None:
@@ -119,23 +119,25 @@ def _check_padding(spec: Spec) -> None:
 def _read_channels(spec: Spec) -> None:
     for key in ("in_channels", "out_channels"):
         _convert(spec, key, partial(values.integer, most=values.MAX_CHANNELS), optional=True)
-    if isinstance(spec.groups, str):
-        _convert(spec, "groups", partial(values.word, known=("depthwise",)))
-    else:
-        _convert(spec, "groups", partial(values.integer, most=values.MAX_CHANNELS))
+    _convert(spec, "groups", _read_groups)
 
 
-def _read_shapes(spec: Spec) -> None:
+def _read_groups(key: str, value: Any) -> int | str:
+    if isinstance(value, str):
+        return values.word(key, value, known=("depthwise",))
+    return values.integer(key, value, most=values.MAX_CHANNELS)
+
+
+def _read_shapes(spec: Spec, key: str, shapes: Any) -> tuple[tuple[int, ...], ...]:
     example = f"[[{', '.join(['8', str(spec.in_channels or 16), *['32'] * spec.dims])}]]"
-    if not values.is_sequence(spec.shapes) or not all(map(values.is_sequence, spec.shapes)):
-        raise SpecError(f"shapes = {values.show(spec.shapes)} is not a list of shapes. Write it as in {example}.")
-    if len(spec.shapes) > MAX_SHAPES:
-        raise SpecError(f"shapes has {len(spec.shapes)} entries. Use at most {MAX_SHAPES}.")
-    shapes = tuple(
-        tuple(values.integer(f"shapes[{index}][{axis}]", size, least=0) for axis, size in enumerate(shape))
-        for index, shape in enumerate(spec.shapes)
+    if not values.is_sequence(shapes) or not all(map(values.is_sequence, shapes)):
+        raise SpecError(f"{key} = {values.show(shapes)} is not a list of shapes. Write it as in {example}.")
+    if len(shapes) > MAX_SHAPES:
+        raise SpecError(f"{key} has {len(shapes)} entries. Use at most {MAX_SHAPES}.")
+    return tuple(
+        tuple(values.integer(f"{key}[{index}][{axis}]", size, least=0) for axis, size in enumerate(shape))
+        for index, shape in enumerate(shapes)
     )
-    object.__setattr__(spec, "shapes", shapes)
 
 
 def _check_sizes(spec: Spec) -> None:

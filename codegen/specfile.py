@@ -5,10 +5,11 @@ import json
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from convgen.codegen import values
+from convgen.codegen import slips, values
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.ops import ALL_KEYS, KEYS, OPS
 from convgen.codegen.spec import Spec
@@ -26,12 +27,27 @@ _SLIPS = (
     (r"^\s*```", "remove the Markdown fence"),
     ("[\u2018\u2019\u201c\u201d]", "use straight quotes"),
     ("[\u2013\u2212]", "use a plain minus sign"),
+    (r"^\s*\[\[\s*[\"']?(?i:ops)\b", "use single brackets and a name of its own for each op, as in [ops.NAME]"),
+    (r"^\s*(\{|---)", "write TOML, with a line such as [ops.NAME] and then key = value, not JSON or YAML"),
+    (r"^\s*(;|//)|\s//|;\s*[^\s=][^=]*$", "start a comment with #"),
     (r"=\s*(True|False|TRUE|FALSE)\b", "write true or false in lower case"),
-    (r"=[^\"']*\(", "write a list in square brackets"),
-    (r"^\s*\w+\s*:", "write = between the key and its value"),
-    (r"=\s*None\b", "leave the key out"),
+    (r"=\s*(?i:yes|no|on|off)\s*$", "write true or false"),
+    (r"=[^\"']*\(|=\s*\{[^=]*$", "write a list in square brackets"),
+    (r"^\s*\"?\w+\"?\s*(:|==)|^\s*\w+\s+[^\s=][^=]*$", "write = between the key and its value"),
+    (r"=\s*(None|null|nil)\b", "leave the key out"),
+    (r"=\s*$", "give a value, or leave the key out"),
+    (r"^\s*\w+( +\w+)+\s*=", "join the key's words with underscores"),
+    (r"^[^{]*=[^{]*[,;\s]\s*\w+\s*=", "put each key on a line of its own"),
+    (r"(channels|rows|groups)\s*=\s*\d+[,' ]\d{3}\b", "write the number with digits only"),
+    (r"^\s*p\s*=\s*-?\d+,\d+\s*$", "write a decimal point, not a comma"),
+    (r"=[\s\[]*-?\d+(\s*[x\u00d7*]\s*|\s+)\d|=\s*-?\d+\s*,\s*-?\d", "write a list with commas in square brackets"),
+    (r"=[^\[]*[,;]\s*$|\]\s*[,;]\s*$", "remove the last comma or semicolon"),
+    (r"[=\[,]\s*-?0\d", "remove the zero in front of the number"),
+    (r"[=\[,]\s*-?(\.\d|\d+\.(?!\d))", "put a digit on both sides of the decimal point"),
+    (r"^[^\"]*\"([^\"]*\"[^\"]*\")*[^\"]*$", "close the quotes"),
     (r"=\s*\[?\s*(?!true|false)[A-Za-z]", "put words in double quotes"),
     (r"^\s*\[.*[^\x00-\x7f]", 'put a name with accents in double quotes, as in [ops."name"]'),
+    (r"^\s*\[\s*[A-Za-z][^\]]*\w[ :/]+\w", "write [ops.NAME], with a dot, and a name without spaces"),
 )
 
 
@@ -45,12 +61,15 @@ def load(path: Path, only: Sequence[str] = ()) -> list[Spec]:
 
 def from_table(name: str, table: Any, source: str) -> Spec:
     with blame(f"{source}, op {json.dumps(name[:200])}"):
+        if _are_tables(table):
+            raise SpecError(f"double brackets make a list of tables. Write [ops.{_shown(name)}], with single ones.")
         if not isinstance(table, dict):
             raise SpecError(f"{values.show(table)} is not a table. Put each op's keys under its own [ops.NAME].")
         table = _lower_keys(table)
-        if inner := [key for key, value in table.items() if isinstance(value, dict) and key not in ALL_KEYS]:
+        tables = [key for key, value in table.items() if isinstance(value, dict) or _are_tables(value)]
+        if inner := [key for key in tables if key not in ALL_KEYS]:
             raise SpecError(f"{values.show(inner[0])} is a table inside it. Write a name with no dot, as in [ops.a_b].")
-        keys = KEYS[values.word("op", table["op"], OPS)] if "op" in table else ALL_KEYS
+        keys = KEYS[slips.explained(partial(values.word, known=OPS), "op", table["op"])] if "op" in table else ALL_KEYS
         for key in table:
             if key == "channel_axis":
                 raise SpecError("a spec has no channel_axis: shapes are (batch, channels, *spatial). Use layout.")
@@ -105,21 +124,29 @@ def _parsed(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         found = re.search(r"at line (\d+), column (\d+)", str(error))
         line = text.split("\n")[int(found[1]) - 1] if found else text.rpartition("\n")[2]
-        raise SpecError(f"is not valid TOML: {error}. {_remedy(line)}") from None
+        raise SpecError(f"is not valid TOML: {error}. {_remedy(line, text)}") from None
 
 
-def _remedy(line: str) -> str:
-    """For what editors, chat windows and habits from Python put into a line."""
-    code = line.partition("#")[0]
+def _remedy(line: str, text: str) -> str:
+    """For what editors, chat windows and habits from other languages put into a line."""
+    code = line.partition("#")[0][:200]
     for pattern, remedy in _SLIPS:
         if re.search(pattern, code):
             return f"In {values.show(line.strip())}, {remedy}."
+    lines = [one.strip() for one in _without_comments(text).split("\n")]
+    if re.match(r"\s*\[\s*[A-Za-z]", code) and lines.count(code.strip()) > 1:
+        return f"{values.show(code.strip())} stands twice. Give each op a name of its own."
+    # The parser only notices an open list on a later line.
+    bare = _TEXT_OR_COMMENT.sub("", text)
+    if bare.count("[") > bare.count("]"):
+        opened = [one for one in lines if one.count("[") > one.count("]")]
+        return f"In {values.show(next((one for one in opened if one[-1] != '['), line))}, close the bracket."
     return f"Correct {values.show(line.strip())}." if line.strip() else "Correct it there."
 
 
 def _tables(text: str) -> dict[str, Any]:
     document = _lower_keys(_parsed(text))
-    version = values.integer("format", document.pop("format", FORMAT))
+    version = slips.explained(values.integer, "format", document.pop("format", FORMAT))
     if version != FORMAT:
         raise SpecError(
             f"has format = {values.show(version)}, but this convgen reads format {FORMAT}. Upgrade convgen."
@@ -128,12 +155,33 @@ def _tables(text: str) -> dict[str, Any]:
     if document:
         key = next(iter(document))
         hint = values.suggestion(key, ("format", "ops"))
+        if _are_tables(document[key]):
+            raise SpecError(f"[[{_shown(key)}]] has double brackets, which make a list. Start each op with [ops.NAME].")
+        if isinstance(document[key], dict) and "op" in document[key]:
+            raise SpecError(f"{values.show(key)} is outside any op, as it lacks a prefix. Write [ops.{_shown(key)}].")
         raise SpecError(f"{values.show(key)} is outside any op.{hint} Put keys under [ops.NAME].")
-    if not isinstance(tables, dict) or not tables:
+    if _are_tables(tables):
+        raise SpecError(
+            "[[ops]] has double brackets, which make a list. Start each op with single ones and its name: [ops.NAME]."
+        )
+    if not tables:
         raise SpecError("holds no op. Add a table such as [ops.my_conv].")
+    if not isinstance(tables, dict):
+        raise SpecError(f"ops = {values.show(tables)} is not a table. Remove it, and start each op with [ops.NAME].")
+    if any(name.lower() in ALL_KEYS and not isinstance(table, dict) for name, table in tables.items()):
+        raise SpecError("[ops] lacks the op's name. Put each op's keys under its own [ops.NAME].")
     if len(tables) > MAX_OPS:
         raise SpecError(f"holds {len(tables)} ops. Split it into files of at most {MAX_OPS}.")
     return tables
+
+
+def _shown(name: str) -> str:
+    return name if name.isidentifier() and len(name) <= 200 else "NAME"
+
+
+def _are_tables(value: Any) -> bool:
+    """What TOML makes of a name in double brackets."""
+    return isinstance(value, list) and bool(value) and all(isinstance(entry, dict) for entry in value)
 
 
 def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:

@@ -80,6 +80,42 @@ def test_only_picks_ops_and_leaves_the_others_unread(tmp_path):
         ("fromat = 1\n" + TEXT, 'Did you mean "format"?'),
         (TEXT.replace("ops.", "op."), 'Did you mean "ops"?'),
         ('format = "1"\n' + TEXT, "Use a whole number"),
+        ('format = "1"\n' + TEXT, "The quotes make it text: write format = 1."),
+        (TEXT.replace("[1, 10]", '"3"'), "The quotes make it text: write kernel_size = 3."),
+        (TEXT.replace("[1, 10]", '["1", 10]'), "The quotes make it text: write kernel_size = [1, 10]."),
+        (TEXT.replace("[1, 10]", '"3x5"'), "write kernel_size = [3, 5]."),
+        (TEXT.replace("[1, 10]", '"0"'), "The quotes make it text, too."),
+        (TEXT.replace("[1, 10]", "3.0"), "The decimal point makes it no whole number: write kernel_size = 3."),
+        (TEXT.replace("[1, 10]", "[[1, 10]]"), "a pair of brackets too many: write kernel_size = [1, 10]."),
+        (TEXT.replace('["Same", [0, 2]]', '"1"'), "The quotes make it text: write padding = 1."),
+        (TEXT.replace('["Same", [0, 2]]', '"same, valid"'), 'write padding = ["same", "valid"].'),
+        (TEXT + 'groups = "4"', "The quotes make it text: write groups = 4."),
+        (TEXT + 'bias = "True"', "The quotes make it text: write bias = true."),
+        (TEXT + "bias = 1", "write bias = true."),
+        (TEXT + 'activation = ["elu", "0.5"]', 'write activation = ["elu", 0.5].'),
+        (TEXT + 'activation = "None"', "For none, leave activation out."),
+        (TEXT + "shapes = [1, 2, 9, 9]", "lacks a pair of brackets: write shapes = [[1, 2, 9, 9]]."),
+        (TEXT.replace("[ops.stem]", "[[ops]]"), "[[ops]] has double brackets"),
+        (TEXT.replace("[ops.stem]", "[[op]]"), "[[op]] has double brackets"),
+        (TEXT.replace("[ops.stem]", "[[ops.stem]]"), "double brackets make a list of tables. Write [ops.stem]"),
+        (TEXT + "[[ops]]", "use single brackets"),
+        (TEXT.replace("ops.stem", "ops"), "[ops] lacks the op's name"),
+        (TEXT.replace("ops.stem", "stem"), "Write [ops.stem]"),
+        (TEXT.replace("ops.stem", "ops stem"), "with a dot"),
+        (TEXT + TEXT, "'[ops.stem]' stands twice"),
+        ("ops = 3", "ops = 3 is not a table"),
+        ('{"ops": {}}', "not JSON or YAML"),
+        (TEXT.replace("10]", "10"), "In 'kernel_size = [1, 10', close the bracket"),
+        (TEXT + "stride = 1x2", "a list with commas"),
+        (TEXT + "stride = 1, 2", "a list with commas"),
+        (TEXT + "stride = 2,", "remove the last comma"),
+        (TEXT + "stride = 2, bias = true", "a line of its own"),
+        (TEXT + "stride = 2 // half", "start a comment with #"),
+        (TEXT + "stride = 02", "remove the zero"),
+        (TEXT + "bias = yes", "write true or false"),
+        (TEXT + "in channels = 2", "underscores"),
+        (TEXT + "in_channels = 1,024", "digits only"),
+        (TEXT + 'dtype = "float32', "close the quotes"),
         (TEXT + "dims = 3", "line 6, column 9). Correct 'dims = 3'"),
         (".".join('"#,"' for _ in range(30_000)) + " = 1", "too many dots"),
         ("".join(f"a{index}.b.c.d.e = 1\n" for index in range(70_000)), "too many dots"),
@@ -95,6 +131,13 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, said):
     with pytest.raises(SpecError, match=r"ops\.toml") as caught:
         specfile.load(write_spec(tmp_path, text))
     assert said in str(caught.value)
+
+
+@pytest.mark.parametrize("line", ['dtype = "16"', "padding = [[1, 0]]"])
+def test_no_slip_is_named_whose_remedy_would_mean_something_else(tmp_path, line):
+    with pytest.raises(SpecError) as caught:
+        specfile.load(write_spec(tmp_path, TEXT.partition("padding")[0] + line))
+    assert "quotes" not in str(caught.value) and "brackets" not in str(caught.value)
 
 
 def test_an_unreadable_file_is_refused(tmp_path):
