@@ -2,13 +2,12 @@
 
 import contextlib
 import re
-import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 from convgen.codegen import files
-from convgen.runtime import settings
+from convgen.runtime import locks, settings
 
 # By subfolder, the names that convgen gives its files. Any other file is somebody else's.
 _NAMES = {
@@ -17,11 +16,10 @@ _NAMES = {
     "locks": r"[0-9a-f]{32}\.[0-9a-f]{8}\.lock",
     "built": r"[0-9a-f]{32}\.[0-9a-f]{8}",
 }
-_UNFINISHED = r"\.[0-9a-f]{32}\.tmp"  # left by a process that was killed while it wrote
 _MAX_BYTES = 4 * 2**20
 
 _warned: set[tuple[Path, str]] = set()
-_lock = threading.Lock()
+_lock = locks.Lock()
 
 
 def path(kind: str, name: str) -> Path:
@@ -29,7 +27,7 @@ def path(kind: str, name: str) -> Path:
 
 
 def own_files(kind: str, unfinished: bool = False, start: str = "") -> list[Path]:
-    pattern = re.compile(_NAMES[kind] + (f"|{_UNFINISHED}" if unfinished else ""))
+    pattern = re.compile(_NAMES[kind] + (f"|{files.UNFINISHED}" if unfinished else ""))
     try:
         found = (file for file in path(kind, "").iterdir() if file.name.startswith(start))
         return sorted(file for file in found if pattern.fullmatch(file.name) and file.is_file())
@@ -48,7 +46,7 @@ def read(file: Path) -> str:
 def store(file: Path, text: str) -> bool:
     """A cache that cannot be written costs one warning, never the call."""
     try:
-        files.write_all({file: text})
+        files.write_all({file: text}, tidy=False)  # other machines may be writing there, unseen by any lock
     except OSError as error:
         warn_once(
             f"convgen cannot write its cache in {settings.cache_dir()} ({error.strerror}). "

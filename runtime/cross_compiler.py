@@ -43,7 +43,7 @@ class CrossCompiler:
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
         self._workers: dict[int, subprocess.Popen[bytes]] = {}
-        self._closed = False
+        self._closed, self._process = False, os.getpid()
         atexit.register(self.close)
 
     def __enter__(self) -> "CrossCompiler":
@@ -55,6 +55,8 @@ class CrossCompiler:
     def close(self) -> None:
         """Drops what is queued. A program's end must not wait for binaries that it will never run."""
         atexit.unregister(self.close)
+        if os.getpid() != self._process:  # a forked child has neither the threads nor a lock that it can trust
+            return
         with self._changed:
             self._closed = True
             while self._queue:

@@ -12,7 +12,7 @@ from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
 from convgen.codegen.plan import Plan
 from convgen.codegen.problem import Problem
-from convgen.runtime import cache_folder, scopes, settings, torch_internals
+from convgen.runtime import cache_folder, locks, scopes, settings, torch_internals
 from convgen.runtime.call import Call
 from convgen.runtime.memo import Memo
 from convgen.runtime.tuning import backlog, budget
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from convgen.runtime.launcher import Launcher
 
 # Two races on one device would spoil each other's times.
-_turns: defaultdict[object, threading.RLock] = defaultdict(threading.RLock)
+_turns: defaultdict[object, locks.Lock] = defaultdict(locks.Lock)
 # Whether a variant's values were right, by cache entry and device.
 _verdicts: Memo[tuple[str, str, str], bool] = Memo(4096)
 
