@@ -39,7 +39,9 @@ def bucket(problem: Problem) -> dict[str, Any]:
     else:
         assert isinstance(problem, ConvProblem)
         own = {"groups": problem.groups, "weight": problem.weight, "bias": problem.bias}
-    return _how(problem) | own | {"window": problem.window, "sizes": sizes, "tensors": tensors, "whole_rows": whole_rows}
+    return (
+        _how(problem) | own | {"window": problem.window, "sizes": sizes, "tensors": tensors, "whole_rows": whole_rows}
+    )
 
 
 def plain(value: Any) -> Any:

@@ -6,8 +6,9 @@ import keyword
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from convgen.codegen import files, specfile, step, values
+from convgen.codegen import code, files, specfile, step, values
 from convgen.codegen.errors import SpecError
 from convgen.codegen.kernel import MARK, Kernel, render_file
 from convgen.codegen.spec import Spec
@@ -36,9 +37,15 @@ def _init(specs: Iterable[Spec]) -> str:
 
 
 def differences(folder: Path, wanted: dict[str, str]) -> list[str]:
-    """What is out of date. An `__init__.py` that lacks only its seal, as convgen 0.1.0 wrote it, is not."""
-    is_same = files.sealed(_read(folder / _INIT) or "") == wanted[_INIT]
-    return [name for name in _changes(folder, wanted) if not (name == _INIT and is_same)]
+    """What is out of date. A file that another version wrote with the same code is not."""
+
+    def is_as_good(name: str) -> bool:
+        text = _read(folder / name) or ""
+        if name == _INIT:  # convgen 0.1.0 did not seal it
+            return files.sealed(text) == wanted[name]
+        return name in wanted and files.is_sealed(text) and code.digest(text) == code.digest(wanted[name])
+
+    return [name for name in _changes(folder, wanted) if not is_as_good(name)]
 
 
 def _changes(folder: Path, wanted: dict[str, str]) -> list[str]:
@@ -94,7 +101,7 @@ def _is_as_built(path: Path, text: str, wanted: dict[str, str]) -> bool:
     """For an `__init__.py` without a seal: whether the tables in it give this very text, and these kernels."""
     try:
         found = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.keyword) and node.arg == "ops")
-        tables = next((ast.literal_eval(node.value) for node in found), {})
+        tables: Any = next((ast.literal_eval(node.value) for node in found), {})
         specs = [specfile.from_table(name, table, _INIT) for name, table in tables.items()]
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError):
         return False

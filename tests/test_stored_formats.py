@@ -113,8 +113,9 @@ def test_a_spec_file_in_format_1_builds_a_function_for_every_op(run, tmp_path):
 
 # Built packages
 
-# Most of their templates have changed since. The first was built before a kernel's last line held a hash of its file.
-OUTDATED = ["package_format_1_unsealed", "package_format_1"]
+# Their templates have changed since, but not the code of these kernels.
+# The first was built before a kernel's last line held a hash of its file.
+OLDER = ["package_format_1_unsealed", "package_format_1"]
 
 
 def imported(folder):
@@ -168,11 +169,10 @@ def test_a_released_package_runs_its_own_kernels_and_stays_as_it_was(launched, t
     assert contents(copy) == contents(RELEASED / "package")
 
 
-@pytest.mark.parametrize("name", OUTDATED)
-def test_an_older_package_runs_those_of_its_kernels_that_are_current(launched, tmp_path, name):
+@pytest.mark.parametrize("name", OLDER)
+def test_an_older_package_still_runs_its_own_kernels(launched, tmp_path, name):
     copy = shutil.copytree(FIXTURES / name, tmp_path / name)
-    assert check_package(copy) == {"rendered"}
-    assert {path.stem for path in launched if path.parent == copy} - {"reduce"} == {"epilogue_grad_relu_c487ab62"}
+    assert check_package(copy) == {"package"} and {path.parent for path in launched} == {copy}
     assert contents(copy) == contents(FIXTURES / name)
 
 
@@ -283,7 +283,7 @@ def test_a_choice_in_format_1_serves_a_call_as_it_is(their_machine, run, cache, 
 
 
 @pytest.mark.usefixtures("opened", "their_machine")
-def test_a_choice_among_kernels_that_have_changed_is_kept_but_tuned_again(cache):
+def test_a_choice_from_before_the_release_is_kept_but_tuned_again(cache):
     before = contents(cache / "tuning")
     assert call().choice == "tuned" and before.items() < contents(cache / "tuning").items()
 

@@ -20,9 +20,8 @@ def likely(step: Step, pass_name: str, seconds: float, target: Target) -> tuple[
         return theirs, "too short to repay a launch from Python"
     if spec.pool:
         return (CONVGEN, "saves smaller indices") if spec.pool.selects else (PYTORCH, "the same bytes move either way")
-    assert spec.weight_shape is not None
-    groups: int = step.shape[1] if spec.groups == "depthwise" else spec.groups
-    channels = (spec.weight_shape[1], spec.weight_shape[0] // groups)
+    weight, groups = step.geometry.weight, step.geometry.groups
+    channels = (weight[1], weight[0] // groups)
     if min(channels) < _FEW_CHANNELS or any(count % _ALIGNMENT for count in channels):
         kind = "depthwise" if groups > 1 and min(channels) == 1 else "small groups" if groups > 1 else "few channels"
         return CONVGEN, kind if min(channels) < _FEW_CHANNELS else "unaligned channels"

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from convgen.codegen import bucket, planner
-from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import Plan
 from convgen.codegen.problem import Problem
 from convgen.codegen.target import Target
 from convgen.runtime import cache_folder

@@ -1,8 +1,8 @@
 """The names under which convgen 0.1.0 stored entries of formats 1 and 2.
 
 They hash the text of its templates, which today's need not have. So the hashes stand here, for as long as a template
-renders the same code. When one no longer does, remove its row: tests/test_stored_formats.py says so. Entries that raced its
-kernels are then no longer found, and their passes are tuned again.
+renders the same code. When one no longer does, remove its row: tests/test_stored_formats.py says so. Entries that raced
+its kernels are then no longer found, and their passes are tuned again.
 """
 
 from collections.abc import Iterable, Sequence

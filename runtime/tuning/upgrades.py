@@ -34,4 +34,6 @@ def migrated(entry: Entry, key: str, problem: Problem, target: Target) -> Entry:
     """Of format 1 or 2. It was found, so its kernels have today's code. Its file stays as it is."""
     winner = next(iter(entry.ranking), None)
     plan = winner and planner.plan_like(problem, target, winner.schedule, winner.config)
-    return replace(entry, key=key, variant=digest(plan.variant) if plan and old_keys.variant(plan) == entry.variant else "")
+    return replace(
+        entry, key=key, variant=digest(plan.variant) if plan and old_keys.variant(plan) == entry.variant else ""
+    )

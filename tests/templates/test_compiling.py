@@ -3,7 +3,7 @@
 import pytest
 
 from convgen import Spec
-from convgen.codegen import planner, specfile
+from convgen.codegen import kernel, planner, specfile
 from convgen.codegen.epilogue import ACTIVATIONS
 from convgen.codegen.geometry import PASSES
 from convgen.codegen.step import Step, steps

@@ -30,7 +30,9 @@ SPEC = '[ops.block]\nop = "conv"\ndims = 1\nkernel_size = 3\nin_channels = 5\nou
 def test_a_comment_in_every_template_and_source_file_loses_nothing(cache, tmp_path):
     upgraded = shutil.copytree(ROOT / "convgen", tmp_path / "new" / "convgen", ignore=shutil.ignore_patterns("*.pyc"))
     for path in upgraded.rglob("*.jinja"):
-        path.write_text("{# A remark. #}\n" + path.read_text().replace("\n    program = ", "\n    # More.\n    program = "))
+        path.write_text(
+            "{# A remark. #}\n" + path.read_text().replace("\n    program = ", "\n    # More.\n    program = ")
+        )
     for path in (upgraded / "codegen").rglob("*.py"):
         path.write_text(path.read_text() + "# A remark.\n")
     (tmp_path / "ops.toml").write_text(SPEC)
@@ -58,7 +60,9 @@ def change(monkeypatch):
 
     def changed(template):
         real = kernel.Kernel.code.fget
-        monkeypatch.setattr(kernel.Kernel, "code", property(lambda one: real(one)[:: -1 if one.template == template else 1]))
+        monkeypatch.setattr(
+            kernel.Kernel, "code", property(lambda one: real(one)[:: -1 if one.template == template else 1])
+        )
 
     return changed
 
@@ -112,4 +116,4 @@ def test_a_key_is_made_of_this_data_and_no_other(monkeypatch):
     }
     monkeypatch.setattr(stored, "versions", lambda: {"torch": "2.11.0", "triton": "3.6.0"})
     keys = stored.Keys(problem, "sm_90")
-    assert (keys.bucket, keys.exact) == ("KEY1", "KEY2")
+    assert (keys.bucket, keys.exact) == ("341ac8f387b1b1390d4582687b4e37b0", "2ba7f88dfa8c1f2ad0119a82c838a6ba")
