@@ -53,6 +53,8 @@ def _run(arguments: argparse.Namespace) -> Report:
 def _run_on_layers(arguments: argparse.Namespace) -> Report:
     command = arguments.command
     passes = _passes(arguments) if "passes" in arguments else list(PASSES)
+    if getattr(arguments, "output", None) and is_a_model(arguments.spec):
+        arguments.output = arguments.output.absolute()  # the user's code may change the working folder
     if command == "spec" and arguments.output:
         from convgen.tools.spec import check_output
 
@@ -63,7 +65,7 @@ def _run_on_layers(arguments: argparse.Namespace) -> Report:
         case "spec":
             from convgen.tools.spec import spec
 
-            return spec(layers.specs, arguments.output)
+            return spec(layers.specs, arguments.output, layers.flags())
         case "build":
             from convgen.tools.build import build
 
@@ -89,6 +91,7 @@ def _run_on_layers(arguments: argparse.Namespace) -> Report:
 
             from convgen.tools.tune import tune
 
+            # Before the model runs: cuDNN keeps its first choice for a shape, with whatever setting that was made.
             torch.backends.cudnn.benchmark |= arguments.cudnn_benchmark
             return tune(layers.specs, passes, tf32)
 
@@ -101,7 +104,8 @@ def _bench(layers: Layers, arguments: argparse.Namespace) -> Report:
         raise SpecError("--steps-only needs a model, as a spec file has no step. Give FILE.py:FUNCTION.")
     whole = partial(whole_step.measure, source, fuse=arguments.fuse, compiled=arguments.compiled) if source else None
     watch = stopwatch.Stopwatch()
-    return bench.bench(layers.specs, arguments.output, arguments.inductor, watch, whole, not arguments.steps_only)
+    with bench.at_their_best():  # while the layers are found, too: cuDNN keeps its first choice for a shape
+        return bench.bench(layers.specs, arguments.output, arguments.inductor, watch, whole, not arguments.steps_only)
 
 
 def _with_passes_joined(argv: Sequence[str]) -> list[str]:

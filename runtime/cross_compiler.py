@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -25,6 +26,7 @@ _MAX_WORKERS, _MAX_BACKGROUND_WORKERS = 16, 8  # each takes most of a gigabyte
 _NICENESS = 10
 _IDLE_SECONDS = 30  # after which a worker ends, and gives its memory back
 _HUNG_SECONDS = 300
+_CRASHES = {-signal.SIGSEGV, -signal.SIGABRT}  # unlike a kill, these come from within
 
 
 class CrossCompiler:
@@ -114,7 +116,7 @@ class CrossCompiler:
             _stop(worker)
 
     def _ask(self, plan: Plan, target: Target, inspect: bool) -> Any:
-        thread, status = threading.get_ident(), None
+        thread, statuses = threading.get_ident(), []
         for _ in range(2):  # a worker may have ended for being idle, or been killed for its memory
             if self._closed:
                 break
@@ -132,8 +134,10 @@ class CrossCompiler:
                 _stop(self._workers.pop(thread))
                 return _Unfinished(f"the compiler did not finish in {_HUNG_SECONDS} s")
             except (EOFError, OSError, pickle.UnpicklingError):
-                status = _stop(self._workers.pop(thread))
-        return _Unfinished(f"the compiler's process ended with status {status}")
+                statuses.append(_stop(self._workers.pop(thread)))
+        if len(statuses) == 2 and set(statuses) <= _CRASHES:
+            return f"the compiler crashed on it twice, with status {statuses[-1]}"
+        return _Unfinished(f"the compiler's process ended with status {statuses[-1] if statuses else None}")
 
 
 class _Unfinished(str):
@@ -152,7 +156,11 @@ def _number(variable: str) -> int:
 
 def _start(background: bool) -> subprocess.Popen[bytes]:
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
+    # Python's own modules come first, as they did when this process started: a user's folder may have a types.py.
+    path = os.pathsep.join(map(os.path.abspath, [os.path.dirname(os.__file__), *sys.path]))
+    environment |= {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    if triton_internals.inductor_moved_the_cache():
+        del environment["TRITON_CACHE_DIR"]
     command = [sys.executable, "-P", "-W", "ignore", "-m", __name__]
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
     try:

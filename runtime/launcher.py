@@ -72,7 +72,7 @@ class _Bound:
         if self._binary is not None:
             self._binary(*self.values(tensors))
             return
-        with _first_launch:
+        with _first_launch, triton_internals.users_cache():
             try:
                 compiled = self.through_triton(self.values(tensors))
             except triton_internals.CACHE_ERRORS as error:

@@ -2,11 +2,12 @@
 
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -92,6 +93,19 @@ def cache_in(folder: str) -> Iterator[None]:
     with knobs.cache.scope():
         knobs.cache.dir = folder
         yield
+
+
+def inductor_moved_the_cache() -> bool:
+    """Where the user names no folder for Triton's cache, Inductor names its own, at its first kernel."""
+    named, inductors = os.environ.get("TRITON_CACHE_DIR"), os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    return bool(named and inductors and Path(named).parent == Path(inductors, "triton"))
+
+
+def users_cache() -> AbstractContextManager[None]:
+    """Inside, Triton looks where `convgen compile` and the compiler's processes write, whatever Inductor has done."""
+    from triton import knobs
+
+    return cache_in(knobs.cache.get_triton_dir("cache")) if inductor_moved_the_cache() else nullcontext()
 
 
 def relaunch(compiled: Any, programs: int) -> Callable[..., None] | None:

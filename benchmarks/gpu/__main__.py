@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.gpu import suite, workers
 from benchmarks.gpu.ahead import Ahead
-from benchmarks.gpu.report import FAILED, NOT_REACHED, PASSED, Report
+from benchmarks.gpu.report import AGAIN, FAILED, HOPELESS, NEW, NOT_REACHED, PASSED, Report
 from benchmarks.gpu.stages import ROOT, Stage, extra_stage, stages
 from convgen.codegen import files
 from convgen.codegen.target import INTERPRETER, Target
@@ -43,33 +43,30 @@ class Run:
     def __call__(self, wanted: Sequence[Stage]) -> None:
         report = self._report
         todo = [_with(stage, [item for item in stage.items if report.state(item) != PASSED]) for stage in wanted]
-        rounds = [
-            [_with(stage, [item for item in stage.items if report.can_wait(item) == later]) for stage in todo]
-            for later in (False, True)
-        ]
+        tests = next(stage for stage in todo if stage.name == "tests")
         with contextlib.closing(self._ahead):
-            for one in rounds:
-                self._round([stage for stage in one if stage.items and stage.name != "tests"])
-        for stage in todo:
-            if stage.name == "tests" and self._begin(stage):
-                suite.run(stage.items, self._workers, self._deadline, report)
+            for turn in (NEW, AGAIN, HOPELESS):
+                if turn == HOPELESS and self._begin(tests.name, tests.items):
+                    suite.run(tests.items, self._workers, self._deadline, report)
+                others = (stage for stage in todo if stage is not tests)
+                self._round([_with(one, [item for item in one.items if report.turn(item) == turn]) for one in others])
 
     def _round(self, todo: Sequence[Stage]) -> None:
+        every = [item for stage in todo for item in stage.items]
+        # Inductor compiles ahead too, among the items that are not timed.
+        warming = [item.replace("step/", "warm/") for item in every if item.startswith("step/") and self._on_gpu]
         for stage in todo:
             if stage.name != "limits":
-                self._ahead.start([item for one in todo for item in one.items])
-            if stage.times_the_host:
+                self._ahead.start(every)
+            if stage.times_the_host and stage.items:
                 self._ahead.wait(None, self._deadline)
-            items = list(stage.items)
-            if stage.name == "values" and self._on_gpu:  # Inductor compiles too, while nothing is being timed
-                models = [item for one in todo if one.name == "steps" for item in one.items]
-                items[:0] = [item.replace("step/", "warm/") for item in models]
-            if self._begin(stage):
+            items = [*(warming if stage.name == "values" else ()), *stage.items]
+            if self._begin(stage.name, items):
                 workers.drain(items, 1 if stage.is_timed else self._workers, partial(self._work, stage))
 
-    def _begin(self, stage: Stage) -> bool:
-        if has_work := bool(stage.items) and (left := self._deadline - time.monotonic()) > 0:
-            print(f"{stage.name}: {len(stage.items)} to do, with {left:.0f} s left", flush=True)
+    def _begin(self, name: str, items: Sequence[str]) -> bool:
+        if has_work := bool(items) and (left := self._deadline - time.monotonic()) > 0:
+            print(f"{name}: {len(items)} to do, with {left:.0f} s left", flush=True)
         return has_work
 
     def _work(self, stage: Stage, worker: workers.Worker, item: str) -> bool:
@@ -78,6 +75,8 @@ class Run:
         result = worker.run(item, stage.item_seconds, self._deadline)
         if result and item in stage.items:
             self._report.record(item, result)
+        elif item in stage.items:
+            self._report.cut_off[item] += 1
         return result is not None
 
 
@@ -150,7 +149,8 @@ def main() -> int:
     target = device.device_for(torch.device("cuda")).target if on_gpu else None
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # the workers must not outlive the run
     _use_own_cache(is_new=not any(map(report.current, report.items)))
-    Run(report, target, deadline)(wanted)
+    with contextlib.suppress(KeyboardInterrupt):  # what was not reached then says so
+        Run(report, target, deadline)(wanted)
     summarise(report, every, target or INTERPRETER)
     states = set(map(report.state, items))
     print(f"The report is {report.path}." + " Run this again to go on." * (NOT_REACHED in states))
@@ -160,7 +160,7 @@ def main() -> int:
 def _use_own_cache(is_new: bool) -> None:
     """Every time in a report was taken for it. An item that was cut short finds the races that it has run."""
     folder = settings.cache_dir() / "make-gpu"
-    os.environ["CONVGEN_CACHE_DIR"] = str(folder)
+    os.environ.update(CONVGEN_CACHE_DIR=str(folder), TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"))
     if is_new:
         cache_folder.clear()
 

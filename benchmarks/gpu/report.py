@@ -14,6 +14,7 @@ from convgen.codegen import files
 
 KIND = "convgen gpu report 1"
 PASSED, FAILED, UNAVAILABLE, NOT_REACHED = "passed", "failed", "unavailable", "not reached"
+NEW, AGAIN, HOPELESS = range(3)
 Result = dict[str, Any]  # has "ok" and "said"
 
 
@@ -36,7 +37,9 @@ class Report:
 
     def __init__(self, path: Path, machine: dict[str, str], stages: Sequence[Stage]) -> None:
         self.path, self.machine, self._stages, self._lock = path, machine, stages, threading.RLock()
-        self.items: dict[str, Result] = read(path)["items"] if path.exists() else {}
+        earlier = read(path) if path.exists() else {"items": {}}
+        self.items: dict[str, Result] = earlier["items"]
+        self.cut_off = Counter[str](earlier.get("cut_off", {}))  # how often a run has ended in each item
         self.summaries: dict[str, Any] = {}
 
     def current(self, item: str) -> Result | None:
@@ -49,13 +52,16 @@ class Report:
             return NOT_REACHED
         return PASSED if result["ok"] else UNAVAILABLE if result.get("unavailable") else FAILED
 
-    def can_wait(self, item: str) -> bool:
-        """What passed before a change will likely pass again, and what failed on this very code will fail again."""
-        return item in self.items and self.items[item]["ok"] != (self.current(item) is not None)
+    def turn(self, item: str) -> int:
+        """What passed before a change will likely pass again. What failed on this code, or never ends, likely won't."""
+        if self.state(item) in (FAILED, UNAVAILABLE) or self.cut_off[item] > 1:
+            return HOPELESS
+        return AGAIN if self.items.get(item, {}).get("ok") else NEW
 
     def record(self, item: str, result: Result) -> None:
         with self._lock:
             self.items[item] = result | {"machine": self.machine}
+            del self.cut_off[item]
             state = self.state(item)
             print(f"{'ok' if state == PASSED else state.upper():6} {item}: {result['said']}", flush=True)
             self.save()
@@ -76,6 +82,7 @@ class Report:
                 "stages": {stage.name: self.stage_summary(stage) for stage in self._stages},
                 "failed": [item for item in every if self.state(item) == FAILED],
                 "pending": [item for item in every if self.state(item) == NOT_REACHED],
+                "cut_off": dict(self.cut_off),
                 **self.summaries,
             }
             # One line for each item keeps thousands of candidates' times small, and easy to search.

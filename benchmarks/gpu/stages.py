@@ -1,9 +1,10 @@
 """The stages of `make gpu`, their items by name, and the plans that each item launches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from convgen.codegen import planner, specfile
 from convgen.codegen.plan import Plan
@@ -43,7 +44,7 @@ def stages(on_gpu: bool) -> list[Stage]:
         Stage("limits", ["limits"], 120, is_timed=True, times_the_host=True),
         Stage("values", values, 240),
         Stage("workloads", [f"bench/{name}" for name in workloads()], 120, is_timed=True),
-        Stage("steps", [f"step/{name}" for name in (MODELS if on_gpu else ["small"])], 480, True, True),
+        Stage("steps", [f"step/{name}" for name in (MODELS if on_gpu else ["small"])], 400, True, True),
         Stage("tests", [f"test/{path}" for path in tests], 0),
     ]
 
@@ -100,14 +101,13 @@ def sanitized(item: str) -> list[str]:
     return [f"family/{name}" for name in families()][int(item.partition("/")[2]) :: SANITIZER_ITEMS]
 
 
-def raced_problems(item: str) -> list[Problem]:
+def raced_problems(item: str, **changes: Any) -> list[Problem]:
     kind, _, name = item.partition("/")
     if kind == "step":  # stored, since finding them takes a step of the model
-        layers = [
-            step for spec in specfile.load(ROOT / "benchmarks" / "models" / f"{name}.toml") for step in steps(spec)
-        ]
+        specs = specfile.load(ROOT / "benchmarks" / "models" / f"{name}.toml")
     else:
-        layers = [workloads()[name]] if kind.startswith("bench") else []
+        specs = [workloads()[name].spec] if kind.startswith("bench") else []
+    layers = [step for spec in specs for step in steps(replace(spec, **changes))]
     return [problem for step in layers for _, problem in step.needed_problems()]
 
 
@@ -117,7 +117,10 @@ def plans(item: str, target: Target) -> list[Plan]:
     if kind == "sanitizer":
         return [plan for one in sanitized(item) for plan in plans(one, target)]
     if kind not in ("family", "layer", "ragged"):
-        return [plan for problem in raced_problems(item) for plan in planner.candidates(problem, target)]
+        # A GPU's group norm may give channels first, where the CPU that recorded the decoder's layers did not.
+        layouts = [{}, {"layout": "channels_first", "weight_layout": "channels_last"}][: 1 + (item == "step/decoder")]
+        problems = [problem for layout in layouts for problem in raced_problems(item, **layout)]
+        return [plan for problem in problems for plan in planner.candidates(problem, target)]
     step = checked_step(item, on_gpu=True)
     found = [plan for name in step.spec.passes for plan in checked_plans(item, step.problem(name), target)]
     return found + [plan for name in step.spec.passes if (plan := step.epilogue_grad(name, target))]

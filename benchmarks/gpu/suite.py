@@ -39,15 +39,23 @@ def run(items: Sequence[str], count: int, deadline: float, report: Report) -> No
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _PASSED).write_text(json.dumps([mark for marks in passed.values() for mark in marks]))
         Path(folder, _EVENTS).touch()
-        ended = _pytest([item.removeprefix("test/") for item in passed], count, deadline, folder)
-        events = defaultdict(list)
-        for line in Path(folder, _EVENTS).read_text().splitlines():
-            with contextlib.suppress(ValueError):  # the last line may be cut short
-                event = json.loads(line)
-                events[f"test/{event['test'].partition('::')[0]}"].append(event)
-    for item, marks in passed.items():
-        if events[item] or ended:
-            report.record(item, _result(events[item], marks))
+        ended = False
+        try:
+            ended = _pytest([item.removeprefix("test/") for item in passed], count, deadline, folder)
+        finally:  # also where the run is interrupted
+            events = _events(Path(folder, _EVENTS))
+            for item, marks in passed.items():
+                if events[item] or ended:
+                    report.record(item, _result(events[item], marks))
+
+
+def _events(path: Path) -> dict[str, list[dict[str, str]]]:
+    events = defaultdict(list)
+    for line in path.read_text().splitlines():
+        with contextlib.suppress(ValueError):  # the last line may be cut short
+            event = json.loads(line)
+            events[f"test/{event['test'].partition('::')[0]}"].append(event)
+    return events
 
 
 def _pytest(paths: Sequence[str], count: int, deadline: float, folder: str) -> bool:

@@ -1,9 +1,11 @@
 """The items that time: a workload beside cuDNN, and a model's whole step. Both are `convgen bench`."""
 
 import importlib.util
+import os
 import time
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 
@@ -59,7 +61,11 @@ def step(name: str) -> Result:
     watch, layers = stopwatch(), Layers(_source(name), (), fuse=False, runs_kernels=True)
     assert layers.source is not None
     whole = partial(whole_step.measure, layers.source, fuse=False, compiled=watch.place.type == "cuda")
-    timed = bench.bench(layers.specs, None, False, watch, whole, layers=False)
+    if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):  # `warm` chose those configs on a busy GPU
+        for path in Path(folder).rglob("*.best_config"):
+            path.unlink()
+    with bench.at_their_best():  # while the layers are found, too: cuDNN keeps its first choice for a shape
+        timed = bench.bench(layers.specs, None, False, watch, whole, layers=False)
     rows = timed.data["whole_step"]
     said = ", ".join(f"{way} {row['speedup'] or 0:.2f}x PyTorch" for way, row in rows.items())
     return _result(timed.data, timed.failed, said) | {"whole_step": rows}

@@ -19,7 +19,9 @@ from convgen.tools import machine, report, samples, verify
 
 Check = dict[str, Any]
 _SANITIZER_FAULT = re.compile(r"^=+ +(Invalid __|Misaligned|Illegal|Out-of-range|Warp |Stack overflow)", re.M)
-_SANITIZER_REFUSAL = re.compile(r"^=+ +(Error: .*|Internal Sanitizer Error.*)", re.M)
+_SANITIZER_REFUSAL = re.compile(
+    r"^=+ +(?:Error: )?(.*(?:not supported|Failed to initialize|before first instrumented API call).*)", re.M
+)
 
 
 def check(item: str) -> Result:
@@ -97,7 +99,7 @@ def sanitizer_verdict(stdout: str, stderr: str, count: int) -> Result:
     if refusal := _SANITIZER_REFUSAL.search(output):
         return unavailable(f"compute-sanitizer does not work here ({refusal[1]})")
     right = sum(json.loads(line)["ok"] for line in stdout.splitlines() if line.startswith('{"ok"'))
-    if right < count or "ERROR SUMMARY" not in output:
+    if right < count or "ERROR SUMMARY" not in output or "didn't terminate successfully" in output:
         return {
             "ok": False,
             "said": f"{right} of {count} layers were right, or the tool did not end",

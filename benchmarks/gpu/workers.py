@@ -21,9 +21,12 @@ COMMAND = [sys.executable, "-m", "benchmarks.gpu.items"]
 class Worker:
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
+        self.is_dismissed = False  # then its death is no item's fault
 
     def run(self, item: str, seconds: float, deadline: float) -> Result | None:
         """None if the run's time ended before the item's."""
+        if self.is_dismissed:
+            return None
         if self._process is None:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen(
@@ -43,7 +46,7 @@ class Worker:
             return None
         if not (result["ok"] or result.get("unavailable")):
             self.stop()
-        return result | {"seconds": round(time.monotonic() - start, 2)}
+        return None if self.is_dismissed else result | {"seconds": round(time.monotonic() - start, 2)}
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -77,4 +80,5 @@ def drain(items: Sequence[str], count: int, work: Callable[[Worker, str], bool])
         finally:
             queue.clear()
             for worker in pool:
+                worker.is_dismissed = True
                 worker.stop()

@@ -20,7 +20,6 @@ from convgen.runtime.cross_compiler import CrossCompiler
 from convgen.runtime.device import Device
 from convgen.runtime.triton_internals import Binary
 from convgen.runtime.tuning import cache
-from convgen.runtime.tuning.entries import Entry
 from convgen.tools import machine, report
 from convgen.tools.report import Report
 
@@ -50,8 +49,10 @@ def compile_specs(
     ours = _earlier_files(folder) if folder else set()
     tuned = tuned_gpus(target)
     wanted = [one for spec in specs for step in steps(spec, tf32) for one in compilations(step, target, passes, tuned)]
-    if require_tuned and (untuned := [one for one in wanted if one.listed and not one.is_settled]):
-        return _refusal(untuned, target)
+    if require_tuned and not wanted:
+        raise SpecError("no layer runs any of these passes, so --require-tuned would check nothing. Name other passes.")
+    if require_tuned and (untuned := {(one.step, one.pass_name): one for one in wanted if not one.is_settled}):
+        return _refusal(list(untuned.values()), target)
     launches: list[dict[str, Any]] = []
     binaries: dict[str, bytes] = {}
     failures = []
@@ -95,14 +96,10 @@ def compilations(
             if helper := step.epilogue_grad(pass_name, gpu):
                 yield Compilation(step, pass_name, helper, listed=index == 0)
         with blame(step.spec.subject):
-            chosen = [
-                one for problem in step.problems(pass_name, training) for one in _chosen(problem, target, tuned or {})
-            ]
-        for index, (plan, entry) in enumerate(chosen):
-            choice = "cache" if entry else "heuristic"
-            yield Compilation(
-                step, pass_name, plan, choice, listed=index == 0, is_settled=bool(entry and entry.complete)
-            )
+            forms = [_chosen(problem, target, tuned or {}) for problem in step.problems(pass_name, training)]
+        is_settled = all(any(settled for _, _, settled in chosen) for chosen in forms)
+        for index, (plan, choice, _) in enumerate(one for chosen in forms for one in chosen):
+            yield Compilation(step, pass_name, plan, choice, listed=index == 0, is_settled=is_settled)
 
 
 def compiled(wanted: Sequence[Compilation], target: Target) -> Iterator[tuple[Compilation, list[Binary] | str]]:
@@ -111,15 +108,15 @@ def compiled(wanted: Sequence[Compilation], target: Target) -> Iterator[tuple[Co
         yield from report.progress(zip(wanted, results, strict=True), f"Compiling for {target.name}", len(wanted))
 
 
-def _chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> list[tuple[Plan, Entry | None]]:
-    """What each tuned model of GPU would launch, or else the heuristic's choice."""
-    chosen: list[tuple[Plan, Entry | None]] = []
+def _chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> list[tuple[Plan, str, bool]]:
+    """What each tuned model of GPU would launch, or else the heuristic; and whether a call would race no more."""
+    chosen = []
     for model, gpu in tuned.items():
-        entry = cache.find(cache.Keys(problem, gpu.name), model, gpu)
-        plans = (planner.plan_like(problem, gpu, one.schedule, one.config) for one in (entry.ranking if entry else ()))
-        if plan := next(filter(None, plans), None):
-            chosen.append((plan, entry))
-    return chosen or [(planner.candidates(problem, target)[0], None)]
+        if entry := cache.find(cache.Keys(problem, gpu.name), model, gpu):
+            plans = (planner.plan_like(problem, gpu, one.schedule, one.config) for one in entry.ranking)
+            place, plan = next(((place, plan) for place, plan in enumerate(plans) if plan), (0, None))
+            chosen += [(plan, "cache", place == 0 and entry.complete and bool(entry.torch_seconds))] if plan else []
+    return chosen or [(planner.candidates(problem, target)[0], "heuristic", False)]
 
 
 def _refusal(untuned: Sequence[Compilation], target: Target) -> Report:
@@ -134,7 +131,7 @@ def _refusal(untuned: Sequence[Compilation], target: Target) -> Report:
     ]
     lines = [
         f"{row['op']}, {row['pass']} of {report.shape(one.step.shape)}: "
-        + ("its race was cut short, or an upgrade changed a kernel" if row["cut_short"] else "not tuned")
+        + ("its race is not finished" if row["cut_short"] else "not tuned")
         for row, one in zip(rows, untuned, strict=True)
     ]
     versions = " and ".join(f"{name} {version}" for name, version in cache.versions().items())

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,9 +23,11 @@ def is_a_model(text: str) -> bool:
 
 
 class Layers:
+    """A spec file is read, and a model made, at once. The model runs when its `specs` are first asked for."""
+
     def __init__(self, text: str, only: Sequence[str], fuse: bool, runs_kernels: bool) -> None:
         self.source: Source | None = None
-        self.specs: list[Spec]
+        self._only, self._fuse = only, fuse
         if not is_a_model(text):
             if fuse:
                 raise SpecError(
@@ -34,13 +37,28 @@ class Layers:
             return
         if runs_kernels:
             machine.kernel_device()  # the model's imports may load Triton, which then keeps its mode
-        from convgen.tools import models, recording  # a spec file needs no torch
+        from convgen.tools import models  # a spec file needs no torch
 
         self.source = models.Source(text)
-        found = {str(spec.name): spec for spec in recording.layers(self.source, fuse)}
-        with blame(text):
-            names = specfile.select({name: spec.use.modules if spec.use else () for name, spec in found.items()}, only)
-        self.specs = [found[name] for name in names]
+        self._made = [self.source.make()]
+
+    @cached_property
+    def specs(self) -> list[Spec]:
+        from convgen.tools import recording
+
+        assert self.source is not None
+        found = {str(spec.name): spec for spec in recording.layers(self.source, self._made.pop(), self._fuse)}
+        with blame(self.source.text):
+            modules = {name: spec.use.modules if spec.use else () for name, spec in found.items()}
+            return [found[name] for name in specfile.select(modules, self._only)]
+
+    def flags(self) -> list[str]:
+        """What a spec file cannot say of its model's settings."""
+        if self.source is None:
+            return []
+        import torch
+
+        return ["--no-tf32"] * (not self.allows_tf32()) + ["--cudnn-benchmark"] * torch.backends.cudnn.benchmark
 
     def allows_tf32(self) -> bool:
         """A model's function may have turned it off, as its program does."""

@@ -1,6 +1,7 @@
 """A user's model on the command line: `FILE.py:FUNCTION` or `package.module:FUNCTION`."""
 
 import contextlib
+import copy
 import dataclasses
 import importlib
 import importlib.util
@@ -8,7 +9,8 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -52,17 +54,17 @@ class Model:
             made = torch.zeros_like(tensor, device=place) if tensor.is_meta else tensor.detach().to(place)
             return made.requires_grad_(tensor.requires_grad)
 
-        if all(tensor.device.type == place.type for tensor in self.tensors):  # it may be spread over several GPUs
+        # A model that is there already may be spread over several GPUs, and may want some inputs on the CPU.
+        placed = [*self.module.parameters()] or self.tensors
+        if all(one.device.type == place.type for one in placed) and not any(one.is_meta for one in self.tensors):
             return self
         for module in self.module.modules():
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 if tensor.is_meta:
                     is_parameter = isinstance(tensor, nn.Parameter)
-                    setattr(
-                        module,
-                        name,
-                        nn.Parameter(moved(tensor), tensor.requires_grad) if is_parameter else moved(tensor),
-                    )
+                    new = nn.Parameter(moved(tensor), tensor.requires_grad) if is_parameter else moved(tensor)
+                    setattr(module, name, new)
+            vars(module).update({name: moved(one) for name, one in vars(module).items() if isinstance(one, Tensor)})
         return Model(self.module.to(place), *_mapped(moved, (self.arguments, self.keywords)))
 
 
@@ -139,8 +141,13 @@ def _import_file(path: Path) -> ModuleType:
     found = importlib.util.spec_from_file_location(f"convgen_model_{path.stem}", path) if os.path.isfile(path) else None
     if found is None or found.loader is None:
         raise SpecError(f"{path} is not a Python file that exists. Check its path.")
-    sys.path.insert(0, str(path.resolve().parent))
+    folder = path.resolve().parent
+    sys.path.insert(0, str(folder))
+    packages = list(takewhile(lambda one: (one / "__init__.py").is_file(), (folder, *folder.parents)))
+    if packages:  # so that its relative imports work too
+        sys.path.append(str(packages[-1].parent))
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    module.__package__, module.__spec__ = ".".join(one.name for one in reversed(packages)), None
     with users_code(f"importing {path}"):
         # From the text, since a cached bytecode file does not notice an edit in the second that it was made.
         exec(compile(path.read_bytes(), str(path), "exec", dont_inherit=True), vars(module))
@@ -167,11 +174,21 @@ def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
         if features.device == value.device:
             return value.replace_features(features)
         return SparseTensor(features, value.coords, value.spatial_shape, value.batch_size)
-    if type(value) is dict:
-        return {key: _mapped(change, one) for key, one in value.items()}
+    if isinstance(value, MutableMapping) or _fields(value):
+        changed = copy.copy(value)
+        for name in _fields(value):
+            object.__setattr__(changed, name, _mapped(change, getattr(value, name)))  # it may be frozen
+        for key in value if isinstance(value, MutableMapping) else ():
+            changed[key] = _mapped(change, value[key])
+        return changed
     if isinstance(value, tuple | list):
         return getattr(type(value), "_make", type(value))(_mapped(change, one) for one in value)
     return value
+
+
+def _fields(value: Any) -> list[str]:
+    is_data = dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module)
+    return [one.name for one in dataclasses.fields(value) if hasattr(value, one.name)] if is_data else []
 
 
 def _tensors(value: Any, seen: set[int]) -> Iterator[Tensor]:
@@ -183,5 +200,6 @@ def _tensors(value: Any, seen: set[int]) -> Iterator[Tensor]:
         yield value if isinstance(value, Tensor) else value.features
         return
     parts: Any = value if isinstance(value, tuple | list) else getattr(value, "__dict__", {}).values()
-    for part in list(value.values() if isinstance(value, Mapping) else parts):
+    parts = value.values() if isinstance(value, Mapping) else parts
+    for part in [*parts, *(getattr(value, name) for name in _fields(value))]:
         yield from _tensors(part, seen)

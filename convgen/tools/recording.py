@@ -30,11 +30,10 @@ _MOST_ELEMENTS = 2**27  # in one tensor of a meta model that is still given memo
 _KEPT_ELEMENTS = 2**20  # of a tensor that is saved for backward
 
 
-def layers(source: Source, fuse: bool = False) -> list[Spec]:
+def layers(source: Source, model: Model, fuse: bool = False) -> list[Spec]:
     """One spec for each op and shape, in the order of their first calls."""
-    model, has_gpu = source.make(), torch.cuda.is_available()
     with blame(source.text):
-        place = torch.device("cuda" if has_gpu else "cpu")
+        place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         calls = _on_meta_if_large(source, model, fuse)
         if calls is None:
             model = source.make() if any(tensor.is_meta for tensor in model.tensors) else model
@@ -49,6 +48,11 @@ def layers(source: Source, fuse: bool = False) -> list[Spec]:
                 "the model ran no convolution that convgen can take. Give a model that calls one on these inputs, "
                 "through torch.nn, torch.nn.functional or convgen."
             )
+    if model.module.training and all(list(spec.runs) == ["forward"] for spec in specs):
+        report.note(
+            f"{source.text}: the model is in training mode, but no gradient of its outputs reaches a layer, so each "
+            "has only its forward pass. For training, return tensors that need a gradient; for inference, use eval()."
+        )
     return specs
 
 
@@ -75,7 +79,17 @@ def _on_meta_if_large(source: Source, model: Model, fuse: bool) -> Calls | None:
 
 def _record(model: Model, fuse: bool) -> Calls:
     convgen.convert(model.module)
-    with convgen.backend("torch"), tracing.trace() as calls, _without_activations(), contextlib.ExitStack() as stack:
+    try:
+        with _without_activations():
+            return _step(model, fuse)
+    except SpecError as error:
+        if "saved tensor hooks" not in str(error):  # as `torch.func` says of them
+            raise
+    return _step(model, fuse)
+
+
+def _step(model: Model, fuse: bool) -> Calls:
+    with convgen.backend("torch"), tracing.trace() as calls, contextlib.ExitStack() as stack:
         names = _Names(calls)
         if fuse:
             torch.compiler.reset()

@@ -13,8 +13,10 @@ from convgen.tools.report import Report
 _MARK = "# Written by `convgen spec`, which replaces this file only while it is unchanged.\n"
 
 
-def spec(specs: Sequence[Spec], file: Path | None) -> Report:
-    text = specfile.dumps(specs)
+def spec(specs: Sequence[Spec], file: Path | None, flags: Sequence[str] = ()) -> Report:
+    advice = [f"For the model's settings, give `tune` {' and '.join(flags)}."] if flags else []
+    advice += ["Give `compile` --no-tf32 too."] * ("--no-tf32" in flags)
+    text = "".join(f"# {line}\n" for line in advice) + specfile.dumps(specs)
     data = {"file": file and str(file), "ops": tomllib.loads(text)["ops"]}
     if file is None:
         return Report(data, [text.rstrip()])
@@ -23,7 +25,7 @@ def spec(specs: Sequence[Spec], file: Path | None) -> Report:
     except OSError as error:
         raise SpecError(f"{file} cannot be written ({error.strerror}). Choose another place.") from None
     pools = sum(one.pool is not None for one in specs)
-    return Report(data, [f"Wrote {len(specs) - pools} convolutions and {pools} pools to {file}."])
+    return Report(data, [f"Wrote {len(specs) - pools} convolutions and {pools} pools to {file}.", *advice])
 
 
 def check_output(file: Path) -> None:

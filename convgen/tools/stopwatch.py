@@ -12,7 +12,7 @@ from convgen.runtime import device, triton_internals
 Runs = Sequence[Callable[[], object]]
 _HEAD_START_BYTES = 2**29
 _ROUND_SECONDS = 0.2
-_MOST_FILLS = 512  # the driver's queue holds about a thousand launches
+_LEAST_FILLS, _MOST_FILLS = 16, 512  # the driver's queue holds about a thousand launches
 
 
 class Stopwatch:
@@ -27,16 +27,16 @@ class Stopwatch:
         self.model: str = properties.name
         self.cache_bytes: int = properties.L2_cache_size
         self._filler = torch.empty(_HEAD_START_BYTES, dtype=torch.uint8, device=self.place)
-        self._fills = 16
         self._ceilings: dict[str, float] = {}
 
     def seconds(self, prepare: Callable[[], Runs], rounds: int = 5) -> float:
         """The device's time per run, as the median of `rounds`. Each round has its runs from `prepare`, untimed."""
         times: list[float] = []
+        fills = _LEAST_FILLS
         while len(times) < rounds:
-            seconds, caught_up = device.time_on_stream(prepare(), self._filler, self._fills)
-            if caught_up and self._fills < _MOST_FILLS:
-                self._fills *= 2
+            seconds, caught_up = device.time_on_stream(prepare(), self._filler, fills)
+            if caught_up and fills < _MOST_FILLS:
+                fills *= 2
             else:
                 times.append(seconds)
         return statistics.median(times)

@@ -63,7 +63,7 @@ def race_all(
         with blame(step.spec.subject):
             call = samples.call(step, place)
             wanted += [
-                (step, name, Contest(call, problem, torch_races=place.type == "cuda"))
+                (step, name, Contest(call, problem, torch_races=device.kernels_can_race(place)))
                 for name, problem in step.needed_problems(passes)
             ]
     backlog = Backlog()

@@ -33,7 +33,10 @@ def measure(source: Source, watch: Stopwatch, fuse: bool, compiled: bool) -> dic
                 torch.compiler.reset()
                 module = torch.compile(module, backend=convgen.fusing() if fuse and name == "convgen" else "inductor")
             # A model of convgen's own layers has PyTorch's operators as its baseline.
-            with convgen.backend("auto" if name == "convgen" else "torch"):
+            with (
+                convgen.backend("auto" if name == "convgen" else "torch"),
+                torch.compiler.set_stance("force_eager" if way == "eager" else "default"),  # it may come compiled
+            ):
                 results[name], outputs[name] = _timed(partial(model.step, module), watch)
         rows[way] = _compared(results, outputs)
     return rows

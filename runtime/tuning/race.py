@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -53,11 +53,16 @@ class Race:
         timed = [index for index, one in enumerate(self._results) if one.seconds is not None]
         leader = [min(timed, key=lambda index: self._results[index].seconds or 0)] if timed else []
         self._runners = [index for index, one in enumerate(self._results) if one.is_open] + leader
+        # Where only the rival is new, the winner on another size races it here, and the ranking stands.
+        self._rematch: Plan | None = None
+        if known and known.key == key and known.complete and known.ranking and not self._same_shape:
+            winner = known.ranking[0]
+            self._rematch = planner.plan_like(problem, self.device.target, winner.schedule, winner.config)
 
     @property
     def plans(self) -> list[Plan]:
         """Those that may have to run: the untimed ones, best guess first, and the fastest so far."""
-        return [self._plans[index] for index in self._runners]
+        return [self._rematch] if self._rematch else [self._plans[index] for index in self._runners]
 
     def run(self, binaries: Binaries, rival: str | None, left: Callable[[], float]) -> Entry:
         """Times the plans whose `binaries` are ready, and stores what it found. PyTorch races if `rival` names it.
@@ -65,24 +70,43 @@ class Race:
         `left` gives the seconds of budget that remain. The race waits for a binary, or goes past the budget, only
         to find a plan that works.
         """
-        deadline, trouble = math.inf, None
-        with self._trial() as trial:
-            for index, binary in zip(self._runners, binaries, strict=True):
-                has_a_plan = any(one.seconds is not None for one in self._results)
-                is_late = has_a_plan and not (binary.done() and self.device.clock() < deadline)
-                if is_late or binary.cancelled() or not self._results[index].is_open:
-                    continue
-                trouble = self._try(index, trial, binary) or trouble
-                if deadline == math.inf and self._results[index].seconds:
-                    deadline = self.device.clock() + left() * budget.SHARE
-            entry = self._entry()
-            if trouble and not entry.ranking:
-                raise Abandoned(trouble)
-            if rival and entry.ranking:
-                entry = self._against_torch(trial, entry, rival)
+        if self._rematch and self._known and rival:
+            return self._run_rematch(self._known, self._rematch, rival)
+        before = list(self._results)
+        try:
+            with self._trial() as trial:
+                trouble = self._time_candidates(trial, binaries, left)
+                entry = self._entry()
+                if trouble and not entry.ranking:
+                    raise Abandoned(trouble)
+                if rival and entry.ranking:
+                    entry = self._against_torch(trial, entry, self._winner(entry), rival)
+        except Abandoned:
+            if self._results != before:  # above all, a kernel that was found wrong must not be forgotten
+                cache.write(self._entry())
+            raise
         if trouble:
             cache_folder.warn_once(f"convgen left some kernels for {self.words} to a later process. {trouble}", "race")
         cache.write(entry)
+        return entry
+
+    def _time_candidates(self, trial: Trial, binaries: Binaries, left: Callable[[], float]) -> str | None:
+        """Returns the machine's trouble, if that kept any from racing."""
+        deadline, trouble = math.inf, None
+        for index, binary in zip(self._runners, binaries, strict=True):
+            has_a_plan = any(one.seconds is not None for one in self._results)
+            is_late = has_a_plan and not (binary.done() and self.device.clock() < deadline)
+            if is_late or binary.cancelled() or not self._results[index].is_open:
+                continue
+            trouble = self._try(index, trial, binary) or trouble
+            if deadline == math.inf and self._results[index].seconds:
+                deadline = self.device.clock() + left() * budget.SHARE
+        return trouble
+
+    def _run_rematch(self, known: Entry, winner: Plan, rival: str) -> Entry:
+        with self._trial() as trial:
+            entry = self._against_torch(trial, known, winner, rival)
+        cache.write(entry := self._signed(entry, [winner]))
         return entry
 
     def is_right(self, plan: Plan) -> bool:
@@ -175,8 +199,7 @@ class Race:
         gpu = [target.name, target.multiprocessors, target.shared_bytes]
         entry = replace(entry, shape=list(self.problem.x.shape), gpu=gpu, versions=cache.versions())
         raced = (plan for plan in self._plans if any(one.names(plan) and not one.is_open for one in self._results))
-        kernels = {launch.kernel.name: launch.kernel.code for plan in raced for launch in plan.launches}
-        entry = replace(entry, bucket=cache.Keys(self.problem, target.name).described, kernels=kernels)
+        entry = self._signed(entry, raced)
         if not entry.ranking:
             return entry
         winner = self._winner(entry)
@@ -186,12 +209,17 @@ class Race:
             return replace(entry, seconds=known.seconds, torch_seconds=known.torch_seconds, rivals=known.rivals)
         return entry
 
+    def _signed(self, entry: Entry, plans: Iterable[Plan]) -> Entry:
+        """With what a later version needs to tell whether it still holds."""
+        kernels = entry.kernels | {launch.kernel.name: launch.kernel.code for plan in plans for launch in plan.launches}
+        return replace(entry, bucket=cache.Keys(self.problem, self.device.target.name).described, kernels=kernels)
+
     def _winner(self, entry: Entry) -> Plan:
         return next(plan for plan in self._plans if entry.ranking[0].names(plan))
 
-    def _against_torch(self, trial: Trial, entry: Entry, rival: str) -> Entry:
+    def _against_torch(self, trial: Trial, entry: Entry, winner: Plan, rival: str) -> Entry:
         """Here what the host spends on allocating, launching and autograd counts too."""
-        call, problem, winner = self.call, self.problem, self._winner(entry)
+        call, problem = self.call, self.problem
         like, launcher = trial.operands[problem.source.buffer], Launcher(winner, call.package)
 
         def launch() -> None:

@@ -17,7 +17,7 @@ from convgen.runtime.call import Call
 from convgen.runtime.memo import Memo
 from convgen.runtime.tuning import backlog, budget
 from convgen.runtime.tuning.contest import Contest
-from convgen.runtime.tuning.entries import digest
+from convgen.runtime.tuning.entries import Entry, digest
 
 if TYPE_CHECKING:
     from convgen.runtime.launcher import Launcher
@@ -97,6 +97,7 @@ def _advance(contest: Contest, account: budget.Budget) -> tuple[bool, Callable[[
                 raced = _race(contest, account, left)
             except Abandoned as why:
                 warnings.warn(f"convgen could not tune {race.words}, which runs untuned. {why}", stacklevel=2)
+                contest.look_up()
                 ready = True
     if ready or contest.is_decided or not account.left:
         if not contest.is_decided:
@@ -142,7 +143,7 @@ def _by_the_entry(contest: Contest, why_untimed: str, checks: bool = True) -> Ch
     # The winner may not apply to another shape of the bucket. Those behind it have not raced PyTorch.
     for place in range(1 if contest.rival else len(entry.ranking)):
         plan = contest.plan(place)
-        if plan and not any(one.names(plan) for one in entry.faulty) and (not checks or _is_right(contest, plan)):
+        if plan and not _is_faulty(entry, plan) and (not checks or _is_right(contest, plan)):
             return Choice(_launcher(contest.call, plan), "cache")
     return _untimed(contest, "the bucket's winner does not suit this shape")
 
@@ -168,15 +169,15 @@ def _untimed(contest: Contest, why: str) -> Choice:
     """`auto` has no reason to leave PyTorch where that has an operator for the job."""
     if contest.rival and contest.call.torch_has_it:
         return Choice(None, "heuristic", why)
-    entry = contest.entry
     for plan in planner.candidates(contest.problem, contest.device.target):
-        is_faulty = entry is not None and (
-            any(one.names(plan) for one in entry.faulty)
-            or not _verdicts.get((entry.key, entry.device, digest(plan.variant)), True)
-        )
-        if not is_faulty:
+        if not (contest.entry and _is_faulty(contest.entry, plan)):
             return Choice(_launcher(contest.call, plan), "heuristic")
     raise SpecError('every generated kernel was found faulty. Use the "auto" backend, and report this.')
+
+
+def _is_faulty(entry: Entry, plan: Plan) -> bool:
+    is_wrong_here = not _verdicts.get((entry.key, entry.device, digest(plan.variant)), True)
+    return is_wrong_here or any(one.names(plan) for one in entry.faulty)
 
 
 def _launcher(call: Call, plan: Plan) -> "Launcher":

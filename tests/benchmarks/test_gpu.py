@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import time
 
 import pytest
@@ -71,10 +72,12 @@ def test_after_a_change_old_results_stay_but_do_not_count_and_old_failures_come_
     before = report.Report(tmp_path / "gpu.json", MACHINE, [stage])
     before.record("good", {"ok": True, "said": ""})
     before.record("bad", {"ok": False, "said": ""})
-    assert before.stage_summary(stage)["state"] == "failed" and before.can_wait("bad")
+    assert before.stage_summary(stage)["state"] == "failed" and before.turn("bad") == report.HOPELESS
 
     after = report.Report(tmp_path / "gpu.json", MACHINE | {"code": "2"}, [stage])
-    assert [after.can_wait(item) for item in stage.items] == [True, False, False]
+    assert [after.turn(item) for item in stage.items] == [report.AGAIN, report.NEW, report.NEW]
+    after.cut_off["new"] += 2
+    assert after.turn("new") == report.HOPELESS
     after.record("bad", {"ok": True, "said": ""})
     after.record("new", report.unavailable("no tool"))
     data = json.loads((tmp_path / "gpu.json").read_text())
@@ -101,6 +104,23 @@ def test_an_item_that_dies_or_hangs_fails_alone_and_one_cut_short_is_not_reached
     assert worker.run("time.sleep(99)", 60, time.monotonic() + 0.1) is None
     assert worker.run("0", 60, later)["ok"]
     worker.stop()
+
+
+def test_an_interruption_fails_no_item(monkeypatch):
+    monkeypatch.setattr(workers, "COMMAND", [sys.executable, "-c", OBEY])
+    results, started = [], threading.Event()
+
+    def work(worker, item):
+        if item == "interrupt":
+            started.wait()
+            raise KeyboardInterrupt
+        worker.run("0", 60, time.monotonic() + 600)
+        started.set()
+        results.append(worker.run(item, 600, time.monotonic() + 900))
+
+    with pytest.raises(KeyboardInterrupt):
+        workers.drain(["interrupt", "time.sleep(999)"], 2, work)
+    assert results == [None]
 
 
 TESTS = """
@@ -153,6 +173,7 @@ RIGHT, SUMMARY = '{"ok": true, "said": ""}\n', "========= ERROR SUMMARY: 0 error
         (RIGHT * 2 + SUMMARY, True, "no access outside"),
         (RIGHT * 2 + "========= Invalid __global__ read of size 16 bytes\n" + SUMMARY, False, "Invalid __global__"),
         (RIGHT + SUMMARY, False, "1 of 2"),
+        (RIGHT + "========= Error: process didn't terminate successfully\n" + SUMMARY, False, "1 of 2"),
         (RIGHT * 2, False, "did not end"),
         ("========= Error: Device not supported. Please refer to the documentation\n", False, "does not work here"),
     ],

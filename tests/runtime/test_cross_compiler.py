@@ -1,9 +1,14 @@
 """The processes that compile a race's candidates."""
 
+import signal
+import subprocess
+import sys
 import threading
 from concurrent import futures
 from dataclasses import replace
 from functools import partial
+
+import pytest
 
 from convgen import Spec
 from convgen.codegen import planner
@@ -59,3 +64,16 @@ answers = cross_compiler.CrossCompiler(workers=1, background=True).warm([PLAN] *
 def test_a_program_ends_without_waiting_for_its_queue():
     done = python("-c", LEAVE_EARLY)
     assert (done.returncode, done.stderr) == (0, "") and int(done.stdout) >= 499
+
+
+@pytest.mark.parametrize(("number", "is_the_plans"), [(signal.SIGSEGV, True), (signal.SIGKILL, False)])
+def test_a_compiler_that_crashes_twice_blames_the_plan_but_one_that_is_killed_does_not(
+    monkeypatch, number, is_the_plans
+):
+    no_core = "import os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+    program = f"{no_core}; os.read(0, 1); os.close(0); os.kill(os.getpid(), {number:d})"
+    start = partial(subprocess.Popen, [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    monkeypatch.setattr(cross_compiler, "_start", lambda _: start())
+    with cross_compiler.CrossCompiler(workers=1) as compiler:
+        (answer,) = compiler.warm([PLAN], H100)
+        assert "crashed" in answer.result() if is_the_plans else isinstance(answer.exception(), ChildProcessError)

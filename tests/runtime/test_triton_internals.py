@@ -86,3 +86,25 @@ def test_once_a_plan_is_compiled_ahead_its_first_launch_needs_no_c_compiler(tmp_
     program = STAND_IN.partition("for name in")[0] + WITHOUT_A_C_COMPILER
     done = python("-c", program, without=["TRITON_INTERPRET"], TRITON_CACHE_DIR=tmp_path, **library.build(tmp_path))
     assert done.returncode == 0, done.stderr
+
+
+AFTER_INDUCTOR = """
+import os, triton
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+from convgen.runtime.cross_compiler import CrossCompiler
+os.environ["TRITON_CACHE_DIR"] = inductors = triton_cache_dir(0)  # as its first kernel does
+assert CrossCompiler(workers=1).warm([plan], TARGETS["sm_80"])[0].result() is None
+internals.use_stand_in_driver(TARGETS["sm_80"])
+hits = []
+triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+launcher({view.buffer: allocate(view, torch.device("meta")) for view in problem.views})
+print(hits, os.path.exists(inductors), os.environ["TRITON_CACHE_DIR"] == inductors)
+"""
+
+
+def test_binaries_stay_in_the_users_cache_when_inductor_names_its_own(tmp_path):
+    program, folders = STAND_IN.partition("for name in")[0] + AFTER_INDUCTOR, ("TRITON_HOME", "TORCHINDUCTOR_CACHE_DIR")
+    without = ["TRITON_INTERPRET", "TRITON_CACHE_DIR"]
+    done = python("-c", program, without=without, **{name: tmp_path / name for name in folders})
+    assert done.stdout == "[True] False True\n", done.stderr
+    assert list(tmp_path.glob("TRITON_HOME/.triton/cache/*/*.cubin"))

@@ -181,6 +181,17 @@ def test_a_model_gets_its_layers_and_then_its_step_eager_and_compiled(bench_a_mo
     assert all(row["difference"] < 1e-5 for row in data["whole_step"].values())
 
 
+def test_cudnn_searches_from_the_models_first_step_on(bench_a_model, tmp_path):
+    check = """
+class Net(torch.nn.Sequential):
+    def forward(self, x):
+        assert torch.backends.cudnn.benchmark
+        return super().forward(x)
+"""
+    (tmp_path / "net.py").write_text(MODEL.replace("torch.nn.Sequential(", "Net(") + check)
+    assert "1.50x" in bench_a_model("--steps-only", "--no-compile")
+
+
 def test_a_step_that_convgen_spoils_gets_no_time(bench_a_model, monkeypatch):
     assert "1.50x" in bench_a_model("--steps-only", "--no-compile")
     sabotage(monkeypatch, lambda tensors: tensors["y"].fill_(math.nan), count=99)

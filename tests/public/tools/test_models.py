@@ -154,7 +154,66 @@ def test_a_modules_name_stays_text(run, model, tmp_path):
     compile((tmp_path / "built" / "__init__.py").read_text(), "built", "exec")
 
 
+ODD = """
+import collections, dataclasses
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Box:
+    x: torch.Tensor
+
+class Net(nn.Conv1d):
+    def __init__(self, forward):
+        super().__init__(2, 3, 3)
+        self.scale, self.way = torch.ones(2, 1), forward
+
+    def forward(self, given):
+        return self.way(super().forward, self, given)
+
+def make():
+    with torch.device("meta"):
+        x = torch.ones(1, 2, 9)
+        return Net(lambda conv, self, given: FORWARD), (INPUT,)
+"""
+
+
+@pytest.mark.parametrize(
+    ("forward", "given"),
+    [
+        ("Box(conv(given.x))", "Box(x)"),
+        ("conv(given['x'] * self.scale)", "collections.OrderedDict(x=x)"),
+        ("torch.func.grad(lambda y: y.square().sum())(conv(given))", "x"),
+    ],
+)
+def test_tensors_are_found_in_dataclasses_mappings_and_attributes_and_under_transforms(run, model, forward, given):
+    (op,) = ops(run, model(ODD.replace("FORWARD", forward).replace("INPUT", given))).values()
+    assert (op["shapes"], op["passes"]) == ([[1, 2, 9]], ["forward", "grad_weight"])
+
+
+def test_a_training_model_whose_outputs_need_no_gradient_is_told_so(model, capsys):
+    assert main(["spec", model(ODD.replace("FORWARD", "conv(given).detach()").replace("INPUT", "x"))]) == 0
+    assert "only its forward pass" in capsys.readouterr().err
+
+
+def test_a_file_in_a_package_may_import_its_neighbours_and_change_the_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "a_package_of_nets").mkdir()
+    (folder / "__init__.py").touch()
+    (folder / "parts.py").write_text("import torch\nfrom torch import nn\n" + SMALL)
+    (folder / "net.py").write_text("import os\nfrom .parts import make\nos.chdir(os.path.dirname(__file__))")
+    run("spec", "a_package_of_nets/net.py:make", "-o", "ops.toml")
+    assert (tmp_path / "ops.toml").exists()
+
+
 # The commands
+
+
+def test_spec_says_which_flags_stand_for_the_models_settings(run, model, monkeypatch):
+    assert "give `tune` --no-tf32." in run("spec", model())
+    torch.backends.cudnn.conv.fp32_precision = "tf32"
+    assert "`tune`" not in run("spec", model())
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert "give `tune` --cudnn-benchmark." in run("spec", model())
 
 
 def test_the_spec_file_gives_what_the_model_gives(run, model, tmp_path):
@@ -225,6 +284,7 @@ ONE = returning("nn.Conv1d(16, 16, 1).half().eval(), torch.ones(1, 16, 64).half(
 def test_require_tuned_fails_until_a_gpu_has_tuned_every_pass(run, model, monkeypatch, tmp_path):
     command, gpu = ("compile", model(ONE), "--require-tuned"), scripts.install(monkeypatch, TARGETS["sm_90"])
     assert "convgen tune" in run(*command, status=1)
+    assert "would check nothing" in run(*command, "--passes", "grad_input", status=2)
 
     gpu.model = "interpreter"
     run("tune", model(ONE))
@@ -233,6 +293,11 @@ def test_require_tuned_fails_until_a_gpu_has_tuned_every_pass(run, model, monkey
     run(*command, status=1)
 
     gpu.model = "an H100"
+    made = models.Source(model(ONE)).make().on(DEVICE)
+    scripts.forget()
+    convgen.convert(made.module)
+    made.step()  # under `triton`, so PyTorch has not raced
+    assert "not finished" in run(*command, status=1)
     run("tune", model(ONE))
     run("cache", "export", tmp_path / "choices.json")
     said = run("cache", "import", tmp_path / "choices.json")
@@ -241,11 +306,12 @@ def test_require_tuned_fails_until_a_gpu_has_tuned_every_pass(run, model, monkey
 
 
 def test_bench_without_a_gpu_says_so_and_what_to_do(model):
-    done = python("-m", "convgen", "bench", model(), TRITON_INTERPRET=1)
+    never_run = model(returning("nn.Conv1d(1, 1, 1), torch.ones(1, 2, 3)"))
+    done = python("-m", "convgen", "bench", never_run, TRITON_INTERPRET=1)
     assert done.returncode == 2 and "needs a GPU" in done.stderr and "convgen explain" in done.stderr
 
 
-@pytest.mark.parametrize("command", ["spec", "explain", "compile", "verify", "tune", "bench"])
+@pytest.mark.parametrize("command", ["spec", "explain", "compile", "verify", "tune"])
 def test_every_command_refuses_a_model_with_no_convolution(run, model, command):
     text = model(returning("nn.Sequential(nn.Linear(4, 4), nn.MaxPool1d(2)), torch.ones(1, 2, 4)"))
     assert "no convolution" in run(command, text, status=2)

@@ -154,7 +154,26 @@ def test_an_entry_that_blames_every_kernel_for_one_fault_is_raced_again(scripted
     assert call(fresh=True).choice == "tuned" and len(scripted.timed) == 2 * len(dropped)
 
 
+def test_a_kernel_that_was_wrong_stays_out_though_the_machine_then_ends_the_race(scripted, monkeypatch, cache):
+    victims = sabotage(monkeypatch, lambda tensors: tensors["y"].zero_())
+    scripted.binaries = {index: ChildProcessError("killed") for index in range(1, 8)}
+    with pytest.warns(UserWarning, match="wrong values|could not tune"):
+        assert call().config != victims[0].config
+    assert "wrong values" in candidates(cache)[0]["dropped"]
+
+
 # The rival
+
+
+def test_a_new_rival_on_another_size_races_the_winner_alone_and_both_verdicts_stay(scripted, monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", "auto")
+    winner, count = call(length=70).config, len(scripted.timed)
+    scripted.torch_seconds = 0.5
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends.cudnn, "benchmark", True)
+        records = [call(fresh=True, length=90) for _ in range(2)]
+    assert [(one.backend, one.choice) for one in records] == [("torch", "tuned"), ("torch", "cache")]
+    assert (call(fresh=True).choice, call().config, len(scripted.timed)) == ("cache", winner, count)
 
 
 @pytest.mark.parametrize(("setting", "value"), [("benchmark", True), ("enabled", False), ("version", lambda: 1)])

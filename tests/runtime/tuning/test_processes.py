@@ -37,7 +37,7 @@ pathlib.Path.write_bytes = half
 
 
 def choices(lengths=(9,), **variables):
-    done = python("-c", f"LENGTHS = {lengths}\n{PROGRAM}", CONVGEN_TUNE="on", **variables)
+    done = python("-c", f"LENGTHS = {lengths}\n{PROGRAM}", CONVGEN_TUNE="wait", **variables)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 
@@ -69,7 +69,7 @@ def test_eight_at_once_on_an_empty_cache_are_all_right_and_one_tunes():
 
 
 def test_after_a_process_was_killed_mid_write_or_every_file_was_cut(cache):
-    killed = python("-c", f"LENGTHS = [9]\n{DIE_MID_WRITE}{PROGRAM}", CONVGEN_TUNE="on")
+    killed = python("-c", f"LENGTHS = [9]\n{DIE_MID_WRITE}{PROGRAM}", CONVGEN_TUNE="wait")
     assert killed.returncode == -signal.SIGKILL and list(cache.glob("tuning/.*.tmp"))
     assert choices() == ["tuned"]  # though the dead process held the lock
     for path in filter(lambda path: path.is_file(), cache.rglob("*")):

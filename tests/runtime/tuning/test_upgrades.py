@@ -7,9 +7,12 @@ import pytest
 
 import convgen
 from convgen.cli import main
-from convgen.codegen import bucket, kernel
-from convgen.codegen.step import Step
+from convgen.codegen import bucket, kernel, planner, specfile
+from convgen.codegen.step import Step, steps
+from convgen.codegen.target import TARGETS
 from convgen.runtime.tuning import cache as stored
+from convgen.runtime.tuning import upgrades
+from convgen.runtime.tuning.entries import Entry
 from tests.scripted import call, candidates, sabotage
 from tests.support import ROOT, python
 
@@ -117,3 +120,14 @@ def test_a_key_is_made_of_this_data_and_no_other(monkeypatch):
     monkeypatch.setattr(stored, "versions", lambda: {"torch": "2.11.0", "triton": "3.6.0"})
     keys = stored.Keys(problem, "sm_90")
     assert (keys.bucket, keys.exact) == ("341ac8f387b1b1390d4582687b4e37b0", "2ba7f88dfa8c1f2ad0119a82c838a6ba")
+
+
+@pytest.mark.parametrize("name", ["workloads", "narrow_workloads", "sparse_workloads", "models/efficientnet"])
+def test_with_no_upgrade_nothing_counts_as_changed(name):
+    target = TARGETS["sm_90"]
+    for step in (step for spec in specfile.load(ROOT / "benchmarks" / f"{name}.toml") for step in steps(spec)):
+        for pass_name, problem in step.needed_problems():
+            plans = planner.candidates(problem, target)
+            kernels = {launch.kernel.name: launch.kernel.code for plan in plans for launch in plan.launches}
+            entry = Entry("", "", "", (), None, None, kernels=kernels)
+            assert upgrades.without_changed(entry, problem, target) is entry, (step.spec.name, pass_name)
