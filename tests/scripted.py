@@ -8,7 +8,7 @@ import torch
 
 import convgen
 from convgen.runtime import device, entry, launcher
-from convgen.runtime.tuning import budget, progress
+from convgen.runtime.tuning import budget, progress, tuner
 from tests.support import DEVICE
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
@@ -73,6 +73,7 @@ def forget():
     """As a new process would."""
     entry.forget()
     budget._budget.cache_clear()
+    tuner._verdicts.clear()
 
 
 def call(fresh=False, length=70, out=20, prepare=lambda x: x):

@@ -6,6 +6,7 @@ import textwrap
 import tomllib
 
 import pytest
+import torch
 
 import convgen
 from convgen.cli import main
