@@ -1,7 +1,13 @@
-"""A kernel is known by its code. Comments, docstrings and layout do not count, so they can change at no cost."""
+"""A kernel is known by its code. Comments, docstrings and layout do not count, so they can change at no cost.
+
+Nor do the order of its parameters and those that it never uses, because the launcher passes arguments by name.
+"""
 
 import ast
 import hashlib
+import re
+
+_JIT = re.compile(r"triton\.jit(?:\(do_not_specialize=range\((\d+), (\d+)\)\))?")
 
 
 def digest(source: str) -> str | None:
@@ -11,7 +17,23 @@ def digest(source: str) -> str | None:
         for node in (tree, *tree.body):
             if isinstance(node, ast.Module | ast.FunctionDef) and ast.get_docstring(node) is not None:
                 del node.body[0]
+        exempt = [_sort_parameters(node) for node in tree.body if isinstance(node, ast.FunctionDef)]
         # Unlike a dump of the tree, this text is the same on every version of Python.
-        return hashlib.sha256(ast.unparse(tree).encode(errors="backslashreplace")).hexdigest()[:32]
+        return hashlib.sha256(f"{ast.unparse(tree)}\0{exempt}".encode(errors="backslashreplace")).hexdigest()[:32]
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two: nested too deeply
         return None
+
+
+def _sort_parameters(function: ast.FunctionDef) -> list[str] | None:
+    """Leaves a kernel the parameters that it uses, sorted, and returns those that are exempt from specialisation.
+
+    A function in another form than convgen writes stays as it is, since its order may matter.
+    """
+    jit, parameters = _JIT.fullmatch("\n".join(map(ast.unparse, function.decorator_list))), function.args
+    if not jit or parameters.defaults or parameters.posonlyargs:
+        return None
+    used = {node.id for statement in function.body for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    exempt = {one.arg for one in parameters.args[int(jit[1] or 0) : int(jit[2] or 0)]}
+    parameters.args = sorted((one for one in parameters.args if one.arg in used), key=lambda one: one.arg)
+    function.decorator_list = []
+    return sorted(exempt & used)

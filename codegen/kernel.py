@@ -50,6 +50,10 @@ class Kernel:
         )
 
     def render(self) -> str:
+        if "{% import" not in (TEMPLATES / f"{self.template}.py.jinja").read_text(encoding="utf-8"):
+            from convgen.codegen.emit import rendering
+
+            return self.header + rendering.kernel(TEMPLATES, self.template, self.name, dict(self.context))
         template = _environment().get_template(f"{self.template}.py.jinja")
         return self.header + template.render(dict(self.context), name=self.name)
 
@@ -108,7 +112,8 @@ def _generator_digest(template: str) -> str:
     """Of all that shapes the text besides the context: the template, the macros that it imports, and this file."""
     source = (TEMPLATES / f"{template}.py.jinja").read_text(encoding="utf-8")
     imported = re.findall(r'import "(macros/\w+)\.py\.jinja"', source)
-    return _digest(source, *map(_generator_digest, imported), Path(__file__).read_text(encoding="utf-8"))
+    own = [Path(__file__), *sorted(Path(__file__).with_name("emit").glob("*.py"))]
+    return _digest(source, *map(_generator_digest, imported), *(path.read_text(encoding="utf-8") for path in own))
 
 
 @cache

@@ -1,0 +1,25 @@
+"""Tuples of values that a thread keeps in its registers."""
+
+from convgen.codegen.emit.text import lines
+
+
+def halve(tile: str, rows: str, columns: str, times: str) -> str:
+    """Sets the tuple `parts` to the pieces of `tile`, whose columns are halved so many `times`."""
+    return lines(
+        f"parts = ({tile},)",
+        f"for level in tl.static_range({times}):",
+        "    halves = ()",
+        "    for part in tl.static_range(1 << level):",
+        f"        left, right = parts[part].reshape({rows}, 2, {columns} >> (level + 1)).permute(0, 2, 1).split()",
+        "        halves += (left, right)",
+        "    parts = halves",
+    )
+
+
+def append_widened(values: str) -> str:
+    """Appends `value` to a tuple, in the type of the sums."""
+    return lines(
+        "if value.dtype == tl.bfloat16:  # a shift takes fewer instructions than the compiler's own conversion",
+        "    value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)",
+        f"{values} += (value.to(SUM),)",
+    )

@@ -1,0 +1,75 @@
+"""How a kernel writes its result: it adds the epilogue's operands to `acc`, applies the activation, and stores."""
+
+from dataclasses import dataclass
+
+from convgen.codegen.emit import pointwise, registers
+from convgen.codegen.emit.access import Access
+from convgen.codegen.emit.text import block, lines
+from convgen.codegen.epilogue import Activation
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that the epilogue reads. It has one value per channel, or else the result's shape."""
+
+    name: str
+    per_channel: bool = False
+
+
+@dataclass(frozen=True)
+class Result(Access):
+    addends: tuple[Operand, ...] = ()
+    activation: Activation | None = None
+
+    def store(self, channel_ok: str | None = "channel_ok") -> str:
+        """`n`, the positions, `channel` and `mask` must broadcast against `acc`."""
+        return lines(*(self._add(operand, channel_ok) for operand in self.addends), self.locate(), self._write())
+
+    def store_tile(self) -> str:
+        """`store` for a (rows, columns) tile whose rows' positions are vectors, with `row_ok` for those that exist."""
+        return lines(
+            self.axes.leave_phases("row_ok"),
+            "# Neighbouring threads take the last axis of a tile, "
+            "so that should be the one along which y is contiguous.",
+            "ACROSS: tl.constexpr = 0 if Y_CHANNELS_FIRST else 1",
+            "n, row_ok = tl.expand_dims(n, ACROSS), tl.expand_dims(row_ok, ACROSS)",
+            *self.axes.each("{a} = tl.expand_dims({a}, ACROSS)"),
+            "\n# A large tile is finished in parts, so that its addresses and temporaries fit the registers.",
+            registers.halve("acc", "BLOCK_M", "BLOCK_N", "HALVINGS"),
+            "WIDTH: tl.constexpr = BLOCK_N >> HALVINGS",
+            block(
+                "for part in tl.static_range(1 << HALVINGS):",
+                "acc = tl.trans(parts[part]) if Y_CHANNELS_FIRST else parts[part]",
+                "column = tl.expand_dims(first_column + part * WIDTH + tl.arange(0, WIDTH), 1 - ACROSS)",
+                "channel, channel_ok = group * OUT + column, (column < OUT) | (OUT % BLOCK_N == 0)",
+                "mask = row_ok & channel_ok",
+                self.store(),
+            ),
+        )
+
+    def locate(self) -> str:
+        """Sets `y_offsets`."""
+        return lines(self.rows("y_rows"), f"y_offsets = {self.element('y_rows', 'channel')}")
+
+    def _find(self, name: str) -> tuple[str, str]:
+        """For an operand of the result's shape: the statements that find its elements, and the pointers to them."""
+        operand, rows = Access(name, self.axes), f"{name}_rows"
+        return operand.rows(rows), operand.pointers(rows, "channel")
+
+    def _add(self, operand: Operand, channel_ok: str | None) -> str:
+        if operand.per_channel:
+            finding, pointers, mask = "", f"{operand.name}_ptr + channel * {operand.name.upper()}_STRIDE", channel_ok
+        else:
+            (finding, pointers), mask = self._find(operand.name), "mask"
+        return lines(finding, f"acc += tl.load({pointers}{f', {mask}' if mask else ''}).to(SUM)")
+
+    def _write(self) -> str:
+        keep = block(
+            "if preactivation_ptr is not None:  # a backward pass will follow",
+            "tl.store(preactivation_ptr + y_offsets, acc, mask)",
+        )
+        return lines(
+            keep if self.activation and self.activation.needs_input else "",
+            pointwise.forward(self.activation, "acc") if self.activation else "",
+            "tl.store(y_ptr + y_offsets, acc, mask)",
+        )

@@ -1,0 +1,50 @@
+"""The names that a kernel's template can use: its context, and the hooks that follow from that."""
+
+from dataclasses import replace
+from typing import Any
+
+from convgen.codegen.emit import pointwise, registers, text
+from convgen.codegen.emit.access import Access, Streamed, Weight
+from convgen.codegen.emit.axes import Axes
+from convgen.codegen.emit.axis import Axis
+from convgen.codegen.emit.boxes import Boxes
+from convgen.codegen.emit.gather import Gather
+from convgen.codegen.emit.result import Operand, Result
+from convgen.codegen.epilogue import Epilogue
+
+# A kernel without a window gives only each axis's name and mode.
+_POINT = Axis("w", 1, 1, 1, 0, "zeros", step=1, tap_step=1, origin=0, taps=1, bounded=False)
+_FUNCTIONS = {
+    "linear": text.linear,
+    "accumulate": text.accumulate,
+    "divided": text.divided,
+    "bracketed": text.bracketed,
+}
+_MODULES = {"pointwise": pointwise, "registers": registers}
+
+
+def names(context: dict[str, Any]) -> dict[str, Any]:
+    axes = Axes(tuple(replace(_POINT, **vars(walk)) for walk in context.get("axes", ())), context.get("flip", False))
+    x = _source(axes, context)
+    hooks = {
+        "axes": axes,
+        "x": x,
+        "weight": Weight("weight", axes),
+        "y": _result(axes, context.get("epilogue", Epilogue())),
+        "operand": lambda name: Access(name, axes),
+        "boxes": Boxes(axes),
+        "gather": Gather(x),
+    }
+    return _FUNCTIONS | _MODULES | context | hooks
+
+
+def _source(axes: Axes, context: dict[str, Any]) -> Access:
+    if not context.get("prefix"):
+        return Access("x", axes)
+    runs_along_it = "run" in context and context["run"].index == 0
+    return Streamed("x", axes, sized=runs_along_it or axes.first in axes.padded)
+
+
+def _result(axes: Axes, epilogue: Epilogue) -> Result:
+    addends = (Operand("bias", per_channel=True),) * epilogue.bias + (Operand("residual"),) * epilogue.residual
+    return Result("y", axes, addends, epilogue.activation)
