@@ -160,9 +160,9 @@ class Axes:
         apart = {a.name: math.prod(later.size for later in self.members[i + 1 :]) for i, a in enumerate(self)}
         return accumulate(target, "+", [linear((tap.value, apart[tap.dimension])) for tap in taps] or ["0"])
 
-    def all_inside(self, target: str, mask: str) -> str:
-        """Sets `target` to whether `mask` holds and the cells lie in x."""
-        return accumulate(target, "&", [mask, *(f"({a.inside()})" for a in self.bounded)])
+    def all_inside(self, target: str, *masks: str) -> str:
+        """Sets `target` to whether the `masks` hold and the cells lie in x."""
+        return accumulate(target, "&", [*masks, *(f"({a.inside()})" for a in self.bounded)])
 
     def margins(self) -> list[str]:
         """Numbers of which one is negative if a cell lies outside x."""

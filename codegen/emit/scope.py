@@ -10,6 +10,7 @@ from convgen.codegen.emit.axis import Axis
 from convgen.codegen.emit.boxes import Boxes
 from convgen.codegen.emit.gather import Gather
 from convgen.codegen.emit.result import Operand, Result
+from convgen.codegen.emit.runs import Run
 from convgen.codegen.epilogue import Epilogue
 
 # A kernel without a window gives only each axis's name and mode.
@@ -35,6 +36,8 @@ def names(context: dict[str, Any]) -> dict[str, Any]:
         "boxes": Boxes(axes),
         "gather": Gather(x),
     }
+    if "run" in context:
+        hooks["run"] = Run(x, context.get("across"), **vars(context["run"]))
     return _FUNCTIONS | _MODULES | context | hooks
 
 
