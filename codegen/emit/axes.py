@@ -107,6 +107,9 @@ class Axes:
     def first_cells(self) -> list[Index]:
         return [Index(a.name, bracketed(a.first_cell())) for a in self]
 
+    def cells_from_first(self) -> list[str]:
+        return [a.cell_from() for a in self]
+
     def tap_moves(self) -> list[Index]:
         """From the first cell to that of the current tap, on the axes where that is linear."""
         return [Index(a.name, f"tap_{a}", a.tap_step) for a in self.straight.tapped]

@@ -16,6 +16,20 @@ def halve(tile: str, rows: str, columns: str, times: str) -> str:
     )
 
 
+def join(values: str) -> str:
+    """Sets `parts[0]` to the (BLOCK, RUN) tile whose columns are the tuple `values`."""
+    return lines(
+        "parts = ()",
+        "for r in tl.static_range(RUN):",
+        f"    parts += ({values}[r][:, None],)",
+        "for level in tl.static_range(RUN_BITS):",
+        "    pairs = ()",
+        "    for part in tl.static_range(0, RUN >> level, 2):",
+        "        pairs += (tl.join(parts[part], parts[part + 1]).permute(0, 2, 1).reshape(BLOCK, 2 << level),)",
+        "    parts = pairs",
+    )
+
+
 def append_widened(values: str) -> str:
     """Appends `value` to a tuple, in the type of the sums."""
     return lines(

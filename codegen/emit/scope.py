@@ -9,6 +9,8 @@ from convgen.codegen.emit.axes import Axes
 from convgen.codegen.emit.axis import Axis
 from convgen.codegen.emit.boxes import Boxes
 from convgen.codegen.emit.gather import Gather
+from convgen.codegen.emit.lanes import Lanes
+from convgen.codegen.emit.reduction import Reduction
 from convgen.codegen.emit.result import Operand, Result
 from convgen.codegen.emit.runs import Run
 from convgen.codegen.epilogue import Epilogue
@@ -32,12 +34,16 @@ def names(context: dict[str, Any]) -> dict[str, Any]:
         "x": x,
         "weight": Weight("weight", axes),
         "y": _result(axes, context.get("epilogue", Epilogue())),
+        "choices": Access("choices", axes),
         "operand": lambda name: Access(name, axes),
         "boxes": Boxes(axes),
         "gather": Gather(x),
+        "lanes": Lanes(axes),
     }
     if "run" in context:
         hooks["run"] = Run(x, context.get("across"), **vars(context["run"]))
+    if "pool" in context:
+        hooks["pool"] = Reduction(**vars(context["pool"]), axes=axes)
     return _FUNCTIONS | _MODULES | context | hooks
 
 
