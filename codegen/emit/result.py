@@ -25,6 +25,14 @@ class Result(Access):
         """`n`, the positions, `channel` and `mask` must broadcast against `acc`."""
         return lines(*(self._add(operand, channel_ok) for operand in self.addends), self.locate(), self._write())
 
+    def store_rows(self) -> str:
+        """`store` for a sparse result, at the rows `target`. Its operands lie as it does."""
+        return lines(
+            "y_offsets, mask = target * (GROUPS * OUT) + channel, (target >= 0) & channel_ok",
+            *(self._add(operand, "channel_ok", offsets="y_offsets") for operand in self.addends),
+            self._write(),
+        )
+
     def store_tile(self) -> str:
         """`store` for a (rows, columns) tile whose rows' positions are vectors, with `row_ok` for those that exist."""
         return lines(
@@ -51,17 +59,17 @@ class Result(Access):
         """Sets `y_offsets`."""
         return lines(self.rows("y_rows"), f"y_offsets = {self.element('y_rows', 'channel')}")
 
-    def _find(self, name: str) -> tuple[str, str]:
-        """For an operand of the result's shape: the statements that find its elements, and the pointers to them."""
-        operand, rows = Access(name, self.axes), f"{name}_rows"
-        return operand.rows(rows), operand.pointers(rows, "channel")
-
-    def _add(self, operand: Operand, channel_ok: str | None) -> str:
+    def _add(self, operand: Operand, channel_ok: str | None, offsets: str | None = None) -> str:
+        """`offsets` are those of the operand's elements, where they are already known."""
+        name, finding = operand.name, ""
         if operand.per_channel:
-            finding, pointers, mask = "", f"{operand.name}_ptr + channel * {operand.name.upper()}_STRIDE", channel_ok
+            arguments = [f"{name}_ptr + channel * {name.upper()}_STRIDE", channel_ok]
+        elif offsets:
+            arguments = [f"{name}_ptr + {offsets}", "mask"]
         else:
-            (finding, pointers), mask = self._find(operand.name), "mask"
-        return lines(finding, f"acc += tl.load({pointers}{f', {mask}' if mask else ''}).to(SUM)")
+            access = Access(name, self.axes)
+            finding, arguments = access.rows(f"{name}_rows"), [access.pointers(f"{name}_rows", "channel"), "mask"]
+        return lines(finding, f"acc += tl.load({', '.join(filter(None, arguments))}).to(SUM)")
 
     def _write(self) -> str:
         keep = block(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from convgen.codegen.emit import pointwise, registers, text
+from convgen.codegen.emit import pointwise, registers, table, text
 from convgen.codegen.emit.access import Access, Streamed, Weight
 from convgen.codegen.emit.axes import Axes
 from convgen.codegen.emit.axis import Axis
@@ -23,7 +23,7 @@ _FUNCTIONS = {
     "divided": text.divided,
     "bracketed": text.bracketed,
 }
-_MODULES = {"pointwise": pointwise, "registers": registers}
+_MODULES = {"pointwise": pointwise, "registers": registers, "table": table}
 
 
 def names(context: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +44,8 @@ def names(context: dict[str, Any]) -> dict[str, Any]:
         hooks["run"] = Run(x, context.get("across"), **vars(context["run"]))
     if "pool" in context:
         hooks["pool"] = Reduction(**vars(context["pool"]), axes=axes)
+    elif "kind" in context:  # of a sparse pool
+        hooks["pool"] = Reduction(context["kind"], axes=axes)
     return _FUNCTIONS | _MODULES | context | hooks
 
 
