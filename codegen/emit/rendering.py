@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from convgen.codegen.emit import scope, signature
+from convgen.codegen.emit import functions, scope, signature
 from convgen.codegen.emit.text import indented
 
 _HOOK_ALONE = re.compile(r"^( *)\{\{((?:(?!\}\}).)*)\}\}$", re.MULTILINE)
@@ -38,6 +38,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.globals.update(functions=functions)
     environment.filters.update(placed=_placed, under=_under)
     return environment
 
