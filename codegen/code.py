@@ -1,6 +1,6 @@
 """A kernel is known by its code. Comments, docstrings and layout do not count, so they can change at no cost.
 
-Nor do the order of its parameters and those that it never uses, because the launcher passes arguments by name.
+Nor does the order of its parameters, because the launcher passes arguments by name.
 """
 
 import ast
@@ -25,15 +25,14 @@ def digest(source: str) -> str | None:
 
 
 def _sort_parameters(function: ast.FunctionDef) -> list[str] | None:
-    """Leaves a kernel the parameters that it uses, sorted, and returns those that are exempt from specialisation.
+    """Sorts a kernel's parameters, and returns those that are exempt from specialisation.
 
     A function in another form than convgen writes stays as it is, since its order may matter.
     """
     jit, parameters = _JIT.fullmatch("\n".join(map(ast.unparse, function.decorator_list))), function.args
     if not jit or parameters.defaults or parameters.posonlyargs:
         return None
-    used = {node.id for statement in function.body for node in ast.walk(statement) if isinstance(node, ast.Name)}
-    exempt = {one.arg for one in parameters.args[int(jit[1] or 0) : int(jit[2] or 0)]}
-    parameters.args = sorted((one for one in parameters.args if one.arg in used), key=lambda one: one.arg)
+    exempt = [one.arg for one in parameters.args[int(jit[1] or 0) : int(jit[2] or 0)]]
+    parameters.args.sort(key=lambda one: one.arg)
     function.decorator_list = []
-    return sorted(exempt & used)
+    return sorted(exempt)

@@ -11,7 +11,7 @@ import jinja2
 from convgen.codegen.emit import functions, scope, signature
 from convgen.codegen.emit.text import indented
 
-_HOOK_ALONE = re.compile(r"^( *)\{\{((?:(?!\}\}).)*)\}\}$", re.MULTILINE)
+_HOOK_ALONE = re.compile(r"^( *)\{\{ ((?:(?!\}\}).)*) \}\}$", re.MULTILINE)
 
 
 def kernel(folder: Path, template: str, name: str, context: dict[str, Any]) -> str:

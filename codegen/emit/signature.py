@@ -3,8 +3,10 @@
 import ast
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from convgen.codegen.emit.text import block, lines
+from convgen.codegen.walk import AXIS_NAMES
 
 # Triton compiles again when an integer becomes 1 or a multiple of 16. That buys nothing for most, so they are exempt.
 # For these it does: a stride of 1 is what lets loads be vectorised.
@@ -16,7 +18,7 @@ _SPECIALISED = {
     "repack": r"size_\w|x_stride_\w",
     "unpool": "",  # it scatters, so no access is a vector
 }
-_DIMENSIONS = "ncvutdhw"
+_DIMENSIONS = "nc" + AXIS_NAMES
 
 
 def complete(template: str, source: str) -> str:
@@ -47,30 +49,34 @@ def _unset(statements: list[ast.stmt], known: set[str]) -> Iterator[str]:
         match statement:
             case ast.If(test, body, orelse):
                 taken, skipped = set(known), set(known)
-                yield from _read(test) - known
+                yield from _uses(test).read - known
                 yield from (*_unset(body, taken), *_unset(orelse, skipped))
                 known |= taken & skipped
             case ast.For(target, values, body):
-                yield from _read(values) - known
-                yield from _unset(body, known | _names(target, ast.Store))
+                yield from _uses(values).read - known
+                yield from _unset(body, known | _uses(target).written)
             case ast.While(test, body):
-                yield from _read(test) - known
+                yield from _uses(test).read - known
                 yield from _unset(body, set(known))
-            case ast.AugAssign(target, _, value):
-                yield from (_names(target, ast.Store) | _read(value)) - known
             case _:
-                yield from _read(statement) - known
-                known |= _names(statement, ast.Store)
+                read, written = _uses(statement)
+                yield from (read | written if isinstance(statement, ast.AugAssign) else read) - known
+                known |= written
 
 
-def _read(tree: ast.AST) -> set[str]:
-    """A name that is called, such as `range`, is Python's own."""
-    called = {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    return _names(tree, ast.Load) - called
+class _Uses(NamedTuple):
+    read: set[str]
+    written: set[str]
 
 
-def _names(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+def _uses(tree: ast.AST) -> _Uses:
+    uses, called = _Uses(set(), set()), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            called.add(node.func)  # a name that is called, such as `range`, is Python's own
+        elif isinstance(node, ast.Name) and node not in called:
+            (uses.read if isinstance(node.ctx, ast.Load) else uses.written).add(node.id)
+    return uses
 
 
 def _order(name: str) -> tuple[str, int, str]:

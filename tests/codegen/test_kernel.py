@@ -58,20 +58,33 @@ def test_source_stays_as_short_for_4096_taps_as_for_9():
     assert {"gemm", "gemm_weight", "depthwise"} <= large.keys()
 
 
-def test_a_change_to_a_macro_changes_the_keys_of_the_kernels_that_use_it(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("edited", "changed"),
+    [
+        ("templates/gemm.py.jinja", {"gemm"}),
+        ("codegen/emit/pointwise.py", {"gemm", "reduce"}),
+        ("codegen/epilogue.py", {"gemm", "reduce"}),
+        ("codegen/kernel.py", {"gemm", "reduce"}),
+        ("codegen/planner.py", set()),
+    ],
+)
+def test_a_key_changes_with_all_that_shapes_the_text(monkeypatch, tmp_path, edited, changed):
     def keys():
         kernel._generator_digest.cache_clear()
+        kernel._python_digest.cache_clear()
         return {template: kernel.Kernel.of(template).key for template in ("gemm", "reduce")}
 
     before = keys()
-    shutil.copytree(kernel.TEMPLATES, tmp_path / "templates")
-    with (tmp_path / "templates" / "macros" / "activation.py.jinja").open("a") as macro:
-        macro.write("\n")
+    for folder in ("templates", "codegen"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    with (tmp_path / edited).open("a") as file:
+        file.write("\n")
     with monkeypatch.context() as patch:
         patch.setattr(kernel, "TEMPLATES", tmp_path / "templates")
+        patch.setattr(kernel, "_CODEGEN", tmp_path / "codegen")
         after = keys()
-    assert after["gemm"] != before["gemm"] and after["reduce"] == before["reduce"]
     assert keys() == before
+    assert {template for template in before if after[template] != before[template]} == changed
 
 
 @pytest.mark.parametrize(
@@ -89,6 +102,26 @@ def test_a_change_to_a_macro_changes_the_keys_of_the_kernels_that_use_it(monkeyp
 def test_a_kernel_is_known_by_its_code_alone(edit, is_same):
     one = kernel.Kernel.of("reduce")
     assert edit(one.render()) != one.render() and (code.digest(edit(one.render())) == one.code) == is_same
+
+
+@pytest.mark.parametrize(
+    ("exempt", "parameters", "is_same"),
+    [
+        ("range(1, 3)", "x_ptr, size, rows, stride, BLOCK: tl.constexpr", True),
+        ("range(0, 2)", "rows, size, BLOCK: tl.constexpr, stride, x_ptr", True),
+        ("range(1, 3)", "x_ptr, rows, stride, size, BLOCK: tl.constexpr", False),
+        ("range(1, 4)", "x_ptr, rows, size, stride, BLOCK: tl.constexpr", False),
+        ("range(1, 3)", "x_ptr, rows, size, stride, BLOCK", False),
+        ("range(1, 3)", "x_ptr, rows, size, stride, BLOCK: tl.constexpr, unused", False),
+        ("range(1, 3)", "x_ptr, rows, size, stride, BLOCK: tl.constexpr = 1", False),
+        ("range(1, 3), debug=True", "x_ptr, rows, size, stride, BLOCK: tl.constexpr", False),
+    ],
+)
+def test_the_kinds_of_parameters_count_and_their_order_does_not(exempt, parameters, is_same):
+    form = "@triton.jit(do_not_specialize={})\ndef one({}):\n    tl.store(x_ptr + rows * stride, size + BLOCK)\n"
+    usual = code.digest(form.format("range(1, 3)", "x_ptr, rows, size, stride, BLOCK: tl.constexpr"))
+    other = code.digest(form.format(exempt, parameters))
+    assert usual and other and (other == usual) == is_same
 
 
 def test_the_generator_needs_neither_torch_nor_triton(tmp_path):
