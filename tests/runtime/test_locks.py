@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import convgen
-from convgen.codegen import kernel
+from convgen.codegen import kernel, planner
 from convgen.runtime import cache_folder, entry, kernels, launcher, locks, settings
 from tests.support import DEVICE, ROOT, assert_close, python
 
@@ -81,6 +81,7 @@ PLACES = {
 def test_a_child_runs_although_a_thread_never_let_go(monkeypatch, place):
     monkeypatch.setattr(locks, "PATIENCE", 0.0)
     entry.forget()
+    planner.candidates.cache_clear()  # its kernels have their keys already
     with Stopped(monkeypatch, *PLACES[place]()):
         assert status_of_child(convolve) == 0
     convolve()
