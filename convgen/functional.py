@@ -19,6 +19,7 @@ from convgen.codegen.spec import Spec
 from convgen.runtime import entry, graphs
 from convgen.runtime.call import Facts
 from convgen.runtime.dense_call import DenseCall
+from convgen.runtime.pool_call import PoolCall
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",
@@ -65,7 +66,10 @@ def _resolve(op: str, dims: int, last: bool | None, keys: dict[str, Any], given:
             keys[key] = list(keys[key]) * dims or None  # an empty stride is the kernel's size
     if last is None:  # in 1-D, PyTorch convolves a contiguous copy
         last = any(_seems_channels_last(*given[name][:2]) for name in ("x", "weight"))
-    return calling.resolve(op, 1, last, keys, given)
+    call = calling.resolve(op, 1, last, keys, given)
+    if isinstance(call, PoolCall):
+        call.credits_repeats = True
+    return call
 
 
 def _batched(value: Any) -> Any:

@@ -119,7 +119,10 @@ def adaptive_max_pool(
 
 
 def max_unpool(x: Tensor, indices: Tensor, output_size: PerAxis, *, channel_axis: int = 1) -> Tensor:
-    """Zeros of the spatial sizes `output_size`, with each element of `x` at its flat index. -1 is skipped."""
+    """Zeros of the spatial sizes `output_size`, with each element of `x` at its flat index. -1 is skipped.
+
+    Of elements with one index, the last stays, and it alone gets a gradient.
+    """
     result: Tensor = call("max_unpool", {"x": x, "indices": indices}, channel_axis, {"output_size": output_size})
     return result
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import NO_TAP
+from convgen.runtime.tensors import may_need_grad, widened
 
 
 def as_indices(geometry: Geometry, choices: Tensor) -> Tensor:
@@ -38,8 +39,18 @@ def window_starts(geometry: Geometry, dim: int, like: Tensor) -> Tensor:
 
 def gather(x: Tensor, indices: Tensor, missing: float) -> Tensor:
     """The cells at flat `indices`, and `missing` for -1."""
-    picked = _flat(x).gather(2, _flat(indices).clamp(min=0)).reshape(indices.shape)
-    return picked.masked_fill(indices < 0, missing)
+    cells = widened(x) if may_need_grad(x) else x  # the gradient of a cell that many windows chose is a long sum
+    picked = _flat(cells).gather(2, _flat(indices).clamp(min=0)).reshape(indices.shape)
+    return picked.masked_fill(indices < 0, missing).to(x.dtype)
+
+
+def without_repeats(indices: Tensor, cells: int) -> Tensor:
+    """-1 for each index that a later one of its plane repeats. Those out of range stay, to be refused."""
+    flat = _flat(indices)
+    inside = (flat >= 0) & (flat < cells)
+    targets, order = flat.where(inside, cells), torch.arange(flat.shape[2], device=flat.device).expand_as(flat)
+    last = flat.new_zeros(*flat.shape[:2], cells + 1).scatter_reduce(2, targets, order, "amax")
+    return flat.masked_fill(inside & (last.gather(2, targets) != order), -1).reshape(indices.shape)
 
 
 def scatter(x: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -79,6 +79,8 @@ def _through_activation(activation: Activation, saved: Tensor, grad: Tensor) -> 
     if activation.name == "silu" and (torch.is_grad_enabled() or torch_internals.is_transforming()):
         sigmoid = saved.sigmoid()  # its operator has no derivative
         return grad * sigmoid * (1 + saved * (1 - sigmoid))
+    if activation.name == "gelu" and grad.is_cpu:
+        grad = grad.contiguous()  # oneDNN refuses one whose elements overlap
     if activation.name in _OPERATORS:
         return _OPERATORS[activation.name](grad, saved)
     number = activation.parameter or 0.0

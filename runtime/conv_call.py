@@ -1,5 +1,7 @@
 """A call of a convolution or its transpose."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
@@ -12,8 +14,8 @@ from convgen.codegen.view import is_channels_last
 from convgen.runtime import conv_autograd, passes
 from convgen.runtime.call import Facts, Job, Pass, Results
 from convgen.runtime.dense_call import DenseCall
-from convgen.runtime.tensors import Tensors, in_layout
-from convgen.runtime.torch_backend import convs
+from convgen.runtime.tensors import Tensors, in_layout, widened, without_autocast
+from convgen.runtime.torch_backend import convs, precision
 
 
 class ConvCall(DenseCall):
@@ -30,8 +32,9 @@ class ConvCall(DenseCall):
                 raise SpecError(f"{name} has shape {tuple(given[name][0])}, but {other}. Use {shape}.")
         self._pass_name, self._epilogue = self.geometry.swap("forward"), spec.epilogue
         self._weight_channels_last = is_channels_last(*given["weight"][:2])
-        self.torch_passes = convs.TorchConvs(self.geometry, self.dtype, self.place)
-        bare = not (spec.transposed or spec.residual or spec.activation or "prefix" in given)
+        self.torch_passes = convs.TorchConvs(self.geometry)
+        self._wider = precision.of_convolution(self.geometry, self.dtype, self.place)
+        bare = not (spec.transposed or spec.residual or spec.activation or "prefix" in given or self._wider)
         self._operator = self.torch_passes.single_operator() if bare else None
 
     def _as_given(self, shape: Shape) -> Shape:
@@ -39,7 +42,7 @@ class ConvCall(DenseCall):
 
     @property
     def torch_has_it(self) -> bool:
-        return len(self.geometry.pads) <= convs.NATIVE_DIMS
+        return len(self.geometry.pads) <= precision.NATIVE_DIMS
 
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
         if job is None and self._operator:
@@ -66,23 +69,27 @@ class ConvCall(DenseCall):
         )
 
     def with_tangents(self, one: Pass, tensors: Tensors) -> Results:
-        tensors, plain = _joined(tensors), Pass(one.job, one.name)
-        duals = {name: unpack_dual(tensors[name]) for name in OPERANDS_OF[one.name]}
-        primals = {name: dual.primal for name, dual in duals.items()}
-        total = passes.run(plain, primals)[0]
-        terms = [
-            passes.run(plain, primals | {name: dual.tangent})[0]
-            for name, dual in duals.items()
-            if dual.tangent is not None
-        ]
+        duals = {name: unpack_dual(tensor) for name, tensor in _joined(tensors).items()}
+        operands = {name: duals[name].primal for name in OPERANDS_OF[one.name]}
+        # The bias and the residual join the sum before it is rounded.
+        linear = Pass(one.job, one.name, replace(one.epilogue, activation=None))
+        total = passes.run(linear, {name: dual.primal for name, dual in duals.items()})[0]
+        terms = []
+        for name, (_, tangent) in duals.items():
+            if tangent is not None and name in operands:
+                terms.append(passes.run(Pass(one.job, one.name), operands | {name: tangent})[0])
+            elif tangent is not None:
+                terms.append(convs.add_bias(torch.zeros_like(total), tangent) if name == "bias" else tangent)
         if terms:
-            total = make_dual(total, sum(terms[1:], start=terms[0]))
-        if one.name == "grad_weight":
-            return total, None
-        result, total = self._finish(convs.add_bias(total, tensors.get("bias")), tensors, one.epilogue, True)
-        return result, total if one.with_extra else None
+            total = make_dual(total, sum(terms, start=torch.zeros_like(total)))
+        result = convs.activate(one.epilogue.activation, total) if one.epilogue.activation else total
+        return result, total if one.with_extra and one.name != "grad_weight" else None
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
+        if self._wider and (dtype := next(iter(tensors.values())).dtype) not in (self._wider, torch.float64):
+            with without_autocast(self.place):
+                wide = {name: widened(tensor, self._wider) for name, tensor in tensors.items()}
+                return tuple(result.to(dtype) for result in self.on_torch(pass_name, wide, epilogue, with_extra))
         if "prefix" in tensors:
             tensors = _joined(tensors)
         if pass_name == "grad_weight":
@@ -93,9 +100,6 @@ class ConvCall(DenseCall):
             total = self.torch_passes.forward(tensors["x"], tensors["weight"], tensors.get("bias"))
         else:
             total = self.torch_passes.grad_input(tensors["y"], tensors["weight"], tensors.get("bias"))
-        return self._finish(total, tensors, epilogue, with_extra)
-
-    def _finish(self, total: Tensor, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
         if epilogue.residual:
             total = total + tensors["residual"]
         total = self.laid_out(total)

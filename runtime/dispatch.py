@@ -97,12 +97,12 @@ def uses_helpers(job: Job) -> bool:
     )
 
 
-def record_on_torch(call: Call, given: Tensors, result: Tensor) -> None:
+def record_on_torch(call: Call, given: Tensors, result: Tensor, reason: str | None = None) -> None:
     """Traces a call that PyTorch differentiates by itself."""
 
     def record(*pass_names: str) -> None:
         for name in pass_names:
-            tracing.record(tracing.Record.on_torch(call.spec.op, name, call.traced_spec))
+            tracing.record(tracing.Record.on_torch(call.spec.op, name, call.traced_spec, reason))
 
     if not is_known(call.geometry.x + call.geometry.y):
         return

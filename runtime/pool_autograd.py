@@ -8,7 +8,6 @@ from torch import Tensor
 from convgen.runtime import passes
 from convgen.runtime.call import Pass, Results
 from convgen.runtime.graphs import untraced
-from convgen.runtime.tensors import widened
 
 
 class Pooling(torch.autograd.Function):
@@ -39,15 +38,3 @@ def linear_pass(one: Pass, operand: Tensor, choices: Tensor | None) -> Tensor:
         chosen: Tensor = call.chosen_values(operand, choices)
         return chosen
     return passes.run(Pass(one.job, one.name), passes.named(one, (operand, choices)))[0]
-
-
-def raised(x: Tensor, power: float) -> Tensor:
-    """x ** power. Up to 1, the slope at zero is taken as zero, as PyTorch's lp_pool has it."""
-    if not 0 < power <= 1:
-        return x**power
-    return torch.where(x == 0, 0, torch.where(x == 0, 1, x) ** power)
-
-
-def powers(x: Tensor, power: float) -> Tensor:
-    """What an Lp pool sums."""
-    return widened(x) if power == 1 else raised(widened(x), power)

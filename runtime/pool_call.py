@@ -1,6 +1,7 @@
 """A call of a pool or of max_unpool."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,12 +10,13 @@ from torch.autograd.forward_ad import make_dual, unpack_dual
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
 from convgen.codegen.problem import PoolProblem
-from convgen.runtime import device, passes
+from convgen.runtime import device, lp_pool, passes
 from convgen.runtime.call import Facts, Job, Pass, Results
-from convgen.runtime.choices import as_indices, gather
+from convgen.runtime.choices import as_indices, gather, without_repeats
 from convgen.runtime.dense_call import DenseCall
-from convgen.runtime.pool_autograd import Pooling, linear_pass, powers, raised
-from convgen.runtime.tensors import TORCH_DTYPES, Tensors, without_autocast
+from convgen.runtime.pool_autograd import Pooling, linear_pass
+from convgen.runtime.tensors import TORCH_DTYPES, Tensors, may_need_grad, without_autocast
+from convgen.runtime.torch_backend import axis_pools
 from convgen.runtime.torch_backend.pools import TorchPools
 
 _PLAIN = Epilogue()
@@ -22,6 +24,8 @@ _PLAIN = Epilogue()
 
 class PoolCall(DenseCall):
     function = Pooling
+    # Whether an element that max_unpool overwrites gets its cell's gradient all the same, as in PyTorch.
+    credits_repeats = False
 
     def _prepare(self, given: dict[str, Facts]) -> None:
         assert self.spec.pool is not None
@@ -39,22 +43,28 @@ class PoolCall(DenseCall):
         return self.torch_passes.native.applies
 
     def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
-        x, indices, power = tensors["x"], tensors.get("indices"), self.spec.p if self.spec.op == "lp_pool" else None
-        if power is not None:
-            x = powers(x, power)
-        operands = {"x": x} if indices is None else {"x": x, "choices": indices}
-        if indices is not None and not indices.is_meta and passes.can_launch([indices]):
-            self.check_values(operands)
+        x, indices = tensors["x"], tensors.get("indices")
+        if self.spec.op == "lp_pool":
+            scaled = partial(axis_pools.norm, self.geometry, self.pool, power=self.spec.p)
+            taps = self.geometry.window.taps
+            norm = lp_pool.run(self, job, x, lambda powers: self._pooled({"x": powers}, job)[0] * taps, scaled)
+            return (self.laid_out(norm),)
+        if indices is None:
+            return self._pooled({"x": x}, job)
+        has_values = not indices.is_meta and passes.can_launch([indices])
+        if has_values:
+            self.check_values({"x": x, "choices": indices})
+        if not self.credits_repeats and (may_need_grad(x) or not has_values):
+            indices = without_repeats(indices, math.prod(self.geometry.y[2:]))
+        return self._pooled({"x": x, "choices": indices}, job)
+
+    def _pooled(self, operands: Tensors, job: Job | None) -> tuple[Tensor, ...]:
         if job is None:
             # On a CPU, autocast would widen some of PyTorch's pools.
             with without_autocast(self.place):
-                results = self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)
-        else:
-            result, made = passes.run(Pass(job, "forward", _PLAIN, self.pool.returns_indices), operands)
-            results = (result, made) if self.pool.returns_indices and made is not None else (result,)
-        if power is not None:
-            return (raised(results[0] * self.geometry.window.taps, 1 / power).to(self.dtype),)
-        return results
+                return self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)
+        result, made = passes.run(Pass(job, "forward", _PLAIN, self.pool.returns_indices), operands)
+        return (result, made) if self.pool.returns_indices and made is not None else (result,)
 
     def takes(self, pass_name: str, tensors: Tensors) -> bool:
         name, choices, unpools = self.operand_names(pass_name)[0], tensors.get("choices"), self.pool.kind == "unpool"

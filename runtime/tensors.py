@@ -33,6 +33,11 @@ def have_memory(tensors: Iterable[torch.Tensor]) -> bool:
     return True
 
 
+def may_need_grad(tensor: torch.Tensor) -> bool:
+    """Under `torch.func`, a tensor does not show what the outer levels need."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or torch_internals.is_transforming()
+
+
 def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """With its values in its memory, where a kernel expects them."""
     if torch_internals.is_zero_tensor(tensor):

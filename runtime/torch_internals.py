@@ -22,13 +22,6 @@ PADS = (torch.nn.functional.pad, _C._nn.pad)
 CONV_FORWARD = "_conv_forward"
 # The method by which DataParallel copies a module.
 REPLICATE = "_replicate_for_data_parallel"
-# The 16-bit types in which oneDNN convolves on this CPU.
-ONEDNN_16_BIT = {
-    dtype
-    for dtype, name in ((torch.bfloat16, "bf16"), (torch.float16, "fp16"))
-    if torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
-}
-
 
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 # Some of autograd's formulas give such a tensor, which stands for zeros and has no memory.

@@ -129,14 +129,46 @@ def _pool(
     p: float = 2,
     **window: Any,
 ) -> Any:
-    """Visits the taps in flat order, all windows at once."""
-    sizes, better = x.shape[2:], torch.gt if "max" in op else torch.lt
+    taps, flat = list(_pool_taps(x, window)), x.flatten(2)
+    total = torch.zeros_like(flat[:, :, taps[0][0]])
+    if "max" in op or "min" in op:
+        better, index = torch.gt if "max" in op else torch.lt, torch.full_like(total, -1, dtype=torch.int64)
+        best = total + (-torch.inf if "max" in op else torch.inf)
+        for at, real, _ in taps:
+            value = flat[:, :, at]
+            wins = real & (better(value, best) | value.isnan() | (index < 0))
+            best, index = torch.where(wins, value, best), torch.where(wins, at, index)
+        return (best, index) if return_indices else best
+
+    count = sum((padded if count_include_pad else real for _, real, padded in taps), start=total).clamp(min=1)
+    if op == "lp_pool":
+        return norm(x, p, window) * (len(taps) / count) ** (1 / p)
+    for at, real, _ in taps:
+        total = total + torch.where(real, flat[:, :, at], 0)
+    return total if op == "sum_pool" else total / (divisor_override or count)
+
+
+def norm(x: Tensor, p: float, window: dict[str, Any], present: Tensor | None = None) -> Tensor:
+    """sum(x ** p) ** (1 / p) over each window's cells, or those of them that are `present`."""
+    taps = list(_pool_taps(x, window))
+    cells = torch.stack([x.flatten(2)[:, :, at] for at, _, _ in taps])
+    counts = torch.stack(
+        [real.expand_as(cells[0]) & (present is None or present.flatten(2)[:, :, at]) for at, real, _ in taps]
+    )
+    # In units of the cell with the largest power, so that no other power can leave float64's range.
+    ranks = (p * cells.detach().abs().log()).masked_fill(~counts | ~cells.isfinite(), -torch.inf)
+    top, where = ranks.max(0, keepdim=True)
+    unit = torch.where(top.isfinite(), cells.detach().abs().gather(0, where), 1)
+    if 0 < p < 1:  # the slope at zero is taken as zero
+        counts = counts & (cells != 0)
+    total = torch.where(counts, torch.where(counts, cells / unit, 1) ** p, 0).sum(0)
+    return unit[0] * torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** (1 / p))
+
+
+def _pool_taps(x: Tensor, window: dict[str, Any]) -> Iterator[tuple[Tensor, ...]]:
+    """The taps in flat order. For all windows: the flat cell, whether it is real, and whether real or padding."""
+    sizes = x.shape[2:]
     axes = [_pool_axis(axis, sizes, **window) for axis in range(len(sizes))]
-    flat = (x**p if op == "lp_pool" else x).flatten(2)
-    shape = [len(windows) for windows in axes]
-    total = x.new_zeros(*x.shape[:2], *shape)
-    best, index = total + (-torch.inf if "max" in op else torch.inf), torch.full_like(total, -1, dtype=torch.int64)
-    real_cells, padded_cells = x.new_zeros(shape), x.new_zeros(shape)
     for tap in itertools.product(*(range(max(map(len, windows))) for windows in axes)):
         cells = [
             [cells[t] if t < len(cells) else "beyond" for cells in windows]
@@ -147,19 +179,7 @@ def _pool(
             at = at[..., None] * size + torch.tensor([cell if isinstance(cell, int) else 0 for cell in column])
             real = real[..., None] & torch.tensor([isinstance(cell, int) for cell in column])
             padded = padded[..., None] & torch.tensor([cell != "beyond" for cell in column])
-        at, real, padded = (value.to(x.device) for value in (at, real, padded))
-        value = flat[:, :, at]
-        wins = real & (better(value, best) | value.isnan() | (index < 0))
-        best, index = torch.where(wins, value, best), torch.where(wins, at, index)
-        total, real_cells, padded_cells = total + torch.where(real, value, 0), real_cells + real, padded_cells + padded
-
-    if "max" in op or "min" in op:
-        return (best, index) if return_indices else best
-    count = (padded_cells if count_include_pad else real_cells).clamp(min=1)
-    if op == "lp_pool":
-        total = total / count * math.prod(_each(window["kernel_size"], len(sizes)))
-        return torch.where(total == 0, 0, torch.where(total == 0, 1, total) ** (1 / p))
-    return total if op == "sum_pool" else total / (divisor_override or count)
+        yield tuple(value.to(x.device) for value in (at, real, padded))
 
 
 def _pool_axis(
@@ -191,12 +211,14 @@ def _pool_axis(
 
 
 def _unpool(x: Tensor, indices: Tensor, output_size: Any) -> Tensor:
-    """For indices that do not repeat."""
+    """Of the elements with one index, the last stays."""
     sizes = _each(output_size, x.ndim - 2)
-    sample, channel, position = (indices.flatten(2) >= 0).nonzero(as_tuple=True)
-    places = (sample, channel, indices.flatten(2)[sample, channel, position])
+    ordered, position = indices.flatten(2).sort(stable=True)
+    is_last = torch.cat([ordered[..., 1:] != ordered[..., :-1], torch.ones_like(ordered[..., :1], dtype=torch.bool)], 2)
+    sample, channel, rank = (is_last & (ordered >= 0)).nonzero(as_tuple=True)
+    values = x.flatten(2)[sample, channel, position[sample, channel, rank]]
     zeros = x.new_zeros(*x.shape[:2], math.prod(sizes))
-    return zeros.index_put(places, x.flatten(2)[sample, channel, position]).reshape(*x.shape[:2], *sizes)
+    return zeros.index_put((sample, channel, ordered[sample, channel, rank]), values).reshape(*x.shape[:2], *sizes)
 
 
 def _taps(

@@ -41,8 +41,9 @@ def evaluate(
         absent = -math.inf if op == "max_pool" else math.inf
         values, indices = map(read, reference.evaluate(op, dense(features, absent), **window, return_indices=True))
         return where, (values, indices.masked_fill(read(counts) == 0, -1)) if options.get("return_indices") else values
-    power = options.get("p", 2) if op == "lp_pool" else 1
-    total = read(reference.evaluate("sum_pool", dense(features.double() ** power), **window))
+    if op == "lp_pool":
+        return where, read(reference.norm(dense(features), options.get("p", 2), window, present > 0))
+    total = read(reference.evaluate("sum_pool", dense(features), **window))
     if op == "avg_pool":
         return where, total / (options.get("divisor_override") or read(counts).clamp(min=1))
-    return where, total ** (1 / power)
+    return where, total

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,18 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.geometry import Geometry, Shape
 from convgen.codegen.spec import Spec
 from convgen.codegen.window import Axis
-from convgen.runtime import entry, pool_autograd, scopes, torch_internals, tracing
+from convgen.runtime import entry, lp_pool, scopes, torch_internals, tracing
 from convgen.runtime.call import Job, check_types, facts
 from convgen.runtime.dispatch import record_on_torch, tf32_allowed
 from convgen.runtime.graphs import untraced
 from convgen.runtime.memo import Memo
-from convgen.runtime.sparse import reach, table
+from convgen.runtime.sparse import reach, table, torch_passes
 from convgen.runtime.sparse.box import Box
 from convgen.runtime.sparse.call import SparseCall, SparseConvCall, SparsePoolCall
 from convgen.runtime.sparse.sites import Sites
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.sparse.tensor import SparseTensor, check_sparse, check_within, features_on
-from convgen.runtime.tensors import Tensors, have_memory, without_autocast
+from convgen.runtime.tensors import Tensors, have_memory, widened, without_autocast
 
 
 class SparseOp:
@@ -74,16 +74,20 @@ class SparseOp:
             tensors = entry.under_autocast(tensors)
         with blame(spec.subject):
             self._check(sizes, found, tensors)
-            backend, dtype = scopes.backend_of_call(), tensors["x"].dtype
-        if spec.dense_op == "lp_pool":
-            tensors = {"x": pool_autograd.powers(tensors["x"], spec.p)}
-        call = self.call(sizes, found, tensors["x"], tensors.get("weight"))
+            backend = scopes.backend_of_call()
+        x, is_norm = tensors["x"], spec.dense_op == "lp_pool"
+        call = self.call(sizes, found, widened(x[:0]) if is_norm else x, tensors.get("weight"))
         job = self._job(call, backend, tensors)
+        results: tuple[Tensor, ...]
         with without_autocast(call.place):
-            results = call.run(tensors, job)
+            if is_norm:
+                scaled = partial(torch_passes.norm, found, power=spec.p)
+                results = (lp_pool.run(call, job, x, lambda powers: call.run({"x": powers}, job)[0], scaled),)
+            else:
+                results = call.run(tensors, job)
         if job is None and tracing.active and found.x_rows and found.y_rows:
             record_on_torch(call, tensors, results[0])
-        return (pool_autograd.raised(results[0], 1 / spec.p).to(dtype),) if spec.dense_op == "lp_pool" else results
+        return results
 
     def call(self, sizes: Geometry, found: Table, like: Tensor, weight: Tensor | None) -> SparseCall:
         # The weight's gradient lies as the weight does, so that autograd keeps it without a copy.

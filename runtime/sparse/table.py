@@ -67,6 +67,10 @@ class Table:
         """The same idea for PyTorch's operators. It waits for the device."""
         return made_once(self._forms, ("blocks", backwards), lambda: _blocks(*self._side(backwards)[::2]))
 
+    def joined(self) -> tuple[Tensor, ...]:
+        """`pairs` for PyTorch's operators: per tap, the rows of x above those of y. It waits for the device."""
+        return made_once(self._forms, "joined", self._joined)
+
     def present(self) -> Tensor:
         """How many neighbours each row of y has."""
         return made_once(
@@ -94,6 +98,11 @@ class Table:
         pairs[:, 0].scatter_(1, places, _rows(self._found, self.x_order))
         pairs[:, 1].scatter_(1, places, _rows(sites.int(), self.y_order).expand_as(places))
         return {"pairs": pairs, "counts": counted[:, -1].to(torch.int32, copy=True)}
+
+    def _joined(self) -> tuple[Tensor, ...]:
+        taps, sites = (self._found >= 0).nonzero().unbind(1)
+        pairs = torch.stack([_rows(self._found[taps, sites], self.x_order), _rows(sites.int(), self.y_order)])
+        return pairs.split(taps.bincount(minlength=self.taps).tolist(), 1)
 
 
 def _in_rows(values: Tensor, order: Tensor | None) -> Tensor:

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convgen.runtime.sparse.table import Block, Table
-from convgen.runtime.tensors import widened
+from convgen.runtime.tensors import may_need_grad, widened
+from convgen.runtime.torch_backend import norms
 
 
 def product(table: Table, source: Tensor, weight: Tensor, groups: int, backwards: bool) -> Tensor:
@@ -35,12 +36,14 @@ def product(table: Table, source: Tensor, weight: Tensor, groups: int, backwards
 
 
 def weight_gradient(table: Table, x: Tensor, y: Tensor, groups: int) -> Tensor:
-    x, y = _by_site(x, table.x_order, 0), widened(y).unflatten(1, (groups, -1))
-    total = x.new_zeros(table.taps, groups, x.shape[1] // groups, y.shape[2])
-    for block in table.blocks(False):
-        rows, grads = _gathered(x, block).unflatten(2, (groups, -1)), y.index_select(0, block.targets)
-        total.index_add_(0, block.taps, torch.einsum("rtgi,rgo->tgio", rows, grads))
-    return total.permute(1, 3, 2, 0).flatten(0, 1)
+    """Over the pairs that each tap joins. In a block, the zero for an absent site would meet any NaN of y."""
+    x, y = widened(x).unflatten(1, (groups, -1)), widened(y).unflatten(1, (groups, -1))
+
+    def of_tap(pairs: Tensor) -> Tensor:
+        rows, grads = x.index_select(0, pairs[0]), y.index_select(0, pairs[1])
+        return (grads * rows).sum(0)[..., None] if x.shape[2] == 1 else grads.permute(1, 2, 0) @ rows.transpose(0, 1)
+
+    return torch.stack([of_tap(pairs) for pairs in table.joined()], -1).flatten(0, 1)
 
 
 def summed(table: Table, source: Tensor, divisor: int | str, backwards: bool) -> Tensor:
@@ -48,6 +51,19 @@ def summed(table: Table, source: Tensor, divisor: int | str, backwards: bool) ->
     share = table.present().clamp(min=1)[:, None] if isinstance(divisor, str) else divisor
     total = _by_blocks(table, widened(source) / share if backwards else source, backwards, lambda _, rows: rows.sum(1))
     return total if backwards else total / share
+
+
+def norm(table: Table, x: Tensor, power: float) -> Tensor:
+    """An Lp pool, with a scale for each window."""
+
+    def reduce(block: Block, rows: Tensor) -> Tensor:
+        # With one more tap, which has no site, there is always a scale.
+        is_absent = F.pad(block.sources, (1, 0))[:, :, None] == 0
+        rows = F.pad(rows, (0, 0, 1, 0)).masked_fill(is_absent, norms.absent(power))
+        peaks = norms.peaks(rows, 1, power)
+        return norms.unscaled(norms.raised(rows / norms.scale(peaks), power).sum(1), peaks[:, 0], power)
+
+    return _by_blocks(table, norms.precise(x), False, reduce)
 
 
 def choose(table: Table, x: Tensor, kind: str) -> Tensor:
@@ -67,7 +83,9 @@ def choose(table: Table, x: Tensor, kind: str) -> Tensor:
 
 
 def chosen_values(x: Tensor, choices: Tensor, missing: float) -> Tensor:
-    return torch.cat([x.new_full((1, x.shape[1]), missing), x]).gather(0, choices.long() + 1)
+    # The gradient of a row that many windows chose is a long sum.
+    rows = widened(x) if x.is_floating_point() and may_need_grad(x) else x
+    return torch.cat([rows.new_full((1, x.shape[1]), missing), rows]).gather(0, choices.long() + 1).to(x.dtype)
 
 
 def empty_window(kind: str) -> float:

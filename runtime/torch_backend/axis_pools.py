@@ -11,6 +11,7 @@ from convgen.codegen.pooling import Pool
 from convgen.codegen.window import covered_size
 from convgen.runtime.choices import window_starts
 from convgen.runtime.tensors import is_known, widened
+from convgen.runtime.torch_backend import norms
 
 _TABLE_TAPS = 32  # on one axis. Past that, a table of every window's cells would dwarf the tensor
 
@@ -42,17 +43,42 @@ def spread(geometry: Geometry, pool: Pool, y: Tensor) -> Tensor:
     return grad.to(y.dtype)
 
 
+def norm(geometry: Geometry, pool: Pool, x: Tensor, power: float) -> Tensor:
+    """An Lp pool. Along the first axis it sums scaled powers, and each later one brings its sums to a common scale."""
+    tables = [_table(geometry, pool, dim, x) for dim in range(len(geometry.window.axes))]
+    total, peaks = None, norms.precise(x)
+    for dim, (cells, _) in enumerate(tables[1:], start=3):  # a NaN that no window holds must not be raised
+        is_held = cells.new_zeros(x.shape[dim] + 1, dtype=torch.bool).index_fill(0, cells.flatten(), True)[:-1]
+        peaks = peaks.where(is_held.reshape(-1, *[1] * (x.ndim - 1 - dim)), 1)
+    for dim, (cells, count) in enumerate(tables, start=2):
+        windows = _windows(peaks, dim, cells, norms.absent(power))
+        peaks = norms.peaks(windows, -1, power)
+        if total is None:
+            terms = norms.raised(windows / norms.scale(peaks), power)
+        else:  # only a run of zeros has a factor above 1, and its derivatives need that to be finite
+            factors = (norms.scale(windows) / norms.scale(peaks)) ** power
+            terms = factors.clamp(max=torch.finfo(factors.dtype).max ** 0.5) * _windows(total, dim, cells, 0)
+        total = terms.sum(-1) * cells.shape[1] / count if isinstance(pool.divisor, str) else terms.sum(-1)
+        total, peaks = total.movedim(-1, dim), peaks.squeeze(-1).movedim(-1, dim)
+    assert total is not None
+    return norms.unscaled(total, peaks, power)
+
+
 def argmax(geometry: Geometry, pool: Pool, best: Tensor) -> Tensor:
-    """From the last axis to the first, which keeps the first of equals and the last NaN in flat order."""
-    index = torch.arange(math.prod(best.shape[2:]), device=best.device).reshape(best.shape[2:]).expand(best.shape)
+    """From the last axis to the first, which keeps the first of equals and the last NaN in flat order.
+
+    It compares indices itself, since Inductor's `argmax` does not keep PyTorch's order.
+    """
+    count = math.prod(best.shape[2:])
+    index = torch.arange(count, device=best.device).reshape(best.shape[2:]).expand(best.shape)
     for dim in reversed(range(len(geometry.window.axes))):
         cells, _ = _table(geometry, pool, dim, best)
-        best, index = _windows(best, dim + 2, cells, -math.inf), _windows(index, dim + 2, cells, -1)
-        ties = ((best == best.amax(-1, keepdim=True)) & (index >= 0)).byte().argmax(-1, keepdim=True)
-        nans = best.isnan() * torch.arange(1, cells.shape[1] + 1, device=best.device)
-        tap = torch.where(nans.amax(-1, keepdim=True) > 0, nans.argmax(-1, keepdim=True), ties)
-        best, index = (values.gather(-1, tap).squeeze(-1).movedim(-1, dim + 2) for values in (best, index))
-    return index
+        values, places = _windows(best, dim + 2, cells, -math.inf), _windows(index, dim + 2, cells, count)
+        best = values.amax(-1)
+        first = places.masked_fill(values != best[..., None], count).amin(-1)
+        last_nan = places.masked_fill(~values.isnan(), 0).amax(-1)
+        best, index = best.movedim(-1, dim + 2), last_nan.where(best.isnan(), first).movedim(-1, dim + 2)
+    return index.masked_fill(index == count, -1)
 
 
 def _table(geometry: Geometry, pool: Pool, dim: int, like: Tensor) -> tuple[Tensor, Tensor]:

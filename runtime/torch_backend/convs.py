@@ -1,7 +1,7 @@
 """A convolution's three passes on PyTorch's own operators, at any rank. Each is differentiable by PyTorch."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,41 +13,29 @@ from convgen.codegen.epilogue import Activation
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.padding import Pair
 from convgen.codegen.window import Axis, covered_size
-from convgen.runtime.tensors import is_known, widened, without_autocast
-from convgen.runtime.torch_backend import onednn
+from convgen.runtime.tensors import is_known, may_need_grad, widened
+from convgen.runtime.torch_backend.precision import NATIVE_DIMS
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 _INPUT: dict[int, Any] = {1: grad.conv1d_input, 2: grad.conv2d_input, 3: grad.conv3d_input}
 _WEIGHT: dict[int, Any] = {1: grad.conv1d_weight, 2: grad.conv2d_weight, 3: grad.conv3d_weight}
-NATIVE_DIMS = 3
 
 
 def activate(activation: Activation, z: Tensor) -> Tensor:
     if activation.name == "gelu_tanh":
         return F.gelu(z, approximate="tanh")
+    if activation.name == "gelu" and z.is_cpu and may_need_grad(z):
+        return F.gelu(z) * 1  # oneDNN refuses a gradient whose elements overlap, and that of a product is a new tensor
     function: Callable[..., Tensor] = getattr(F, activation.name)
     return function(z) if activation.parameter is None else function(z, activation.parameter)
-
-
-def _in_safe_dtype(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @wraps(method)
-    def run(self: "TorchConvs", first: Tensor, *others: Tensor | None) -> Tensor:
-        if self.safe_dtype is None:
-            return method(self, first, *others)
-        with without_autocast(first.device):
-            wide = [None if one is None else widened(one, self.safe_dtype) for one in (first, *others)]
-            return method(self, *wide).to(first.dtype)
-
-    return run
 
 
 class TorchConvs:
     """PyTorch pads with equal numbers of zeros on up to three axes. What is left over is done around its operator."""
 
-    def __init__(self, geometry: Geometry, dtype: torch.dtype, place: torch.device) -> None:
+    def __init__(self, geometry: Geometry) -> None:
         self.geometry, self.axes = geometry, geometry.window.axes
-        self.safe_dtype = onednn.safe_dtype(geometry, dtype, place)
         dims = len(self.axes)
         self._flipped = tuple(range(2, dims + 2)) if geometry.window.flip else ()
         self._strides_matter = geometry.groups > 1 and 1 in geometry.weight
@@ -63,7 +51,7 @@ class TorchConvs:
 
     def single_operator(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]] | None:
         """If `forward` is one call of PyTorch's: the function, and its arguments after the bias."""
-        if self._pads or self._flipped or self._strides_matter or self.safe_dtype or len(self.axes) > NATIVE_DIMS:
+        if self._pads or self._flipped or self._strides_matter or len(self.axes) > NATIVE_DIMS:
             return None
         options = [self._stride, self._padding, self._dilation, self.geometry.groups]
         defaults = [(1,) * len(self.axes), (0,) * len(self.axes), (1,) * len(self.axes), 1]
@@ -71,7 +59,6 @@ class TorchConvs:
             options.pop()
         return _CONV[len(self.axes)], tuple(options)
 
-    @_in_safe_dtype
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = self._prepared(weight)
         if self._pads:
@@ -79,11 +66,10 @@ class TorchConvs:
         if len(self.axes) <= NATIVE_DIMS:
             y = self._conv(x, weight, bias)
         else:
-            y = add_bias(self._by_taps(self._conv, x, weight), bias).to(x.dtype)
+            y = add_bias(self._by_taps(self._conv, x, weight), bias)
         # An output_padding of a stride or more adds windows that the transposed op never had.
         return _leading(y, self.geometry.y[2:]) if self.geometry.transposed else y
 
-    @_in_safe_dtype
     def grad_input(self, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = self._prepared(weight)
         sizes = self.geometry.x[2:]
@@ -106,7 +92,6 @@ class TorchConvs:
             padded = _unpad(padded, dim, axis, pad, size)
         return add_bias(padded, bias).to(y.dtype)
 
-    @_in_safe_dtype
     def grad_weight(self, x: Tensor, y: Tensor) -> Tensor:
         weight = self._weight(self._pad(x) if self._pads else x, y, self.geometry.weight)
         return weight.flip(self._flipped) if self._flipped else weight
@@ -143,11 +128,11 @@ class TorchConvs:
             zeros.append(pad if axis.mode == "zeros" else (0, 0))
         return _pad_zeros(x, zeros)
 
-    # Above three axes, the first one joins the batch, and its taps are added up here in at least float32.
+    # Above three axes, the first one joins the batch, and its taps are added up here.
 
     def _by_taps(self, conv: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
         if x.ndim - 2 <= NATIVE_DIMS:
-            return widened(conv(x, weight))
+            return conv(x, weight)
         axis, outputs = self.axes[2 - x.ndim], self.geometry.y[2 - x.ndim]
         parts = (
             self._by_taps(conv, _into_batch(x[:, :, _cells(axis, tap, outputs)]), weight[:, :, tap])
@@ -157,7 +142,7 @@ class TorchConvs:
 
     def _full_transpose(self, y: Tensor, weight: Tensor) -> Tensor:
         if y.ndim - 2 <= NATIVE_DIMS:
-            return widened(self._transpose(y, weight, None, 0, 0))
+            return self._transpose(y, weight, None, 0, 0)
         axis, outputs, rows = self.axes[2 - y.ndim], y.shape[2], _into_batch(y)
         full = None
         for tap in range(axis.size):

@@ -11,16 +11,17 @@ from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import Pool
 from convgen.runtime.choices import window_starts
 from convgen.runtime.tensors import is_known
+from convgen.runtime.torch_backend.precision import NATIVE_DIMS, uses_atomics
 
 # On a GPU, avg_pool2d's channels-last backward kernel ignored the padding until a fix in July 2026 (pytorch#188344).
 # The bound is the first release that is sure to have it.
 _MISPLACES_PADDING = ("cuda",) if torch.__version__ < "2.15" else ()
+# Inductor unrolls a max up to this window. Past it, it reorders the loops by the layout, and then reports wrong cells.
+_UNROLLED_TAPS = 25
 
 
 class NativePools:
-    def __init__(
-        self, geometry: Geometry, pool: Pool, ceil_mode: bool, dtype: torch.dtype, place: torch.device
-    ) -> None:
+    def __init__(self, geometry: Geometry, pool: Pool, ceil_mode: bool, place: torch.device) -> None:
         self.geometry, self.pool, self.axes = geometry, pool, geometry.window.axes
         self._ceil_mode, dims = ceil_mode, len(self.axes)
         sizes = list(zip(self.axes, geometry.pads, geometry.x[2:], strict=True))
@@ -32,9 +33,9 @@ class NativePools:
         else:
             agrees = all(axis.dilation == 1 and (dims < 3 or size >= axis.size) for axis, _, size in sizes)
             agrees &= dims > 1 or not self._override  # the 1-D operator takes no divisor
-        # On a CPU in 3-D, the average refuses 16-bit types, and the max sends a window of -inf to the first plane.
-        agrees &= not (dims == 3 and dtype.itemsize == 2 and place.type == "cpu")
-        possible = dims <= 3 and pool.kind != "unpool" and not (is_known(geometry.x[:1]) and geometry.x[0] == 0)
+        possible = (
+            dims <= NATIVE_DIMS and pool.kind != "unpool" and not (is_known(geometry.x[:1]) and geometry.x[0] == 0)
+        )
         self._agrees = possible and plain and agrees
         # With a real cell in every window, a max can run on a padded copy.
         self.can_pad = possible and not pool.adaptive
@@ -44,12 +45,19 @@ class NativePools:
         )
         padded = not known or any(map(any, geometry.pads))
         self._needs_contiguous = place.type in _MISPLACES_PADDING and dims < 3 and padded and not pool.selects
+        self._counts_padding = padded and pool.divisor != "real"
+        self._uses_atomics = uses_atomics(geometry, pool)
+        # Whether Inductor can be given the operator, for more than a max's values. Its adaptive max loses NaN and
+        # misreads indices, and the gradient of its average counts ceil mode's overhang along with the padding.
+        if pool.selects:
+            self.compiles = not pool.adaptive and geometry.window.taps <= _UNROLLED_TAPS
+        else:
+            self.compiles = not (self._counts_padding and pool.divisor == "padded")
 
     @property
     def applies(self) -> bool:
         """Whether PyTorch's operator runs. Its 3-D and adaptive gradients cannot be deterministic."""
-        uses_atomics = len(self.axes) == 3 or self.pool.adaptive
-        return self._agrees and not (uses_atomics and torch.are_deterministic_algorithms_enabled())
+        return self._agrees and not (self._uses_atomics and torch.are_deterministic_algorithms_enabled())
 
     def average(self, x: Tensor) -> Tensor:
         y: Tensor = self._operator("avg", x.contiguous() if self._needs_contiguous else x)
@@ -74,6 +82,12 @@ class NativePools:
                 window_starts(self.geometry, dim, x).clamp(min=0)
             )
         return indices
+
+    def compiled_argmax(self, x: Tensor) -> Tensor:
+        """Inductor picks the first NaN of a window, so a second max looks for the last. The two share one loop."""
+        places = torch.arange(math.prod(x.shape[2:]), dtype=torch.float32, device=x.device).reshape(x.shape[2:])
+        peaks = self.max(x, False)[0] if self.applies else self.max_of_padded(x)[0]
+        return self.argmax(places.where(x.isnan(), -1)).where(peaks.isnan(), self.argmax(x))
 
     def max_of_padded(self, x: Tensor) -> tuple[Tensor, Tensor, tuple[int, ...]]:
         """The result, its indices in the padded input, and that input's spatial sizes."""
@@ -103,9 +117,7 @@ class NativePools:
             grad = getattr(torch.ops.aten, f"_adaptive_avg_pool{len(kernel)}d_backward")(y, like)
         elif indices is None:
             operator = getattr(torch.ops.aten, f"avg_pool{len(kernel)}d_backward")
-            grad = operator(
-                y, like, kernel, stride, padding, self._ceil_mode, self.pool.divisor != "real", self._override
-            )
+            grad = operator(y, like, kernel, stride, padding, self._ceil_mode, self._counts_padding, self._override)
         else:
             operator = getattr(torch.ops.aten, f"max_pool{len(kernel)}d_with_indices_backward")
             grad = operator(y, like, kernel, stride, padding, dilation, self._ceil_mode, indices.reshape(y.shape))
@@ -128,10 +140,10 @@ class NativePools:
         if kind == "max":
             return getattr(F, name)(x, kernel, stride, padding, dilation, self._ceil_mode, **options)
         divisor = [self._override] if self._override else []
-        return getattr(F, name)(x, kernel, stride, padding, self._ceil_mode, self.pool.divisor != "real", *divisor)
+        return getattr(F, name)(x, kernel, stride, padding, self._ceil_mode, self._counts_padding, *divisor)
 
     def _inside_windows(self, indices: Tensor) -> Tensor:
-        """On a GPU, PyTorch's channels-last kernel gives index 0 to a window of only -inf."""
+        """To a window of only -inf, PyTorch's channels-last kernel on a GPU gives index 0, and Inductor padding's."""
         if self.pool.adaptive:
             return indices
         first = indices.new_zeros(())

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import Pool
+from convgen.runtime import scopes, torch_internals
 from convgen.runtime.choices import as_indices, gather, scatter
-from convgen.runtime.tensors import widened
-from convgen.runtime.torch_backend import axis_pools
+from convgen.runtime.tensors import may_need_grad, widened
+from convgen.runtime.torch_backend import axis_pools, precision
 from convgen.runtime.torch_backend.native_pools import NativePools
 
 
@@ -20,34 +21,55 @@ class TorchPools:
         self, geometry: Geometry, pool: Pool, ceil_mode: bool, dtype: torch.dtype, place: torch.device
     ) -> None:
         self.geometry, self.pool = geometry, pool
-        self.native = NativePools(geometry, pool, ceil_mode, dtype, place)
+        self.native = NativePools(geometry, pool, ceil_mode, place)
+        self._wider = precision.of_pool(geometry, pool, dtype, place)
 
     def forward(self, x: Tensor, choices: Tensor | None, with_indices: bool) -> tuple[Tensor, ...]:
         """The result and, if asked, the flat indices of the chosen cells."""
+        if self._wider and x.itemsize < self._wider.itemsize:
+            y, *indices = self.forward(x.to(self._wider), choices, with_indices)
+            return (y.to(x.dtype), *indices)
         native, is_max = self.native, self.pool.kind == "max"
         if choices is not None:
             return (scatter(x, choices, self.geometry.y),)
         if not self.pool.selects:
-            return (native.average(x) if native.applies else axis_pools.summed(self.geometry, self.pool, x),)
-        if is_max and native.applies:
+            return (native.average(x) if self._is_native(x) else axis_pools.summed(self.geometry, self.pool, x),)
+        if is_max and native.applies and not _may_reach_inductor(x):
             return native.max(x, with_indices)
-        if is_max and native.can_pad and not with_indices and not x.requires_grad:
-            return (native.max_of_padded(x)[0],)
-        with torch.no_grad():
-            ranked = x if is_max else -x
-            by_operator = native.applies or native.can_pad
-            indices = native.argmax(ranked) if by_operator else axis_pools.argmax(self.geometry, self.pool, ranked)
+        # An exported program is for other runtimes too, which know the operator and want only its values.
+        if is_max and not with_indices and (not may_need_grad(x) or torch.compiler.is_exporting()):
+            if native.applies:
+                return native.max(x, False)
+            if native.can_pad and not may_need_grad(x):
+                return (native.max_of_padded(x)[0],)
+        indices = self._argmax(x.detach() if is_max else -x.detach())
         y = gather(x, indices, -math.inf if is_max else math.inf)
         return (y, indices) if with_indices else (y,)
 
     def grad_input(self, y: Tensor, choices: Tensor | None) -> Tensor:
+        if self._wider and y.itemsize < self._wider.itemsize:
+            return self.grad_input(y.to(self._wider), choices).to(y.dtype)
         if self.pool.kind == "unpool" and choices is not None:
             return gather(y, choices, 0.0)
         indices = None if choices is None else as_indices(self.geometry, choices)
-        if self.native.applies:
+        if self._is_native(y):
             return self.native.grad_input(y, indices)
         if indices is None:
             return axis_pools.spread(self.geometry, self.pool, y)
         cells, wide = math.prod(self.geometry.x[2:]), widened(y).flatten(2)
         total = wide.new_zeros(*y.shape[:2], cells + 1).scatter_add(2, indices.flatten(2) % (cells + 1), wide)
         return total[..., :cells].reshape(self.geometry.x).to(y.dtype)
+
+    def _is_native(self, operand: Tensor) -> bool:
+        return self.native.applies and (self.native.compiles or not _may_reach_inductor(operand))
+
+    def _argmax(self, x: Tensor) -> Tensor:
+        native, is_compiled = self.native, _may_reach_inductor(x)
+        if not (native.applies or native.can_pad) or (is_compiled and not native.compiles):
+            return axis_pools.argmax(self.geometry, self.pool, x)
+        return native.compiled_argmax(x) if is_compiled else native.argmax(x)
+
+
+def _may_reach_inductor(tensor: Tensor) -> bool:
+    """A transform inside `torch.compile` hides the tensor's type."""
+    return isinstance(tensor, torch_internals.TRACED_TYPES) or scopes.for_dynamo.is_raised()

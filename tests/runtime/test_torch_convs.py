@@ -4,9 +4,6 @@ import pytest
 import torch
 
 import convgen
-from convgen.codegen import geometry
-from convgen.runtime import torch_internals
-from convgen.runtime.torch_backend.onednn import safe_dtype
 from tests.support import check, tensor
 
 
@@ -46,12 +43,6 @@ def test_autocast_does_not_undo_the_widening():
 @pytest.mark.parametrize(("batch", "size"), [(1, 21), (512, 3)], ids=["taps", "samples"])
 def test_a_long_sum_is_not_rounded_on_the_way(dtype, batch, size):
     check("conv", tensor(batch, 4, 22, 22, dtype=dtype), tensor(4, 4, size, size, dtype=dtype), padding="same")
-
-
-def test_an_ordinary_layer_keeps_its_type_where_the_cpu_has_it(monkeypatch):
-    monkeypatch.setattr(torch_internals, "ONEDNN_16_BIT", {torch.bfloat16})
-    sizes = geometry.resolve(convgen.Spec(dims=2, kernel_size=3, stride=2, padding=1, out_channels=8), (1, 8, 28, 28))
-    assert safe_dtype(sizes, torch.bfloat16, torch.device("cpu")) is None
 
 
 def test_an_exported_widening_compiles_whole():

@@ -72,11 +72,3 @@ def test_an_example_size_is_no_condition_of_the_graph():
 def test_data_parallel_copies_modules_by_that_method():
     assert type(getattr(torch.nn.ReLU(), torch_internals.REPLICATE)()) is torch.nn.ReLU
     assert torch_internals.REPLICATE in torch.nn.parallel.replicate.__code__.co_names
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_onednn_convolves_in_just_the_types_that_it_claims(dtype):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        torch.conv2d(torch.ones(2, 16, 8, 8, dtype=dtype), torch.ones(16, 16, 3, 3, dtype=dtype))
-    names = {event.name for event in profile.events()}
-    assert ("aten::mkldnn_convolution" in names) == (dtype in torch_internals.ONEDNN_16_BIT)

@@ -11,6 +11,7 @@ from torch import Tensor
 from convgen.codegen.errors import SpecError
 from convgen.compat.minkowski.coordinates import CoordinateManager
 from convgen.compat.minkowski.enums import SparseTensorQuantizationMode as Mode
+from convgen.runtime.tensors import widened
 from convgen.sparse.global_pools import reduce_rows
 
 _REDUCTIONS = {Mode.UNWEIGHTED_AVERAGE: "avg", Mode.UNWEIGHTED_SUM: "sum", Mode.MAX_POOL: "max"}
@@ -143,7 +144,9 @@ def merged(features: Tensor, firsts: Tensor, inverse: Tensor, mode: Any) -> Tens
 
 def rows_or_zeros(features: Tensor, rows: Tensor) -> Tensor:
     """Zeros for the row -1."""
-    return torch.cat([features, features.new_zeros(1, features.shape[1])])[rows]
+    # The gradient of a row that is taken many times is a long sum.
+    wide = widened(features) if features.requires_grad else features
+    return torch.cat([wide, wide.new_zeros(1, wide.shape[1])])[rows].to(features.dtype)
 
 
 def _aligned(name: str, tensors: tuple[Any, ...]) -> list[Rows]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from convgen.codegen.errors import SpecError
 from convgen.compat.minkowski.enums import PoolingMode
-from convgen.compat.minkowski.rows import Rows
+from convgen.compat.minkowski.rows import Rows, rows_or_zeros
 from convgen.compat.minkowski.tensor import SparseTensor
 from convgen.compat.minkowski.windowed import MinkowskiModuleBase
 from convgen.runtime.tensors import widened
@@ -73,7 +73,7 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
         rows = input_glob.rows_at(nn.functional.pad(present[:, None], (0, input_glob.D)))
         if (rows < 0).any():
             raise SpecError(f"{type(self).__name__}: the pooled tensor lacks a sample. Pool one with the same samples.")
-        return input.with_features(type(self).combine(input.F, input_glob.F[rows][places]))
+        return input.with_features(type(self).combine(input.F, rows_or_zeros(input_glob.F, rows[places])))
 
 
 class MinkowskiBroadcastAddition(MinkowskiBroadcast):

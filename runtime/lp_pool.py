@@ -1,0 +1,50 @@
+"""An Lp pool: a sum of powers where those fit their type, and else of powers that each window scales for itself.
+
+Windows that overlap need different scales for one cell, so only the first can run on a pool's kernels.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from convgen.runtime import dispatch, passes, tracing
+from convgen.runtime.call import Call, Job
+from convgen.runtime.tensors import is_known, widened
+from convgen.runtime.torch_backend import norms
+
+# Of a type's range of exponents, the part that a power may use. Sums and gradients need the rest.
+_ROOM = 5 / 8
+
+
+def run(
+    call: Call, job: Job | None, x: Tensor, summed: Callable[[Tensor], Tensor], scaled: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`summed` adds up each window. `scaled` gives the whole result, by `torch_backend.norms`."""
+    power, wide = call.spec.p, widened(x)
+
+    def plain(cells: Tensor) -> Tensor:
+        return norms.root(summed(cells if power == 1 else norms.raised(cells, power)), power)
+
+    if power == 1 or (is_known(x.shape) and 0 in x.shape):
+        result = plain(wide)
+    elif passes.can_launch([x]) and not x.is_meta and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if _powers_fit(wide, power):
+            return plain(wide).to(x.dtype)
+        result = scaled(wide)
+        if job is not None and tracing.active:
+            dispatch.record_on_torch(call, {"x": x}, result, f"x ** {power:g} would leave the range of {wide.dtype}")
+    elif job is None or (job.backend == "auto" and not tracing.active):
+        result = scaled(wide)
+    else:  # the kernels were asked for, and no branch can depend on these values
+        fits = _powers_fit(wide, power)
+        result = torch.where(fits, plain(wide.where(fits, 1)), scaled(wide))
+    return result.to(x.dtype)
+
+
+def _powers_fit(x: Tensor, power: float) -> Tensor:
+    """And their slopes. NaN and infinity do not: their slope would spoil a gradient of zero."""
+    sizes = x.detach().abs()
+    bound = torch.finfo(x.dtype).max ** (_ROOM / max(power, 1 - power, 1))
+    least, most = sizes.masked_fill(sizes == 0, 1).aminmax()
+    return (least >= 1 / bound) & (most <= bound)
