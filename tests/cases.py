@@ -1,11 +1,15 @@
 """A call of a dense or sparse op with its tensors, which runs on convgen and on the reference."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import pytest
 import torch
 
 import convgen
 from convgen import sparse
+from convgen.runtime import device, entry
+from convgen.runtime.tuning import tuner
 from convgen.tools import reference, reference_sparse, samples
 from tests.support import DEVICE, assert_close
 
@@ -115,3 +119,18 @@ def in_odd_layouts(case, rng):
 def positive(like):
     """Their sums never cancel, so a long one shows its rounding, and an infinity keeps its sign."""
     return torch.rand_like(like, dtype=torch.float32).add(0.5).to(like.dtype)
+
+
+@contextmanager
+def losing_every_race(loses=True):
+    """As `auto` on a GPU where PyTorch is faster: each pass is then handed over by itself."""
+    with pytest.MonkeyPatch.context() as patch:
+        if loses:
+            patch.setattr(device, "kernels_can_race", lambda _: True)
+            patch.setattr(tuner, "choose", lambda *_: tuner.Choice(None, "heuristic"))
+            patch.setattr(tuner, "foresee", lambda *_: False)
+        entry.forget()
+        try:
+            yield
+        finally:
+            entry.forget()

@@ -14,7 +14,7 @@ from convgen.codegen.geometry import Geometry
 from convgen.codegen.padding import Pair
 from convgen.codegen.window import Axis, covered_size
 from convgen.runtime.tensors import is_known, may_need_grad, widened
-from convgen.runtime.torch_backend.precision import NATIVE_DIMS
+from convgen.runtime.torch_backend.precision import NATIVE_DIMS, copies_often
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
@@ -47,7 +47,7 @@ class TorchConvs:
         self._pads = any(not is_known(pad) or pad != (0, 0) for pad in self._rest)
         inner = self.axes[-NATIVE_DIMS:]
         self._stride, self._dilation = tuple(a.stride for a in inner), tuple(a.dilation for a in inner)
-        self._padding = self._native[-NATIVE_DIMS:]
+        self._padding, self._copies_often = self._native[-NATIVE_DIMS:], copies_often(geometry)
 
     def single_operator(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]] | None:
         """If `forward` is one call of PyTorch's: the function, and its arguments after the bias."""
@@ -61,12 +61,14 @@ class TorchConvs:
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = self._prepared(weight)
+        if self._copies_often and may_need_grad(x):
+            x = widened(x)
         if self._pads:
             x = self._pad(x)
         if len(self.axes) <= NATIVE_DIMS:
             y = self._conv(x, weight, bias)
         else:
-            y = add_bias(self._by_taps(self._conv, x, weight), bias)
+            y = add_bias(self._by_taps(self._conv, x, weight), bias).to(weight.dtype)
         # An output_padding of a stride or more adds windows that the transposed op never had.
         return _leading(y, self.geometry.y[2:]) if self.geometry.transposed else y
 
@@ -87,7 +89,8 @@ class TorchConvs:
                 return padded
             pads = self._rest
         else:
-            padded, pads = self._full_transpose(y, weight), self.geometry.pads
+            wide = widened(y) if self._copies_often and may_need_grad(y) else y
+            padded, pads = self._full_transpose(wide, weight), self.geometry.pads
         for dim, (axis, pad, size) in enumerate(zip(self.axes, pads, sizes, strict=True), start=2):
             padded = _unpad(padded, dim, axis, pad, size)
         return add_bias(padded, bias).to(y.dtype)
@@ -106,6 +109,7 @@ class TorchConvs:
         return weight
 
     def _conv(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        x = x.to(weight.dtype) if self._copies_often else x
         y: Tensor = _CONV[x.ndim - 2](
             x, weight, bias, self._stride, self._padding, self._dilation, self.geometry.groups
         )
@@ -128,11 +132,11 @@ class TorchConvs:
             zeros.append(pad if axis.mode == "zeros" else (0, 0))
         return _pad_zeros(x, zeros)
 
-    # Above three axes, the first one joins the batch, and its taps are added up here.
+    # Above three axes, the first one joins the batch, and its taps are added up here in at least float32.
 
     def _by_taps(self, conv: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
         if x.ndim - 2 <= NATIVE_DIMS:
-            return conv(x, weight)
+            return widened(conv(x, weight))
         axis, outputs = self.axes[2 - x.ndim], self.geometry.y[2 - x.ndim]
         parts = (
             self._by_taps(conv, _into_batch(x[:, :, _cells(axis, tap, outputs)]), weight[:, :, tap])
@@ -142,7 +146,7 @@ class TorchConvs:
 
     def _full_transpose(self, y: Tensor, weight: Tensor) -> Tensor:
         if y.ndim - 2 <= NATIVE_DIMS:
-            return self._transpose(y, weight, None, 0, 0)
+            return widened(self._transpose(y.to(weight.dtype), weight, None, 0, 0))
         axis, outputs, rows = self.axes[2 - y.ndim], y.shape[2], _into_batch(y)
         full = None
         for tap in range(axis.size):

@@ -19,19 +19,27 @@ _LONG_STRIDE, _MANY_PHASES = 2048, 2**16
 
 def of_convolution(geometry: Geometry, dtype: torch.dtype, place: torch.device) -> torch.dtype | None:
     """None where `dtype` itself is safe."""
-    axes, on_cpu = geometry.window.axes, place.type == "cpu"
-    strides = [axis.stride for axis in axes]
+    if place.type != "cpu":
+        return None
+    strides = [axis.stride for axis in geometry.window.axes]
     # oneDNN's code grows with the stride, until the process crashes. Float64 does not go through it.
-    if on_cpu and (max(strides) > _LONG_STRIDE or math.prod(strides) > _MANY_PHASES):
+    if max(strides) > _LONG_STRIDE or math.prod(strides) > _MANY_PHASES:
         return torch.float64
-    # A corner's gradient is the sum over its copies.
+    return torch.float32 if dtype.itemsize == 2 else None
+
+
+def copies_often(geometry: Geometry) -> bool:
+    """Whether a convolution's operator gets so many copies of a cell that their gradients need a wider sum.
+
+    Padding copies a corner, and each tap of an axis that the operator lacks copies the whole input.
+    """
+    axes = geometry.window.axes
     copies = math.prod(
         1 + max(*pad, 0) if is_known(pad) else axis.extent
         for axis, pad in zip(axes, geometry.pads, strict=True)
         if axis.mode == "replicate"
     )
-    is_safe = dtype.itemsize > 2 or not (on_cpu or len(axes) > NATIVE_DIMS or copies > _FEW_TERMS)
-    return None if is_safe else torch.float32
+    return copies * math.prod(axis.size for axis in axes[:-NATIVE_DIMS]) > _FEW_TERMS
 
 
 def of_pool(geometry: Geometry, pool: Pool, dtype: torch.dtype, place: torch.device) -> torch.dtype | None:

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 import convgen
-from tests.support import check, tensor
+from convgen import calling
+from convgen.codegen.view import dense_strides
+from convgen.runtime import entry
+from convgen.runtime.torch_backend import precision
+from tests.cases import Case
+from tests.support import DEVICE, check, tensor
+
+GPU = torch.device("cuda")
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +58,34 @@ def test_an_exported_widening_compiles_whole():
     model = torch.nn.Sequential(layer, convgen.nn.AvgPool(2, dims=1, dilation=2))
     exported = torch.export.export(model, (x,)).module()
     assert torch.equal(torch.compile(exported, fullgraph=True, backend="eager")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [((3, 3), {}), ((7, 7), {"padding": 9, "padding_mode": "replicate"}), ((20, 1, 1, 2), {"padding": "same"})],
+)
+def test_a_gpu_convolves_in_16_bits(kernel, options):
+    given = {"x": (1, 2, *[8] * len(kernel)), "weight": (2, 2, *kernel)}
+    facts = {name: (shape, dense_strides(shape, False), torch.bfloat16, GPU) for name, shape in given.items()}
+    call = calling.resolve("conv", 1, None, options, facts)
+    tensors = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in given.items()}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        call.run({name: one.requires_grad_() for name, one in tensors.items()}, None)
+    operands = {tuple(event.input_dtypes[:2]) for event in profile.events() if event.name == "aten::convolution"}
+    assert operands == {("c10::BFloat16",) * 2}
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "kernel", "options"),
+    [
+        ("conv", (2,), (1,), {"padding": [(3000, 0)], "padding_mode": "replicate"}),
+        ("conv", (1, 1, 1, 1), (600, 1, 1, 1), {"padding": "full"}),
+        ("conv_transpose", (1, 1, 1, 1), (600, 1, 1, 1), {}),
+    ],
+)
+def test_around_a_16_bit_operator_long_sums_are_still_wide(monkeypatch, op, shape, kernel, options):
+    monkeypatch.setattr(precision, "of_convolution", lambda *_: None)  # as on a GPU
+    x, weight = (torch.ones(1, 1, *sizes, dtype=torch.bfloat16, device=DEVICE) for sizes in (shape, kernel))
+    entry.forget()
+    Case(op, {"x": x, "weight": weight}, options).check(torch.ones_like)
+    entry.forget()

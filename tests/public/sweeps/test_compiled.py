@@ -5,7 +5,6 @@ import random
 import pytest
 import torch
 
-from convgen.runtime import entry
 from convgen.tools import samples
 from tests import cases, random_specs
 from tests.cases import Case
@@ -101,21 +100,9 @@ def test_one_of_each_op():
 
 @pytest.mark.long
 @pytest.mark.parametrize("batch", range(1, 15))
-def test_many_more(batch, request):
+def test_many_more(batch, monkeypatch):
     mode = ("training", "training", "inference", "dynamic", "training", "after a lost race", "training")[batch % 7]
     drawn = [draw(seed) for seed in range(batch * len(OPS), (batch + 1) * len(OPS))]
-    if mode == "after a lost race":  # then each pass is handed over by itself
-        request.getfixturevalue("monkeypatch").setenv("CONVGEN_BACKEND", "auto")
-        lose_every_race(request.getfixturevalue("monkeypatch"))
-    check(drawn, mode != "inference", dynamic=mode == "dynamic")
-    entry.forget()
-
-
-def lose_every_race(monkeypatch):
-    from convgen.runtime import device
-    from convgen.runtime.tuning import tuner
-
-    entry.forget()
-    monkeypatch.setattr(device, "kernels_can_race", lambda _: True)
-    monkeypatch.setattr(tuner, "choose", lambda *_: tuner.Choice(None, "heuristic"))
-    monkeypatch.setattr(tuner, "foresee", lambda *_: False)
+    monkeypatch.setenv("CONVGEN_BACKEND", "auto" if mode == "after a lost race" else "torch")
+    with cases.losing_every_race(mode == "after a lost race"):
+        check(drawn, mode != "inference", dynamic=mode == "dynamic")
