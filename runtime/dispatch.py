@@ -122,9 +122,8 @@ def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) 
 
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
         total = View.dense("grad_bias", grad.shape[1:2], views["grad"].dtype) if bias else None
-        plan = planner.epilogue_grad(
-            views["grad"], views.get("saved"), call.spec.activation, total, call.kernel_device.target
-        )
+        activation = None if saved is None else call.spec.activation  # forward mode runs a pass without its own
+        plan = planner.epilogue_grad(views["grad"], views.get("saved"), activation, total, call.kernel_device.target)
         call.memo[key] = Launcher(plan, call.package)
     if saved is not None:
         tensors["grad_sum"] = saved.new_empty_strided(saved.shape, saved.stride())
