@@ -11,7 +11,7 @@ from convgen.codegen.pooling import Pool
 from convgen.codegen.window import covered_size
 from convgen.runtime.choices import window_starts
 from convgen.runtime.tensors import is_known, widened
-from convgen.runtime.torch_backend import norms
+from convgen.runtime.torch_backend import inductor, norms
 
 _TABLE_TAPS = 32  # on one axis. Past that, a table of every window's cells would dwarf the tensor
 
@@ -51,6 +51,7 @@ def norm(geometry: Geometry, pool: Pool, x: Tensor, power: float) -> Tensor:
         is_held = cells.new_zeros(x.shape[dim] + 1, dtype=torch.bool).index_fill(0, cells.flatten(), True)[:-1]
         peaks = peaks.where(is_held.reshape(-1, *[1] * (x.ndim - 1 - dim)), 1)
     for dim, (cells, count) in enumerate(tables, start=2):
+        taps, cells = cells.shape[1], _looped(geometry, dim, cells)
         windows = _windows(peaks, dim, cells, norms.absent(power))
         peaks = norms.peaks(windows, -1, power)
         if total is None:
@@ -58,7 +59,7 @@ def norm(geometry: Geometry, pool: Pool, x: Tensor, power: float) -> Tensor:
         else:  # only a run of zeros has a factor above 1, and its derivatives need that to be finite
             factors = (norms.scale(windows) / norms.scale(peaks)) ** power
             terms = factors.clamp(max=torch.finfo(factors.dtype).max ** 0.5) * _windows(total, dim, cells, 0)
-        total = terms.sum(-1) * cells.shape[1] / count if isinstance(pool.divisor, str) else terms.sum(-1)
+        total = terms.sum(-1) * taps / count if isinstance(pool.divisor, str) else terms.sum(-1)
         total, peaks = total.movedim(-1, dim), peaks.squeeze(-1).movedim(-1, dim)
     assert total is not None
     return norms.unscaled(total, peaks, power)
@@ -72,7 +73,7 @@ def argmax(geometry: Geometry, pool: Pool, best: Tensor) -> Tensor:
     count = math.prod(best.shape[2:])
     index = torch.arange(count, device=best.device).reshape(best.shape[2:]).expand(best.shape)
     for dim in reversed(range(len(geometry.window.axes))):
-        cells, _ = _table(geometry, pool, dim, best)
+        cells = _looped(geometry, dim + 2, _table(geometry, pool, dim, best)[0])
         values, places = _windows(best, dim + 2, cells, -math.inf), _windows(index, dim + 2, cells, count)
         best = values.amax(-1)
         first = places.masked_fill(values != best[..., None], count).amin(-1)
@@ -97,6 +98,14 @@ def _table(geometry: Geometry, pool: Pool, dim: int, like: Tensor) -> tuple[Tens
         real = (cells >= 0) & (cells < size + min(after, 0))
     counted = cells < size + after if pool.divisor == "padded" else real
     return cells.masked_fill(~real, size), counted.sum(1).clamp(min=1)
+
+
+def _looped(geometry: Geometry, dim: int, cells: Tensor) -> Tensor:
+    """For Inductor, with enough taps that meet no cell for it to keep a loop. It then compiles several times faster."""
+    if len(geometry.pads) == 1 or not inductor.may_get(cells) or not is_known(cells.shape[1:]):
+        return cells
+    spare = max(inductor.LOOPED_TERMS - cells.shape[1], 0)
+    return torch.cat([cells, cells.new_full((cells.shape[0], spare), geometry.x[dim])], 1)
 
 
 def _windows(x: Tensor, dim: int, cells: Tensor, missing: float) -> Tensor:

@@ -11,13 +11,12 @@ from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import Pool
 from convgen.runtime.choices import window_starts
 from convgen.runtime.tensors import is_known
+from convgen.runtime.torch_backend import inductor
 from convgen.runtime.torch_backend.precision import NATIVE_DIMS, uses_atomics
 
 # On a GPU, avg_pool2d's channels-last backward kernel ignored the padding until a fix in July 2026 (pytorch#188344).
 # The bound is the first release that is sure to have it.
 _MISPLACES_PADDING = ("cuda",) if torch.__version__ < "2.15" else ()
-# Inductor unrolls a max up to this window. Past it, it reorders the loops by the layout, and then reports wrong cells.
-_UNROLLED_TAPS = 25
 
 
 class NativePools:
@@ -50,7 +49,7 @@ class NativePools:
         # Whether Inductor can be given the operator, for more than a max's values. Its adaptive max loses NaN and
         # misreads indices, and the gradient of its average counts ceil mode's overhang along with the padding.
         if pool.selects:
-            self.compiles = not pool.adaptive and geometry.window.taps <= _UNROLLED_TAPS
+            self.compiles = not pool.adaptive and geometry.window.taps <= inductor.UNROLLED_TAPS
         else:
             self.compiles = not (self._counts_padding and pool.divisor == "padded")
 

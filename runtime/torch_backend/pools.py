@@ -7,10 +7,9 @@ from torch import Tensor
 
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import Pool
-from convgen.runtime import scopes, torch_internals
 from convgen.runtime.choices import as_indices, gather, scatter
 from convgen.runtime.tensors import may_need_grad, widened
-from convgen.runtime.torch_backend import axis_pools, precision
+from convgen.runtime.torch_backend import axis_pools, inductor, precision
 from convgen.runtime.torch_backend.native_pools import NativePools
 
 
@@ -34,7 +33,7 @@ class TorchPools:
             return (scatter(x, choices, self.geometry.y),)
         if not self.pool.selects:
             return (native.average(x) if self._is_native(x) else axis_pools.summed(self.geometry, self.pool, x),)
-        if is_max and native.applies and not _may_reach_inductor(x):
+        if is_max and native.applies and not inductor.may_get(x):
             return native.max(x, with_indices)
         # An exported program is for other runtimes too, which know the operator and want only its values.
         if is_max and not with_indices and (not may_need_grad(x) or torch.compiler.is_exporting()):
@@ -61,15 +60,10 @@ class TorchPools:
         return total[..., :cells].reshape(self.geometry.x).to(y.dtype)
 
     def _is_native(self, operand: Tensor) -> bool:
-        return self.native.applies and (self.native.compiles or not _may_reach_inductor(operand))
+        return self.native.applies and (self.native.compiles or not inductor.may_get(operand))
 
     def _argmax(self, x: Tensor) -> Tensor:
-        native, is_compiled = self.native, _may_reach_inductor(x)
+        native, is_compiled = self.native, inductor.may_get(x)
         if not (native.applies or native.can_pad) or (is_compiled and not native.compiles):
             return axis_pools.argmax(self.geometry, self.pool, x)
         return native.compiled_argmax(x) if is_compiled else native.argmax(x)
-
-
-def _may_reach_inductor(tensor: Tensor) -> bool:
-    """A transform inside `torch.compile` hides the tensor's type."""
-    return isinstance(tensor, torch_internals.TRACED_TYPES) or scopes.for_dynamo.is_raised()

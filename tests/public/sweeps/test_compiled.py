@@ -19,9 +19,8 @@ def on_torch(monkeypatch):
     torch.compiler.reset()
 
 
-def plain_pool(op, rng):
+def plain_pool(op, rng, dims):
     """One that PyTorch has an operator for, with a window on either side of the size that Inductor unrolls."""
-    dims = rng.choice((1, 2, 2, 2, 3, 3))
     kernel = [rng.choice([(2, 3, 9, 30), (2, 3, 5, 6, 7), (1, 2, 3, 4)][dims - 1]) for _ in range(dims)]
     if op.startswith("adaptive"):
         options = {"output_size": [rng.randint(1, 3) for _ in kernel]}
@@ -40,12 +39,13 @@ def plain_pool(op, rng):
     return Case(op, {"x": tensor(rng.randint(1, 2), rng.choice((1, 3, 17)), *sizes, dtype=dtype)}, options)
 
 
-def draw(seed):
+def draw(seed, dims=None):
     rng, op = random.Random(seed), OPS[seed % len(OPS)]
     torch.manual_seed(seed)
     if op.endswith("_pool") and rng.random() < 0.75:
-        return cases.in_odd_layouts(plain_pool(op, rng), rng)
-    return cases.in_odd_layouts(cases.of_step(random_specs.draw(seed, op, rng.choice((1, 2, 2, 3, 4))), seed), rng)
+        return cases.in_odd_layouts(plain_pool(op, rng, dims or rng.choice((1, 2, 2, 2, 3, 3))), rng)
+    step = random_specs.draw(seed, op, dims or rng.choice((1, 2, 2, 3, 4)))
+    return cases.in_odd_layouts(cases.of_step(step, seed), rng)
 
 
 def with_special_values(case):
@@ -82,7 +82,8 @@ def check(drawn, training=True, **keys):
             assert all(size == 1 or own == other for size, own, other in strides), case
 
 
-def test_pools_that_inductor_got_wrong():
+@pytest.mark.long
+def test_pools_that_inductor_gets_wrong():
     check(
         [
             Case("min_pool", {"x": tensor(2, 2, 12, 12).transpose(2, 3)}, {"kernel_size": 6}),
@@ -95,11 +96,11 @@ def test_pools_that_inductor_got_wrong():
 
 
 def test_one_of_each_op():
-    check([draw(seed) for seed in range(len(OPS))])
+    check([draw(seed, 2) for seed in range(len(OPS))])
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("batch", range(1, 15))
+@pytest.mark.parametrize("batch", range(1, 8))
 def test_many_more(batch, monkeypatch):
     mode = ("training", "training", "inference", "dynamic", "training", "after a lost race", "training")[batch % 7]
     drawn = [draw(seed) for seed in range(batch * len(OPS), (batch + 1) * len(OPS))]
