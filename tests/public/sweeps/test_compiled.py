@@ -95,8 +95,9 @@ def test_pools_that_inductor_gets_wrong():
     )
 
 
-def test_one_of_each_op():
-    check([draw(seed, 2) for seed in range(len(OPS))])
+def test_a_few():
+    """`test_known_values.py` compiles a min, an average and an adaptive max."""
+    check([draw(OPS.index(op), 2) for op in ("max_pool", "lp_pool", "adaptive_avg_pool", "max_unpool", "dense")])
 
 
 @pytest.mark.long
