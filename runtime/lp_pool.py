@@ -45,6 +45,6 @@ def run(
 def _powers_fit(x: Tensor, power: float) -> Tensor:
     """And their slopes. NaN and infinity do not: their slope would spoil a gradient of zero."""
     sizes = x.detach().abs()
-    bound = torch.finfo(x.dtype).max ** (_ROOM / max(power, 1 - power, 1))
+    bound: float = torch.finfo(x.dtype).max ** (_ROOM / max(power, 1 - power, 1))
     least, most = sizes.masked_fill(sizes == 0, 1).aminmax()
     return (least >= 1 / bound) & (most <= bound)

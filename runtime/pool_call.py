@@ -10,7 +10,7 @@ from torch.autograd.forward_ad import make_dual, unpack_dual
 from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError
 from convgen.codegen.problem import PoolProblem
-from convgen.runtime import device, lp_pool, passes
+from convgen.runtime import device, lp_pool, passes, torch_internals
 from convgen.runtime.call import Facts, Job, Pass, Results
 from convgen.runtime.choices import as_indices, gather, without_repeats
 from convgen.runtime.dense_call import DenseCall
@@ -60,6 +60,8 @@ class PoolCall(DenseCall):
 
     def _pooled(self, operands: Tensors, job: Job | None) -> tuple[Tensor, ...]:
         if job is None:
+            if not torch_internals.is_any_autocast_enabled():  # even an idle `with` is a share of a small pool's time
+                return self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)
             # On a CPU, autocast would widen some of PyTorch's pools.
             with without_autocast(self.place):
                 return self.on_torch("forward", operands, _PLAIN, self.pool.returns_indices)

@@ -102,7 +102,7 @@ class Table:
     def _joined(self) -> tuple[Tensor, ...]:
         taps, sites = (self._found >= 0).nonzero().unbind(1)
         pairs = torch.stack([_rows(self._found[taps, sites], self.x_order), _rows(sites.int(), self.y_order)])
-        return pairs.split(taps.bincount(minlength=self.taps).tolist(), 1)
+        return tuple(pairs.split(taps.bincount(minlength=self.taps).tolist(), 1))
 
 
 def _in_rows(values: Tensor, order: Tensor | None) -> Tensor:

@@ -26,8 +26,8 @@ class TorchPools:
     def forward(self, x: Tensor, choices: Tensor | None, with_indices: bool) -> tuple[Tensor, ...]:
         """The result and, if asked, the flat indices of the chosen cells."""
         if self._wider and x.itemsize < self._wider.itemsize:
-            y, *indices = self.forward(x.to(self._wider), choices, with_indices)
-            return (y.to(x.dtype), *indices)
+            y, *rest = self.forward(x.to(self._wider), choices, with_indices)
+            return (y.to(x.dtype), *rest)
         native, is_max = self.native, self.pool.kind == "max"
         if choices is not None:
             return (scatter(x, choices, self.geometry.y),)
