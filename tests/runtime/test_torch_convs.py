@@ -7,7 +7,7 @@ import convgen
 from convgen import calling
 from convgen.codegen.view import dense_strides
 from convgen.runtime import entry
-from convgen.runtime.torch_backend import precision
+from convgen.runtime.torch_backend import convs, precision
 from tests.cases import Case
 from tests.support import DEVICE, check, tensor
 
@@ -64,15 +64,16 @@ def test_an_exported_widening_compiles_whole():
     ("kernel", "options"),
     [((3, 3), {}), ((7, 7), {"padding": 9, "padding_mode": "replicate"}), ((20, 1, 1, 2), {"padding": "same"})],
 )
-def test_a_gpu_convolves_in_16_bits(kernel, options):
+def test_a_gpu_convolves_in_16_bits(monkeypatch, kernel, options):
+    dims, seen = min(len(kernel), 3), set()
+    real = convs._CONV[dims]
+    monkeypatch.setitem(convs._CONV, dims, lambda x, w, *rest: seen.update((x.dtype, w.dtype)) or real(x, w, *rest))
     given = {"x": (1, 2, *[8] * len(kernel)), "weight": (2, 2, *kernel)}
     facts = {name: (shape, dense_strides(shape, False), torch.bfloat16, GPU) for name, shape in given.items()}
     call = calling.resolve("conv", 1, None, options, facts)
     tensors = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in given.items()}
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        call.run({name: one.requires_grad_() for name, one in tensors.items()}, None)
-    operands = {tuple(event.input_dtypes[:2]) for event in profile.events() if event.name == "aten::convolution"}
-    assert operands == {("c10::BFloat16",) * 2}
+    call.run({name: one.requires_grad_() for name, one in tensors.items()}, None)
+    assert seen == {torch.bfloat16}
 
 
 @pytest.mark.parametrize(
