@@ -4,10 +4,14 @@ import pytest
 import torch
 
 import convgen
-from convgen.codegen import geometry
-from convgen.runtime import torch_internals
-from convgen.runtime.torch_backend.onednn import safe_dtype
-from tests.support import check, tensor
+from convgen import calling
+from convgen.codegen.view import dense_strides
+from convgen.runtime import entry
+from convgen.runtime.torch_backend import convs, precision
+from tests.cases import Case
+from tests.support import DEVICE, check, tensor
+
+GPU = torch.device("cuda")
 
 
 @pytest.fixture(autouse=True)
@@ -48,15 +52,41 @@ def test_a_long_sum_is_not_rounded_on_the_way(dtype, batch, size):
     check("conv", tensor(batch, 4, 22, 22, dtype=dtype), tensor(4, 4, size, size, dtype=dtype), padding="same")
 
 
-def test_an_ordinary_layer_keeps_its_type_where_the_cpu_has_it(monkeypatch):
-    monkeypatch.setattr(torch_internals, "ONEDNN_16_BIT", {torch.bfloat16})
-    sizes = geometry.resolve(convgen.Spec(dims=2, kernel_size=3, stride=2, padding=1, out_channels=8), (1, 8, 28, 28))
-    assert safe_dtype(sizes, torch.bfloat16, torch.device("cpu")) is None
-
-
 def test_an_exported_widening_compiles_whole():
     torch.backends.cudnn.conv.fp32_precision = "tf32"  # the default: torch.export refuses the suite's setting
     layer, x = convgen.nn.Conv1d(4, 4, 3, stride=2, dtype=torch.bfloat16), torch.randn(1, 4, 9, dtype=torch.bfloat16)
     model = torch.nn.Sequential(layer, convgen.nn.AvgPool(2, dims=1, dilation=2))
     exported = torch.export.export(model, (x,)).module()
     assert torch.equal(torch.compile(exported, fullgraph=True, backend="eager")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [((3, 3), {}), ((7, 7), {"padding": 9, "padding_mode": "replicate"}), ((20, 1, 1, 2), {"padding": "same"})],
+)
+def test_a_gpu_convolves_in_16_bits(monkeypatch, kernel, options):
+    dims, seen = min(len(kernel), 3), set()
+    real = convs._CONV[dims]
+    monkeypatch.setitem(convs._CONV, dims, lambda x, w, *rest: seen.update((x.dtype, w.dtype)) or real(x, w, *rest))
+    given = {"x": (1, 2, *[8] * len(kernel)), "weight": (2, 2, *kernel)}
+    facts = {name: (shape, dense_strides(shape, False), torch.bfloat16, GPU) for name, shape in given.items()}
+    call = calling.resolve("conv", 1, None, options, facts)
+    tensors = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in given.items()}
+    call.run({name: one.requires_grad_() for name, one in tensors.items()}, None)
+    assert seen == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "kernel", "options"),
+    [
+        ("conv", (2,), (1,), {"padding": [(3000, 0)], "padding_mode": "replicate"}),
+        ("conv", (1, 1, 1, 1), (600, 1, 1, 1), {"padding": "full"}),
+        ("conv_transpose", (1, 1, 1, 1), (600, 1, 1, 1), {}),
+    ],
+)
+def test_around_a_16_bit_operator_long_sums_are_still_wide(monkeypatch, op, shape, kernel, options):
+    monkeypatch.setattr(precision, "of_convolution", lambda *_: None)  # as on a GPU
+    x, weight = (torch.ones(1, 1, *sizes, dtype=torch.bfloat16, device=DEVICE) for sizes in (shape, kernel))
+    entry.forget()
+    Case(op, {"x": x, "weight": weight}, options).check(torch.ones_like)
+    entry.forget()
