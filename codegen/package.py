@@ -6,6 +6,7 @@ import keyword
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from convgen.codegen import files, specfile, step, values
 from convgen.codegen.errors import SpecError
@@ -94,7 +95,7 @@ def _is_as_built(path: Path, text: str, wanted: dict[str, str]) -> bool:
     """For an `__init__.py` without a seal: whether the tables in it give this very text, and these kernels."""
     try:
         found = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.keyword) and node.arg == "ops")
-        tables = next((ast.literal_eval(node.value) for node in found), {})
+        tables: Any = next((ast.literal_eval(node.value) for node in found), {})
         specs = [specfile.from_table(name, table, _INIT) for name, table in tables.items()]
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError):
         return False

@@ -82,5 +82,6 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-if sys.modules.get("torch"):  # so that an exported program finds its operators
+if sys.modules.get("torch"):  # so that an exported or scripted program finds its operators
     import_module("convgen.runtime.operators")
+    import_module("convgen.layer_calls")

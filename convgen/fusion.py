@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from convgen import calling, functional
+from convgen import calling, functional, rerouting
 from convgen.codegen import padding
 from convgen.codegen.errors import SpecError
-from convgen.runtime import graph_node, torch_internals
+from convgen.runtime import graph_node, guarded, passes, torch_internals
 
 _CALL, _AS_TORCH = "convgen.calling:call", "convgen.functional:call_as_torch"
+_REROUTE = "convgen.rerouting:reroute"
 _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 _MODES = {"constant": "zeros", "reflect": "reflect", "replicate": "replicate", "circular": "circular"}
 _ACTIVATIONS: dict[Any, str] = {
@@ -27,7 +28,7 @@ _ACTIVATIONS: dict[Any, str] = {
 
 
 def fusing(backend: Any = "inductor") -> Callable[..., Any]:
-    """For `torch.compile(model, backend=...)`: fuses around convgen's convolutions, then hands over to `backend`."""
+    """For `torch.compile(model, backend=...)`: takes over convolutions, fuses around them, and calls `backend`."""
 
     def fuse_and_compile(graph: fx.GraphModule, inputs: Any, mode: str | None = None, options: Any = None) -> Any:
         for module in graph.modules():  # checkpointed regions have graphs of their own
@@ -64,6 +65,7 @@ class _Convolution:
 
 def fuse(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
+        _take_over(node)
         convolution = _read(node)
         if convolution is None:
             continue
@@ -76,14 +78,27 @@ def fuse(module: fx.GraphModule) -> None:
     module.recompile()
 
 
+def _take_over(node: fx.Node) -> None:
+    """One of PyTorch's convolutions becomes the call that `convert` would have made of it."""
+    name = rerouting.NAMES.get(node.target, "") if callable(node.target) else ""
+    tensors = [value for value in map(_value, (node, *node.all_input_nodes)) if isinstance(value, Tensor)]
+    # A subclass may have a convolution of its own.
+    if name.startswith("conv") and tensors and passes.are_traced(tensors):
+        settings = [torch_internals.guarded_value(guarded, setting) for setting in ("backend", "has_trace")]
+        arguments: Any = (_REROUTE, *settings, (name, node.args, node.kwargs), {})
+        node.target, node.args, node.kwargs = graph_node.run, arguments, {}
+        graph_node.add_key(node)
+
+
 def _read(node: fx.Node) -> _Convolution | None:
     if node.target is not graph_node.run:
         return None
     given: Any = node.args
     function, settings, arguments, keys = given[0], tuple(given[1:3]), tuple(given[3]), dict(given[4])
     if function == "convgen.conversion:convolve":
-        function, arguments = _AS_TORCH, ("conv", *arguments)
-    elif function == "convgen.rerouting:reroute" and arguments[0].startswith("conv"):
+        keys = dict(zip(("stride", "padding", "dilation", "groups", "padding_mode"), arguments[3:], strict=True))
+        function, arguments = _AS_TORCH, ("conv", _value(arguments[1]).ndim - 2, calling.operands(*arguments[:3]))
+    elif function == _REROUTE and arguments[0].startswith("conv"):
         name, listed, named = arguments
         keys = dict(inspect.signature(getattr(functional, name)).bind(*listed, **named).arguments)
         tensors = calling.operands(keys.pop("input"), keys.pop("weight"), keys.pop("bias", None))
@@ -231,6 +246,7 @@ def _put(graph: fx.Graph, fused: _Convolution, node: fx.Node, last: fx.Node) -> 
     with graph.inserting_after(last):
         new = graph.call_function(graph_node.run, fused.arguments)
     new.meta = dict(last.meta)
+    graph_node.add_key(new)
     last.replace_all_uses_with(new)
     for old in dict.fromkeys((last, node, *(one for one in inputs if one.target in torch_internals.PADS))):
         if not old.users:

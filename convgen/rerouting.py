@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from convgen import functional
 from convgen.codegen.errors import SpecError
-from convgen.runtime import graphs, scopes, tracing
+from convgen.runtime import graphs, scopes, subclasses, tracing
 
 Function = Callable[..., Any]
 
@@ -33,7 +33,7 @@ def _table() -> dict[str, tuple[Function, Function]]:
 
 
 FUNCTIONS = _table()
-_NAMES = {theirs: name for name, (theirs, _) in FUNCTIONS.items()}
+NAMES = {theirs: name for name, (theirs, _) in FUNCTIONS.items()}
 
 
 class Rerouting(TorchFunctionMode):
@@ -44,14 +44,20 @@ class Rerouting(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, keys = _NAMES.get(func), kwargs or {}
+        name, keys = NAMES.get(func), kwargs or {}
         if name is None:
             return func(*args, **keys)
+        has_subclass = types not in ((), (Tensor,))
+        # PyTorch asks the subclass next, with this mode still on. So what the subclass passes on is rerouted.
         if torch.compiler.is_dynamo_compiling():
-            return graphs.add_call("convgen.rerouting:reroute", name, args, keys)
+            if has_subclass and subclasses.must_see_call(types):
+                return NotImplemented
+            return graphs.add_plain_call("convgen.rerouting:reroute", (name, args, keys), {})
         if self._block:
             self._block.repeat_in_recomputation()
-        return func(*args, **keys) if scopes.own_operators.is_raised() else reroute(name, args, keys)
+        if scopes.own_operators.is_raised():
+            return func(*args, **keys)
+        return NotImplemented if has_subclass and subclasses.must_see_call(types) else reroute(name, args, keys)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Where a call enters the runtime, from a public function or a built package."""
 
 import marshal
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from convgen.runtime import (
     operator_format,
     passes,
     scopes,
+    subclasses,
     torch_internals,
     tracing,
 )
@@ -61,18 +63,44 @@ def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tens
     if call is None:
         if distributed.is_split_by_batch(subject, given, backend):
             return distributed.run(given, partial(run, subject, resolve, arguments))
-        call = _resolve(subject, resolve, arguments, given, key)
+        kinds = [type(one) for one in given.values()]
+        has_own_rules = any(subclasses.overrides_functions(one) or subclasses.overrides_operators(one) for one in kinds)
+        # Under a key of its own, such a call comes this way every time.
+        call = _resolve(subject, resolve, arguments, given, (*key, "own rules") if key and has_own_rules else key)
+        if has_own_rules and call.torch_has_it and (results := _by_own_rules(call, given, kinds)):
+            return results if len(results) > 1 else results[0]
+        if has_own_rules:
+            given = subclasses.passed_on(given)
 
     chooses = backend == "triton" or tracing.active or (backend == "auto" and call.can_race)
     job = _job(call, backend, given) if chooses else None
-    if call.channel_axis == 1:
-        results = call.run(given, job)
-    else:
-        moved = {name: one if name in ("weight", "bias") else one.movedim(-1, 1) for name, one in given.items()}
-        results = tuple(result.movedim(1, -1) for result in call.run(moved, job))
+    results = call.run(given, job) if call.channel_axis == 1 else _run_moved(call, given, job)
     if job is None and tracing.active:
         dispatch.record_on_torch(call, given, results[0])
     return results if len(results) > 1 else results[0]
+
+
+def _run_moved(call: DenseCall, given: Tensors, job: Job | None) -> tuple[Tensor, ...]:
+    moved = {name: one if name in ("weight", "bias") else one.movedim(-1, 1) for name, one in given.items()}
+    return tuple(result.movedim(1, -1) for result in call.run(moved, job))
+
+
+def _by_own_rules(call: DenseCall, given: Tensors, kinds: list[type]) -> tuple[Tensor, ...]:
+    """Through PyTorch's function, which is what a subclass can override. Empty if no subclass is left to ask."""
+    on_torch = partial(call.run, given, None) if call.channel_axis == 1 else partial(_run_moved, call, given, None)
+    if subclasses.must_see_call(kinds):
+        # What the subclass passes on comes back here. The mode belongs to the layer above, so it is found by name.
+        with scopes.own_operators.raised(False), pkgutil.resolve_name("convgen.rerouting:Rerouting")():
+            return on_torch()
+    kind = next(filter(subclasses.overrides_operators, kinds), None)
+    if kind is None:
+        return ()
+    with scopes.own_operators.raised():
+        results = on_torch()
+    if not scopes.for_dynamo.is_raised():
+        reason = f"{kind.__name__} has a __torch_dispatch__ of its own"
+        tracing.record(tracing.Record.on_torch(call.spec.op, "forward", None, reason))
+    return results
 
 
 def under_autocast(given: Tensors) -> Tensors:
@@ -104,7 +132,7 @@ def _job(call: DenseCall, backend: str, given: Tensors) -> Job | None:
 
 
 def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any) -> DenseCall:
-    with blame(subject):
+    with blame(subject), torch_internals.without_subclasses():
         described = {name: facts(name, tensor) for name, tensor in given.items()}
     text = key_of(arguments)
     if key is None or text is None or _has_symbols(arguments) or distributed.has_any(given):

@@ -29,8 +29,8 @@ class Flag:
         self.is_raised = self._value.get
 
     @contextmanager
-    def raised(self) -> Iterator[None]:
-        token = self._value.set(True)
+    def raised(self, value: bool = True) -> Iterator[None]:
+        token = self._value.set(value)
         try:
             yield
         finally:

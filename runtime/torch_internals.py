@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from typing import Any
+from types import MethodType, ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch import _C
@@ -13,6 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.utils import _python_dispatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The types of tensors that have sizes, perhaps symbolic ones, and no memory.
 TRACED_TYPES = (FakeTensor, FunctionalTensor)
@@ -35,6 +38,13 @@ is_any_autocast_enabled = _C._is_any_autocast_enabled
 is_zero_tensor = torch.Tensor._is_zerotensor
 # `torch.backends.cudnn.conv.fp32_precision`, without the microsecond that it takes to get here.
 convolution_precision = partial(_C._get_fp32_precision_getter, "cuda", "conv")
+# Inside, no subclass's `__torch_function__` is asked.
+without_subclasses = _C.DisableTorchFunctionSubclass
+
+
+def subclasses_are_asked() -> bool:
+    """False where a subclass's `__torch_function__` has passed a call on."""
+    return _C._is_torch_function_enabled()
 
 
 def is_deterministic() -> bool:
@@ -128,6 +138,39 @@ def example_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def constant_in_graphs(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which would import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def node_being_added() -> torch.fx.Node | None:
+    """The node of Dynamo's graph that is running now, on fake tensors."""
+    from torch._dynamo.utils import get_current_node
+
+    return get_current_node()
+
+
+def allow_in_cached_graphs(function: Callable[..., Any]) -> None:
+    """AOTAutograd caches no graph with a function that it does not know. The setting is per thread."""
+    from torch._inductor import config
+
+    if (name := f"{function.__module__}.{function.__name__}") not in config.unsafe_marked_cacheable_functions:
+        config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | {name: "1"}
+
+
+def guarded_value(module: ModuleType, name: str) -> Any:
+    """A module's attribute. If Dynamo is making a graph, that will serve only while the attribute stays the same."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if torch._guards.TracingContext.try_get():
+        source = InstructionTranslator.current_tx().import_source(module.__name__)
+        install_guard(AttrSource(source, name).make_guard(GuardBuilder.CONSTANT_MATCH))
+    return getattr(module, name)
+
+
 def fake_mode_of(tensor: Any) -> AbstractContextManager[Any]:
     mode: AbstractContextManager[Any] = tensor.fake_mode
     return mode
@@ -136,6 +179,23 @@ def fake_mode_of(tensor: Any) -> AbstractContextManager[Any]:
 def conv_methods(kind: type) -> tuple[Any, Any]:
     """The two that make up a convolution layer's forward pass."""
     return getattr(kind, "forward", None), getattr(kind, CONV_FORWARD, None)
+
+
+def conv_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
+    """A convolution layer's `forward`. TorchScript needs the name spelled out."""
+    result: torch.Tensor = self._conv_forward(input, self.weight, self.bias)
+    return result
+
+
+def has_conv_methods(layer: Any, known: tuple[Any, ...]) -> bool:
+    """Whether both of a layer's are among those known. Dynamo traces this for each layer, so it is terse."""
+    method = layer._conv_forward
+    return isinstance(method, MethodType) and method.__func__ in known and _has_forward(type(layer), known)
+
+
+@constant_in_graphs  # Dynamo does not guard the `forward` of an unconverted layer's class either
+def _has_forward(kind: Any, known: tuple[Any, ...]) -> bool:
+    return kind.forward in known
 
 
 def mode_padding(layer: Any) -> list[tuple[int, int]]:

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -58,6 +58,21 @@ def read(key: str, device: str) -> Entry | None:
 def read_all() -> Iterator[Entry | None]:
     """None for each file that is damaged or foreign."""
     return map(_parse, cache_folder.own_files("tuning"))
+
+
+def fingerprint() -> str:
+    """Changes whenever `read` could give another answer."""
+    stored = []
+    for file in cache_folder.own_files("tuning"):
+        with contextlib.suppress(OSError):
+            facts = file.stat()
+            stored.append(_digest_of(file, facts.st_ino, facts.st_mtime_ns, facts.st_size))
+    return digest(repr((stored, sorted(map(text, list(_unwritten.values()))))))
+
+
+@lru_cache(maxsize=2**16)
+def _digest_of(file: Path, *_: int) -> str:
+    return digest(file.name + cache_folder.read(file))
 
 
 def write(entry: Entry) -> None:

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from convgen.runtime import settings, torch_internals
+from convgen.runtime import guarded, settings, torch_internals
 
 X = torch.ones(2, 3)
 
@@ -67,6 +67,49 @@ def test_an_example_size_is_no_condition_of_the_graph():
     seen = []
     graph = make_fx(lambda x: seen.append(torch_internals.example_size(x.shape[1])) or x, tracing_mode="symbolic")(X)
     assert seen == [3] and not graph.shape_env.guards
+
+
+def test_subclasses_are_asked_until_one_passes_a_call_on():
+    class Asking(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *given):
+            answers.append(torch_internals.subclasses_are_asked())
+            return super().__torch_function__(
+                lambda _: answers.append(torch_internals.subclasses_are_asked()), *given[1:]
+            )
+
+    answers, x = [], X.as_subclass(Asking)
+    x.neg()
+    with torch_internals.without_subclasses():
+        x.neg()
+    assert answers == [True, False]
+
+
+def test_a_function_is_marked_as_constant_in_pytorchs_own_way():
+    assert vars(torch_internals.constant_in_graphs(lambda: 0)) == vars(torch.compiler.assume_constant_result(lambda: 0))
+
+
+def test_a_backend_can_guard_its_graph_on_a_modules_attribute(monkeypatch):
+    def backend(graph, _):
+        seen.append(torch_internals.guarded_value(guarded, "backend"))
+        return graph
+
+    seen, compiled = [], torch.compile(lambda x: x + 1, backend=backend, fullgraph=True)
+    for name in ("torch", "torch", "auto"):
+        monkeypatch.setenv("CONVGEN_BACKEND", name)
+        compiled(X)
+    assert seen == ["torch", "auto"]
+
+
+def test_the_node_that_dynamo_is_adding_shows_only_then():
+    @torch.compiler.allow_in_graph
+    def look(x):
+        nodes.append(torch_internals.node_being_added())
+        return x + 1
+
+    nodes = []
+    torch.compile(lambda x: look(x), backend="eager", fullgraph=True)(X)
+    assert [node and node.target for node in nodes] == [look, None]
 
 
 def test_data_parallel_copies_modules_by_that_method():

@@ -1,11 +1,15 @@
 """`torch.compile` and `torch.export`."""
 
+import copy
 import io
+from contextlib import nullcontext
+from types import MethodType
 
 import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
 
 import convgen
 from convgen.runtime.package import BoundOp
@@ -109,6 +113,62 @@ def test_compiled_code_follows_the_backend_a_trace_and_revert():
     with convgen.trace() as calls:
         compiled(x)
     assert not calls
+
+
+def patched(layer):
+    layer.forward = MethodType(type(layer).forward, layer)
+    return layer
+
+
+COMPILES = {
+    "the module": lambda layer, **keys: torch.compile(convgen.convert(layer), **keys),
+    "its forward": lambda layer, **keys: torch.compile(convgen.convert(layer).forward, **keys),
+    "in place": lambda layer, **keys: convgen.convert(layer).compile(**keys) or layer,
+    "a patched one": lambda layer, **keys: torch.compile(convgen.convert(patched(layer)), **keys),
+    "a copy": lambda layer, **keys: torch.compile(copy.deepcopy(convgen.convert(layer)), **keys),
+}
+
+
+@pytest.mark.parametrize(
+    ("how", "backend"), [("the module", "auto"), ("the module", "torch"), *((how, "triton") for how in COMPILES)]
+)
+def test_converted_classes_do_not_share_a_recompile_limit(how, backend, monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", backend)
+    x, classes = wide(1, 2, 5), 12 if how == "the module" else 3
+    with torch._dynamo.config.patch(recompile_limit=8 if classes == 12 else 2):
+        for index in range(classes):
+            source = f"def forward(self, x): return F.conv1d(x, self.weight, self.bias) + {index}"
+            exec(source, globals(), methods := {})
+            layer = type("Layer", (nn.Conv1d,), methods)(2, 2, 3).to(DEVICE, torch.float64)
+            expected, compiled = layer(x), COMPILES[how](layer, backend="eager", fullgraph=True)
+            with convgen.trace() as calls:
+                assert_close(compiled(x), expected)
+            assert [call.backend == "triton" for call in calls] == [backend == "triton"]
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Conv1d(2, 2, 3), lambda: nn.AvgPool1d(2)])
+def test_converted_layers_of_one_class_share_a_graph(make):
+    graphs, x = Graphs(), wide(1, 2, 5)
+    for _ in range(3):
+        layer = make().to(DEVICE, torch.float64)
+        expected = layer(x)
+        assert_close(torch.compile(convgen.convert(layer), backend=graphs, fullgraph=True)(x), expected)
+    assert graphs.compiles == 1
+
+
+@pytest.mark.parametrize("what", ["instance", "class", "forward"])
+def test_compiled_code_follows_a_patch_that_came_after_convert(monkeypatch, what):
+    def doubled(layer, x, *_):
+        return 2 * F.conv1d(x, layer.weight, layer.bias)
+
+    layer, x = convgen.convert(nn.Conv1d(2, 2, 3).to(DEVICE, torch.float64)), wide(1, 2, 5)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    if what == "instance":  # Dynamo does not watch a class's methods
+        compiled(x)
+        layer._conv_forward = MethodType(doubled, layer)
+    else:
+        monkeypatch.setattr(nn.Conv1d, "forward" if what == "forward" else "_conv_forward", doubled)
+    assert_close(compiled(x), doubled(layer, x))
 
 
 def test_override_and_built_ops_join_the_graph():
@@ -269,14 +329,17 @@ FUSIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FUSIONS)
-def test_fusion_folds_what_it_can_and_changes_no_value(name):
+@pytest.mark.parametrize(
+    ("name", "around"),
+    [*((name, convgen.override) for name in FUSIONS), *((name, nullcontext) for name in ("all", "in place"))],
+)
+def test_fusion_folds_what_it_can_and_changes_no_value(name, around):
     body, options, expected = FUSIONS[name]
     model, graphs = Block(body, **options), Graphs()
     compiled = torch.compile(model, backend=convgen.fusing(graphs), fullgraph=True, dynamic=name == "all")
 
     def fused(x):
-        with convgen.override():
+        with around():
             return compiled(x)
 
     with convgen.trace() as calls:
@@ -305,6 +368,48 @@ def test_fusion_does_not_move_a_read_past_a_change(change, before):
         expected = model(x)
         compiled = torch.compile(convgen.convert(model), backend=convgen.fusing("eager"), fullgraph=True)
         assert_close(compiled(x), expected)
+
+
+def checkpointed(x, weight):
+    return checkpoint(lambda x: F.conv2d(x, weight).relu(), x, use_reentrant=False)
+
+
+SPELLINGS = {
+    "keywords": (lambda x, weight: torch.conv2d(input=x, weight=weight, padding="same").relu(), "conv", "relu"),
+    "no batch": (lambda x, weight: F.conv1d(x[0, :, 0], weight[:, :, 0], None, 2).tanh(), "conv", "tanh"),
+    "transposed": (lambda x, weight: F.conv_transpose2d(x, weight, stride=2).relu(), "conv_transpose", "relu"),
+    "nothing to fold": (lambda x, weight: F.conv3d(x[:, :, None], weight[:, :, None]), "conv", None),
+    "checkpointed": (checkpointed, "conv", "relu"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_fusion_takes_pytorchs_convolutions_as_they_are(name, backend):
+    function, op, activation = SPELLINGS[name]
+    compiled = torch.compile(function, backend=convgen.fusing("aot_eager"), fullgraph=True)
+    with convgen.trace() as calls:
+        assert_same_step(compiled, function, wide(1, 2, 4, 4), wide(2, 2, 3, 3))
+    assert {(call.op, call.backend) for call in calls} == {(op, backend)}
+    assert (calls[0].spec.activation and calls[0].spec.activation.name) == activation
+
+
+def test_a_fused_model_that_was_not_converted_follows_the_backend_and_a_trace():
+    model, x = small_model(), wide(1, 3, 4, 4)
+    compiled = torch.compile(model, backend=convgen.fusing("aot_eager"), fullgraph=True)
+    with convgen.backend("torch"):
+        compiled(x)
+    for name in ("torch", "triton", "auto"):
+        with convgen.backend(name), convgen.trace() as calls:
+            assert_close(compiled(x), model(x))
+        assert [call.op for call in calls] == ["conv", "conv_transpose"]
+        assert [call.backend == "triton" for call in calls] == [name == "triton"] * 2
+        assert (calls[0].spec.padding_mode[0], calls[0].spec.activation.name) == ("reflect", "gelu")
+
+
+def test_fusion_leaves_to_pytorch_what_convgen_cannot_run():
+    x, weight = torch.randn(1, 2, 5, dtype=torch.complex64), torch.randn(2, 2, 3, dtype=torch.complex64)
+    compiled = torch.compile(lambda x: F.conv1d(x, weight).tanh(), backend=convgen.fusing("eager"), fullgraph=True)
+    assert torch.equal(compiled(x), F.conv1d(x, weight).tanh())
 
 
 def test_the_fusing_backend_leads_to_inductor():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import pickle
 from functools import partial
 
 import pytest
@@ -150,6 +151,70 @@ def test_a_copy_is_converted_and_uses_its_own_parameters(name, how):
     result, seen = forward_ops(twin, x)
     assert seen == LAYERS[name][1]
     assert_close(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [(name, "converted") for name in LAYERS if name != "weight norm"]  # which PyTorch cannot copy
+    + [(name, source) for name in ("plain", "helper") for source in ("deepcopy", "pickle", "copy")],
+)
+def test_a_shallow_copy_runs_itself_and_reverts_alone(name, source, backend):
+    make, ops = LAYERS[name]
+    model, x = convgen.convert(make().to(DEVICE)), tensor(2, 2, 9)
+    if source != "converted":
+        model = pickle.loads(pickle.dumps(model)) if source == "pickle" else getattr(copy, source)(model)
+    twin, other, expected = copy.copy(model), make().to(DEVICE), model(x)
+    assert all(one is own for one, own in zip(twin.parameters(), model.parameters(), strict=True))
+    # A shallow copy shares the dictionaries that hold these.
+    twin._parameters, twin._modules = other._parameters, convgen.convert(copy.deepcopy(other))._modules
+    if name == "holder":
+        twin.function = other.function = partial(F.avg_pool1d, kernel_size=3)
+    result, seen = forward_ops(twin, x, backend=backend)
+    assert seen == ops
+    assert_close(result, other(x))
+    convgen.revert(twin)
+    result, seen = forward_ops(model, x, backend=backend)
+    assert seen == ops and torch.equal(result, expected)
+
+
+def test_a_shallow_copy_follows_its_own_settings_in_every_method():
+    layer, x = convgen.convert(nn.Conv1d(2, 2, 3, device=DEVICE)), tensor(1, 2, 9)
+    twin = copy.copy(layer)
+    twin.stride = (2,)
+    assert (twin(x).shape[2], torch.jit.script(twin)(x).shape[2], layer(x).shape[2]) == (4, 4, 7)
+    assert (blur := copy.copy(convgen.convert(Blur()))).shrink.__self__ is blur
+
+
+def test_a_copy_of_a_layer_that_was_patched_before_convert_stays_converted():
+    layer, x = nn.Conv1d(2, 2, 3, device=DEVICE), tensor(1, 2, 9)
+    layer.forward = partial(Standardised.forward, layer)
+    expected = layer(x)
+    convgen.convert(layer)
+    for twin in (copy.copy(layer), copy.deepcopy(layer), *pickle.loads(pickle.dumps([layer.forward, layer]))):
+        result, ops = forward_ops(twin, x)
+        assert ops == ["conv"]
+        assert_close(result, expected)
+
+
+class OwnState(nn.Conv1d):
+    def __getstate__(self):
+        return dict(vars(self)), "a version"
+
+    def __setstate__(self, state):
+        vars(self).update(state[0])
+
+
+@pytest.mark.parametrize("make", [lambda: OwnState(2, 2, 3), lambda: torch.fx.symbolic_trace(Standardised(2, 2, 3))])
+def test_a_class_that_pickles_in_its_own_way_stays_converted(make):
+    model, x = convgen.convert(make().to(DEVICE)), tensor(1, 2, 9)
+    result, ops = forward_ops(pickle.loads(pickle.dumps(model)), x)
+    assert ops == ["conv"] and torch.equal(result, model(x))
+
+
+def test_a_copy_that_was_made_by_hand_runs_itself_once_it_is_converted_again():
+    layer, twin = convgen.convert(nn.Conv1d(2, 2, 3, device=DEVICE)), object.__new__(nn.Conv1d)
+    vars(twin).update(vars(layer), stride=(2,))
+    assert [convgen.convert(one)(tensor(1, 2, 9)).shape[2] for one in (twin, layer)] == [4, 7]
 
 
 def test_lazy_layers_tied_weights_hooks_and_later_parametrizations_keep_working():
