@@ -11,8 +11,10 @@ _WITHOUT_CUDNN, _BENCHMARK = "PyTorch without cuDNN", ", benchmark"
 
 def of(spec: Spec) -> str:
     """In words, as entries store it."""
-    if spec.pool or spec.sparse:
-        return "PyTorch"
+    return "PyTorch" if spec.pool or spec.sparse else of_convolutions()
+
+
+def of_convolutions() -> str:
     if not torch.backends.cudnn.enabled:
         return _WITHOUT_CUDNN
     version = None

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import convgen
-from convgen.codegen import kernel, planner
+from convgen.codegen import kernel
 from convgen.runtime import cache_folder, entry, kernels, launcher, locks, settings
 from tests.support import DEVICE, ROOT, assert_close, python
 
@@ -23,6 +23,7 @@ def convolve():
     x, weight = torch.randn(1, 2, 9), torch.randn(3, 2, 3)
     assert_close(convgen.conv(x, weight), torch.conv1d(x.double(), weight.double()))
     cache_folder.warn_once("a full disk")
+    assert kernel.Kernel.of("reduce").key  # a cached property, which has a lock before Python 3.12
 
 
 def status_of_child(work):
@@ -71,7 +72,7 @@ def in_a_kernel():
 PLACES = {
     "in a kernel": in_a_kernel,
     "loading a kernel": lambda: (convolve, kernels, "_find"),
-    "in a cached property": lambda: (convolve, kernel, "_generator_digest"),
+    "in a cached property": lambda: (lambda: kernel.Kernel.of("reduce").key, kernel, "_generator_digest"),
     "warning": lambda: (lambda: cache_folder.warn_once("a full disk"), settings, "cache_dir"),
 }
 
@@ -81,7 +82,6 @@ PLACES = {
 def test_a_child_runs_although_a_thread_never_let_go(monkeypatch, place):
     monkeypatch.setattr(locks, "PATIENCE", 0.0)
     entry.forget()
-    planner.candidates.cache_clear()  # its kernels have their keys already
     with Stopped(monkeypatch, *PLACES[place]()):
         assert status_of_child(convolve) == 0
     convolve()
