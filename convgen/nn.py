@@ -149,7 +149,9 @@ class _Convolves(_Layer):
 
     @property
     def _scripts_as_twin(self) -> bool:
-        return self._is_the_twins(None) or super()._scripts_as_twin
+        # PyTorch's 16-bit convolutions on a CPU have faults that convgen goes round.
+        is_unsafe = any(one.is_cpu and one.itemsize == 2 for one in self.parameters())
+        return self._is_the_twins(None) or (super()._scripts_as_twin and not is_unsafe)
 
 
 class _Conv(_Convolves):
@@ -403,6 +405,13 @@ class _Pools(_Pool):
             return False
         sizes = zip(cycle(pads), cycle(keys.get("kernel_size", ())), range(self.dims))
         return all(0 <= 2 * pad <= kernel for pad, kernel, _ in sizes)
+
+    @property
+    def _scripts_as_twin(self) -> bool:
+        """PyTorch's powers overflow, and its 3-D average refuses an input that only the padding makes large enough."""
+        name, keys = self._call()
+        is_unsafe = self.function == "lp_pool" or (name == "avg_pool3d" and keys["padding"] not in (0, (0, 0, 0)))
+        return super()._scripts_as_twin and not is_unsafe
 
 
 class _MaxPool(_Pools):

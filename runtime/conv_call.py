@@ -11,7 +11,7 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.geometry import OPERANDS_OF, RESULT_OF, Shape
 from convgen.codegen.problem import ConvProblem
 from convgen.codegen.view import is_channels_last
-from convgen.runtime import conv_autograd, passes
+from convgen.runtime import conv_autograd, passes, subclasses
 from convgen.runtime.call import Facts, Job, Pass, Results
 from convgen.runtime.dense_call import DenseCall
 from convgen.runtime.tensors import Tensors, in_layout, widened, without_autocast
@@ -86,7 +86,11 @@ class ConvCall(DenseCall):
         return result, total if one.with_extra and one.name != "grad_weight" else None
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
-        if self._wider and (dtype := next(iter(tensors.values())).dtype) not in (self._wider, torch.float64):
+        if (
+            self._wider
+            and (dtype := next(iter(tensors.values())).dtype) not in (self._wider, torch.float64)
+            and not subclasses.must_see_call(map(type, tensors.values()))
+        ):
             with without_autocast(self.place):
                 wide = {name: widened(tensor, self._wider) for name, tensor in tensors.items()}
                 return tuple(result.to(dtype) for result in self.on_torch(pass_name, wide, epilogue, with_extra))

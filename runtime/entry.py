@@ -44,6 +44,10 @@ def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tens
         with scopes.own_operators.raised():
             return run(subject, resolve, arguments, given)
     if torch_internals.is_any_autocast_enabled() and "weight" in given:
+        if subclasses.must_see_call(map(type, given.values())) and (
+            results := _uncast(subject, resolve, arguments, given)
+        ):
+            return results[0]
         given = under_autocast(given)
     key: Any
     try:
@@ -101,6 +105,20 @@ def _by_own_rules(call: DenseCall, given: Tensors, kinds: list[type]) -> tuple[T
         reason = f"{kind.__name__} has a __torch_dispatch__ of its own"
         tracing.record(tracing.Record.on_torch(call.spec.op, "forward", None, reason))
     return results
+
+
+def _uncast(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> tuple[Tensor, ...]:
+    """A cast may lose a subclass. So it sees the call as it is, and what it passes on is cast when that comes back."""
+    own = {name: one for name, one in given.items() if subclasses.overrides_functions(type(one))}
+    with blame(subject), torch_internals.without_subclasses():
+        described = {name: facts(name, one) for name, one in own.items()}
+    blanks = {
+        name: torch.empty_strided(shape, strides, dtype=dtype, device=place)
+        for name, (shape, strides, dtype, place) in described.items()
+    }
+    cast = under_autocast(given | blanks)
+    call = _resolve(subject, resolve, arguments, cast, None)
+    return _by_own_rules(call, cast | own, [type(one) for one in own.values()]) if call.torch_has_it else ()
 
 
 def under_autocast(given: Tensors) -> Tensors:

@@ -14,6 +14,7 @@ from convgen.runtime.tensors import is_known, widened
 from convgen.runtime.torch_backend import inductor, norms
 
 _TABLE_TAPS = 32  # on one axis. Past that, a table of every window's cells would dwarf the tensor
+_NO_CELL = 2**52  # above any index, and exact as a float. A size in its place would tie a graph to that size
 
 
 def summed(geometry: Geometry, pool: Pool, x: Tensor) -> Tensor:
@@ -48,7 +49,7 @@ def norm(geometry: Geometry, pool: Pool, x: Tensor, power: float) -> Tensor:
     tables = [_table(geometry, pool, dim, x) for dim in range(len(geometry.window.axes))]
     total, peaks = None, norms.precise(x)
     for dim, (cells, _) in enumerate(tables[1:], start=3):  # a NaN that no window holds must not be raised
-        is_held = cells.new_zeros(x.shape[dim] + 1, dtype=torch.bool).index_fill(0, cells.flatten(), True)[:-1]
+        is_held = cells.new_zeros(x.shape[dim] + 1, dtype=torch.bool).index_fill(0, cells.flatten(), 1)[:-1]
         peaks = peaks.where(is_held.reshape(-1, *[1] * (x.ndim - 1 - dim)), 1)
     for dim, (cells, count) in enumerate(tables, start=2):
         taps, cells = cells.shape[1], _looped(geometry, dim, cells)
@@ -74,12 +75,12 @@ def argmax(geometry: Geometry, pool: Pool, best: Tensor) -> Tensor:
     index = torch.arange(count, device=best.device).reshape(best.shape[2:]).expand(best.shape)
     for dim in reversed(range(len(geometry.window.axes))):
         cells = _looped(geometry, dim + 2, _table(geometry, pool, dim, best)[0])
-        values, places = _windows(best, dim + 2, cells, -math.inf), _windows(index, dim + 2, cells, count)
+        values, places = _windows(best, dim + 2, cells, -math.inf), _windows(index, dim + 2, cells, _NO_CELL)
         best = values.amax(-1)
-        first = places.masked_fill(values != best[..., None], count).amin(-1)
+        first = places.masked_fill(values != best[..., None], _NO_CELL).amin(-1)
         last_nan = places.masked_fill(~values.isnan(), 0).amax(-1)
         best, index = best.movedim(-1, dim + 2), last_nan.where(best.isnan(), first).movedim(-1, dim + 2)
-    return index.masked_fill(index == count, -1)
+    return index.masked_fill(index == _NO_CELL, -1)
 
 
 def _table(geometry: Geometry, pool: Pool, dim: int, like: Tensor) -> tuple[Tensor, Tensor]:

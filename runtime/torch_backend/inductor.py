@@ -5,7 +5,7 @@ from torch import Tensor
 from convgen.runtime import scopes, torch_internals
 
 # It unrolls a max pool up to this window. Past it, it reorders the loops by the layout, and then reports wrong cells.
-UNROLLED_TAPS = 25
+UNROLLED_TAPS = 24
 # It unrolls a shorter reduction and inlines it into each use, so the code for several axes grows as their product.
 LOOPED_TERMS = 8
 

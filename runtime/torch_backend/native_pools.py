@@ -49,7 +49,8 @@ class NativePools:
         # Whether Inductor can be given the operator, for more than a max's values. Its adaptive max loses NaN and
         # misreads indices, and the gradient of its average counts ceil mode's overhang along with the padding.
         if pool.selects:
-            self.compiles = not pool.adaptive and geometry.window.taps <= inductor.UNROLLED_TAPS
+            is_lone = is_known(geometry.y) and math.prod(geometry.y) == 1  # which it never unrolls
+            self.compiles = not (pool.adaptive or is_lone) and geometry.window.taps <= inductor.UNROLLED_TAPS
         else:
             self.compiles = not (self._counts_padding and pool.divisor == "padded")
 
@@ -125,7 +126,8 @@ class NativePools:
     @property
     def _override(self) -> int | None:
         divisor = self.pool.divisor
-        return divisor if isinstance(divisor, int) and divisor != self.geometry.window.taps else None
+        is_usual = divisor == self.geometry.window.taps and not self._ceil_mode  # an overhang is not counted
+        return divisor if isinstance(divisor, int) and not is_usual else None
 
     def _window(self) -> list[list[int]]:
         """Kernel, stride, padding and dilation, as PyTorch's operators take them."""

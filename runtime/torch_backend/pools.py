@@ -7,6 +7,7 @@ from torch import Tensor
 
 from convgen.codegen.geometry import Geometry
 from convgen.codegen.pooling import Pool
+from convgen.runtime import subclasses
 from convgen.runtime.choices import as_indices, gather, scatter
 from convgen.runtime.tensors import may_need_grad, widened
 from convgen.runtime.torch_backend import axis_pools, inductor, precision
@@ -25,7 +26,7 @@ class TorchPools:
 
     def forward(self, x: Tensor, choices: Tensor | None, with_indices: bool) -> tuple[Tensor, ...]:
         """The result and, if asked, the flat indices of the chosen cells."""
-        if self._wider and x.itemsize < self._wider.itemsize:
+        if self._wider and x.itemsize < self._wider.itemsize and not subclasses.must_see_call([type(x)]):
             y, *rest = self.forward(x.to(self._wider), choices, with_indices)
             return (y.to(x.dtype), *rest)
         native, is_max = self.native, self.pool.kind == "max"

@@ -8,6 +8,8 @@ from concurrent import futures
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import torch
+
 from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
 from convgen.codegen.plan import Plan
@@ -50,7 +52,9 @@ def foresee(call: Call, problem: Problem) -> bool | None:
     """Whether `auto` would choose a generated kernel, with nothing run. None where only a race can tell."""
     if not torch_internals.is_deterministic():
         contest = Contest(call, problem, torch_races=True)
-        if settings.tuning(contest.device.tunes_by_default) and not contest.is_decided:
+        # An export turns cuDNN off while it traces, so there the last verdict counts, whoever the rival was.
+        is_decided = contest.has_a_verdict if torch.compiler.is_exporting() else contest.is_decided
+        if settings.tuning(contest.device.tunes_by_default) and not is_decided:
             return None
         if contest.has_a_verdict:
             return not contest.torch_wins

@@ -68,6 +68,53 @@ def test_pools_that_inductor_miscompiles(monkeypatch, name):
     assert_values(leaves[2].grad, [0.5, 0.5, 0.5, 0.5, 1])
 
 
+def test_a_window_of_25_taps_and_a_lone_result_which_inductor_does_not_unroll(monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", "torch")
+    torch.compiler.reset()
+    leaves = [tensor(*shape).transpose(2, 3).requires_grad_() for shape in ((2, 2, 10, 10), (1, 1, 4, 4))]
+    got = torch.compile(lambda a, b: (convgen.max_pool(a, 5), convgen.min_pool(b, 4)), fullgraph=True)(*leaves)
+    expected = F.max_pool2d(leaves[0], 5), -F.max_pool2d(-leaves[1], 4)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    grads = (torch.autograd.grad([one.sum() for one in results], leaves) for results in (got, expected))
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
+
+
+def test_a_compiled_adaptive_max_in_training_serves_every_size(monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", "torch")
+    torch.compiler.reset()
+    pool = torch.compile(lambda x: convgen.adaptive_max_pool(x, 1), dynamic=True, fullgraph=True, backend="aot_eager")
+    for size in (12, 14, 17):
+        x = tensor(3, 2, size, size + 1).requires_grad_()
+        with torch.compiler.set_stance("default" if size == 12 else "fail_on_recompile"):
+            assert torch.equal(pool(x), F.adaptive_max_pool2d(x, 1))
+
+
+@pytest.mark.usefixtures("each_backend")
+@pytest.mark.parametrize("dims", [1, 2])
+def test_a_divisor_that_equals_the_taps_also_divides_ceil_modes_overhang(dims):
+    x, shares = ones(1, 1, *[3] * dims, dtype=torch.float32), [[1, 0.5], [1, 0.5, 0.5, 0.25]][dims - 1]
+    result = convgen.avg_pool(x, 2, ceil_mode=True, divisor_override=2**dims)
+    assert_values(result, shares)
+    assert_values(gradient(result, x), [0.5**dims] * 3**dims)
+
+
+def test_scripted_layers_go_round_the_same_faults(monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", "auto")
+    layer = convgen.nn.Conv3d(16, 16, 3, padding=1, bias=False).to(DEVICE, torch.bfloat16)
+    result = torch.jit.script(layer)(ones(2, 16, 2, 8, 8))
+    assert_values(gradient(result, layer.weight)[0, 0, :, 1, 1], [128, 256, 128])
+    assert_values(torch.jit.script(convgen.nn.LPPool1d(100, 2))(line(3, 1, 0.1, 0.2)), [3, 0.2], rtol=1e-6)
+    cube = ones(1, 1, 1, 1, 1, dtype=torch.float32)
+    assert_values(torch.jit.script(convgen.nn.AvgPool3d(3, 1, 1))(cube), [1 / 27], rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_lp_pool_on_two_axes_can_be_traced(monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", "auto")
+    x = tensor(2, 2, 6, 6)
+    assert_close(torch.jit.trace(convgen.nn.LPPool2d(2, 2), x)(x), F.lp_pool2d(x.double(), 2, 2))
+
+
 @pytest.mark.usefixtures("each_backend")
 class TestLongSums:
     def test_the_gradient_of_a_cell_that_an_adaptive_average_spreads(self):
@@ -101,6 +148,21 @@ class TestPowers:
         result = convgen.lp_pool(x, 2)
         assert_values(result, [5 * unit, 0, 13], rtol=torch.finfo(dtype).eps)
         assert_close(gradient(result, x), line(3 / 5, -4 / 5, 0, 0, 12 / 13, 5 / 13, dtype=torch.float64))
+
+    @pytest.mark.parametrize(("cells", "p"), [((1000, 999), 8), ((0.58, 0.575), 100), ((1e-13, 3e-13), 2)])
+    def test_second_derivatives(self, cells, p):
+        x = line(*cells)
+        got, wanted = (
+            gradient(torch.autograd.grad(result.sum(), x, create_graph=True)[0][..., 0], x)
+            for result in (convgen.lp_pool(x, 2, p=p), (x.double() ** p).sum() ** (1 / p))
+        )
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=0)
+
+    def test_those_that_fit_float64_stay_on_the_pools_kernels(self, each_backend):
+        with convgen.trace() as calls:
+            convgen.lp_pool(line(1e-30, 1, 2, 3), 2)
+        assert each_backend != "triton" or [record.backend for record in calls] == ["triton"]
+        assert [record.reason for record in calls if "range" in (record.reason or "")] == []
 
     def test_of_sparse_cells(self):
         x = line(3, 1, 0.1, 0.2)

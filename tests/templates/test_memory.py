@@ -103,6 +103,7 @@ HUGE = {
     "depthwise": huge("conv", (2**21, 64, 3, 8), kernel_size=7, padding=3, groups=64, out_channels=64),
     "a prefix": huge("conv", (70, 32, 2**20), kernel_size=4, padding="causal", prefix=True, groups=32, out_channels=32),
     "max": huge("max_pool", (130, 16, 1024, 1024), "first", kernel_size=2, stride=1),
+    "lines": huge("conv", (41, 64, 1000, 1000), kernel_size=3, out_channels=64),
     "adaptive": huge("adaptive_max_pool", (2**20, 64, 6, 6), output_size=4),
     "global": huge("adaptive_avg_pool", (2**12, 64, 96, 96), output_size=1),
     "unpool": huge("max_unpool", (2**12, 64, 96, 96), output_size=100),
@@ -121,9 +122,16 @@ HUGE_WEIGHTS = {
 }
 
 
+def is_in_lines(launch):
+    """Whether each box is one cell of several samples."""
+    return launch.kernel.template == "tma_weight" and launch.arguments["BOX_BATCH"] > 1
+
+
 def huge_launches(step):
     for pass_name in step.spec.passes:
         every = sorted(planner.plans(step.problem(pass_name), VAST), key=lambda plan: plan.main.programs)
+        # In a padded layer, these plans' first and last programs meet only padding. The layer "lines" is for them.
+        every = [plan for plan in every if not (is_in_lines(plan.main) and any(map(any, step.geometry.pads)))]
         for plan in filter(None, [*{one.schedule: one for one in every}.values(), step.epilogue_grad(pass_name, VAST)]):
             yield from plan.launches
 
@@ -133,6 +141,7 @@ def test_past_two_billion_elements_the_first_and_last_programs_stay_inside_and_r
     checked.loaded = {"choices": 0} if name == "unpool" else {}
     # So many splits would keep `reduce` busy for minutes, and their sums are fewer than 2^31.
     launches = [launch for launch in huge_launches(HUGE[name]) if launch.kernel.template != "reduce"]
+    assert name != "lines" or any(map(is_in_lines, launches))
     assert sum(assert_reaches_the_ends(checked, launch, SLACK.get(name, 0)) for launch in launches)
 
 

@@ -150,3 +150,25 @@ def test_per_sample_gradients_are_the_unconverted_layers(name, module):
         call_for_per_sample_grads(model)(x).sin().sum().backward()
     for got, wanted in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert_close(got.grad_sample, wanted.grad_sample)
+
+
+class Forgetful(torch.Tensor):
+    """Its results are plain tensors, so a cast would lose its rule."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        return result * 2 if func is F.conv2d else result
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["16 bits", "autocast"])
+def test_no_cast_comes_before_a_subclass_sees_the_call(autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    x = torch.ones(2, 1, 1, 3, dtype=dtype, device=DEVICE)
+    layer = convgen.nn.Conv1d(1, 1, 3, padding="causal", bias=False).to(DEVICE, dtype)
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+        result = convgen.conv(x, x[:1].as_subclass(Forgetful))
+        call_for_per_sample_grads(layer)(x[:, 0]).sum().backward()
+    assert (result.dtype, result.flatten().tolist()) == (torch.bfloat16, [6, 6])
+    assert layer.weight.grad_sample.flatten().tolist() == [1, 2, 3] * 2
