@@ -8,6 +8,8 @@ MODULES = ("", ".nn", ".functional", ".sparse", ".sparse.nn", ".compat.haiku", "
 
 def parameters(function):
     """Each one's name, kind and default; None where Python cannot tell."""
+    if inspect.isclass(function) and not _is_ours(function.__init__):  # it changes with PyTorch's or Python's version
+        return None
     try:
         found = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
