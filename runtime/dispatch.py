@@ -136,7 +136,7 @@ def run_epilogue_grad(job: Job, grad: Tensor, saved: Tensor | None, bias: bool) 
 
 def _state(job: Job) -> tuple[object, ...]:
     """Changes whenever a choice made under the earlier settings no longer stands."""
-    return job.tf32, settings.tuning_state(), torch_internals.is_deterministic(), torch_internals.cudnn_settings()
+    return job.tf32, settings.tuning_state(), torch_internals.kernel_settings()
 
 
 def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:

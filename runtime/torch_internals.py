@@ -46,9 +46,10 @@ def is_deterministic() -> bool:
     return _C._get_deterministic_algorithms() or _C._get_cudnn_deterministic()
 
 
-def cudnn_settings() -> tuple[bool, bool]:
-    """`torch.backends.cudnn.enabled` and `benchmark`, as quickly."""
-    return _C._get_cudnn_enabled(), _C._get_cudnn_benchmark()
+def kernel_settings() -> tuple[bool, bool, bool]:
+    """`is_deterministic`, and `torch.backends.cudnn.enabled` and `benchmark`, in one call."""
+    must_repeat = _C._get_deterministic_algorithms() or _C._get_cudnn_deterministic()
+    return must_repeat, _C._get_cudnn_enabled(), _C._get_cudnn_benchmark()
 
 
 def is_transforming() -> bool:

@@ -55,11 +55,11 @@ def test_the_quick_settings_are_the_public_ones(monkeypatch):
     assert torch_internals.is_deterministic()
 
 
-@pytest.mark.parametrize("settings", [(True, False), (False, True)])
+@pytest.mark.parametrize("settings", [(True, True, False), (False, False, True)])
 def test_cudnns_settings_are_the_public_ones(monkeypatch, settings):
-    for name, value in zip(("enabled", "benchmark"), settings, strict=True):
+    for name, value in zip(("deterministic", "enabled", "benchmark"), settings, strict=True):
         monkeypatch.setattr(torch.backends.cudnn, name, value)
-    assert torch_internals.cudnn_settings() == settings
+    assert torch_internals.kernel_settings() == settings
 
 
 def test_a_node_of_dynamos_graph_names_its_module():

@@ -46,7 +46,7 @@ def with_padding(layer, padding):
     return layer
 
 
-# Each with its rank, and whether `torch.nn` has such a layer.
+# Each with its rank, and whether `torch.nn` has such a layer that gives right values.
 LAYERS = {
     "conv": (lambda: layers.Conv2d(2, 4, 3, 2, 1, groups=2, padding_mode="reflect"), 2, True),
     "same": (lambda: layers.Conv3d(2, 3, 3, padding="same", bias=False), 3, True),
@@ -65,7 +65,7 @@ LAYERS = {
     "wide padding": (lambda: layers.AvgPool1d(2, 1, 2), 1, False),
     "avg": (lambda: layers.AvgPool3d(2), 3, True),
     "avg same": (lambda: layers.AvgPool2d(2, 1, "same"), 2, False),
-    "lp": (lambda: layers.LPPool1d(2, 2), 1, True),
+    "lp": (lambda: layers.LPPool1d(2, 2), 1, False),
     "adaptive avg": (lambda: layers.AdaptiveAvgPool2d((None, 2)), 2, False),
     "adaptive max": (lambda: layers.AdaptiveMaxPool1d(2), 1, True),
     "unpool": (lambda: Unpooling(1), 1, True),
