@@ -26,6 +26,10 @@ def reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()[-250:]}"
 
 
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
 def is_the_machines(error: BaseException) -> bool:
     if isinstance(error, _MACHINE_TYPES) or blames_the_machine(f"{type(error).__name__}: {error}"):
         return True

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from convgen.codegen.errors import SpecError
+from convgen.runtime import faults
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ def printable(text: str) -> str:
 
 
 def failure(error: BaseException) -> str:
-    return f"failed with {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return f"failed with {faults.first_line(error)}"
 
 
 def shape(sizes: Sequence[int]) -> str:

@@ -47,8 +47,7 @@ class Contest:
 
     @property
     def is_of_this_shape(self) -> bool:
-        """Entries of format 1 name no shape, and serve only their own."""
-        return self.entry is not None and self.entry.shape in ([], list(self.problem.x.shape))
+        return self.entry is not None and self.entry.was_timed_on(self.problem.x.shape)
 
     @property
     def torch_wins(self) -> bool:

@@ -72,6 +72,10 @@ class Entry:
     def faulty(self) -> list[Candidate]:
         return [one for one in self.candidates if one.is_faulty]
 
+    def was_timed_on(self, shape: tuple[int, ...]) -> bool:
+        """Entries of format 1 name no shape, and serve only their own."""
+        return self.shape in ([], list(shape))
+
     def against(self, rival: str | None) -> "Entry":
         """With the times of the race against that rival, and else of the last one."""
         times = self.rivals.get(rival or "")

@@ -46,7 +46,7 @@ class Race:
         self._plans = planner.candidates(problem, self.device.target)
         self._known = known
         # Times on another size of the bucket cannot be set beside new ones.
-        self._same_shape = known is not None and known.shape in ([], list(problem.x.shape))
+        self._same_shape = known is not None and known.was_timed_on(problem.x.shape)
         self._results = [self._earlier(plan) for plan in self._plans]
         # A fault stays on record even where this size has no such candidate.
         self._results += [one for one in (known.faulty if known else ()) if one not in self._results]
@@ -181,7 +181,7 @@ class Race:
 
     def _lost(self, plan: Plan, error: Exception) -> faults.DeviceLost:
         """Every later launch would fail too, so this plan alone goes on record."""
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        cause = faults.first_line(error)
         if faults.is_the_machines(error):
             return faults.DeviceLost(f"the GPU failed while convgen tuned {self.words} ({cause}). Restart the program.")
         others = [one for one in self._results if not one.names(plan)]

@@ -7,23 +7,11 @@ from dataclasses import replace
 import pytest
 
 import convgen
-from convgen.cli import main
 from convgen.codegen.target import TARGETS
 from convgen.runtime.tuning import cache as stored
 from tests import scripted as scripts
 from tests.scripted import call
 from tests.support import ROOT, python, write_spec
-
-
-@pytest.fixture
-def run(capsys):
-    def command(*arguments, status=0):
-        capsys.readouterr()
-        assert main(list(map(str, arguments))) == status
-        printed = capsys.readouterr()
-        return printed.err if status == 2 else json.loads(printed.out) if "--json" in arguments else printed.out
-
-    return command
 
 
 @pytest.fixture

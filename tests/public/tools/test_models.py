@@ -1,6 +1,5 @@
 """The commands on a model: FILE.py:FUNCTION."""
 
-import json
 import sys
 import textwrap
 import tomllib
@@ -45,17 +44,6 @@ def model(tmp_path, monkeypatch):
         return f"{tmp_path / 'net.py'}:{function}"
 
     return write
-
-
-@pytest.fixture
-def run(capsys):
-    def command(*arguments, status=0):
-        capsys.readouterr()
-        assert main(list(map(str, arguments))) == status, capsys.readouterr()
-        printed = capsys.readouterr()
-        return printed.err if status == 2 else json.loads(printed.out) if "--json" in arguments else printed.out
-
-    return command
 
 
 def ops(run, *arguments):
