@@ -21,9 +21,9 @@ from typing import Any
 
 from benchmarks.gpu import stages
 from convgen.codegen import files
-from convgen.codegen.plan import Plan
-from convgen.codegen.target import TARGETS
-from convgen.runtime import cross_compiler
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.target import TARGETS
+from convgen.runtime.gpu import cross_compiler
 from convgen.tools import report
 from tests.runtime.stub_cuda import library
 

@@ -19,13 +19,13 @@ from unittest import mock
 import torch
 
 from benchmarks import compile_times
-from convgen.codegen import specfile
-from convgen.codegen.plan import Plan
-from convgen.codegen.problem import Problem
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.specs import specfile
 from convgen.codegen.step import steps
-from convgen.runtime import device, launcher
 from convgen.runtime.call import Call
-from convgen.runtime.cross_compiler import CrossCompiler
+from convgen.runtime.gpu import device, launcher
+from convgen.runtime.gpu.cross_compiler import CrossCompiler
 from convgen.runtime.tuning import cache, race, tuner
 from convgen.tools import samples
 

@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy
 
-from convgen.codegen import cost, planner, specfile
+from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
-from convgen.codegen.plan import Plan
+from convgen.codegen.planning import cost
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.target import Target, describe
+from convgen.codegen.specs import specfile
 from convgen.codegen.step import step_of
-from convgen.codegen.target import Target, describe
 from convgen.runtime.tuning.entries import NOISE
 from convgen.tools import report
 
@@ -166,7 +168,7 @@ def lines(races: Sequence[Race], target: Target) -> list[str]:
         *report.table(
             ("constant", ">today", ">fitted"), [(key, f"{start[key]:.3g}", f"{fitted[key]:.3g}") for key in start]
         ),
-        "The rates belong in codegen/target.py, and the others in codegen/cost.py.",
+        "The rates belong in codegen/planning/target.py, and the others in codegen/planning/cost.py.",
     ]
 
 

@@ -5,7 +5,7 @@ import statistics
 from itertools import groupby
 from pathlib import Path
 
-from convgen.codegen import specfile
+from convgen.codegen.specs import specfile
 from convgen.tools import report
 from convgen.tools.gauge import Figures, gauge
 

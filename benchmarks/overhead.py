@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 
 import convgen
-from convgen.codegen.target import TARGETS
-from convgen.runtime import device, launcher, triton_internals
+from convgen.codegen.planning.target import TARGETS
+from convgen.runtime.gpu import device, launcher, triton_internals
 
 ROUNDS, CALLS = 301, 50
 

@@ -3,10 +3,10 @@
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from convgen.codegen.problem import ConvProblem, PoolProblem, Problem
+from convgen.codegen.planning.problem import ConvProblem, PoolProblem, Problem
+from convgen.codegen.planning.sparse import SparseProblem
+from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.base import power_of_two
-from convgen.codegen.sparse import SparseProblem
-from convgen.codegen.view import View
 
 _WIDE_LOAD = 8  # bytes
 

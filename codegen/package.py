@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from convgen.codegen import code, files, specfile, step, values
+from convgen.codegen import files, step
+from convgen.codegen.emit import code
+from convgen.codegen.emit.kernel import MARK, Kernel, render_file
 from convgen.codegen.errors import SpecError
-from convgen.codegen.kernel import MARK, Kernel, render_file
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs import specfile, values
+from convgen.codegen.specs.spec import Spec
 
 FORMAT = 1
 _INIT = "__init__.py"

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from convgen.codegen import cost
-from convgen.codegen.epilogue import Activation
+from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.errors import SpecError
-from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import MAX_PROGRAMS, Config, Plan
-from convgen.codegen.problem import Problem, Task
-from convgen.codegen.schedules import for_task, helpers, sparse_base
-from convgen.codegen.target import Target
-from convgen.codegen.view import View
+from convgen.codegen.planning import cost
+from convgen.codegen.planning.plan import MAX_PROGRAMS, Config, Plan
+from convgen.codegen.planning.problem import Problem, Task
+from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.view import View
+from convgen.codegen.schedules.helpers import helpers
+from convgen.codegen.schedules.registry import for_task
+from convgen.codegen.schedules.sparse import tables
+from convgen.codegen.specs.epilogue import Activation
 
 MAX_CANDIDATES = 8
 _VARIETY = 1.15
@@ -85,5 +87,5 @@ def epilogue_grad(
     grad: View, saved: View | None, activation: Activation | None, bias: View | None, target: Target
 ) -> Plan:
     """The helper that starts a backward pass. Only a sparse tensor's features have no spatial axis."""
-    helper = sparse_base.epilogue_grad if len(grad.shape) == 2 else helpers.epilogue_grad
+    helper = tables.epilogue_grad if len(grad.shape) == 2 else helpers.epilogue_grad
     return helper(grad, saved, activation, bias, target)

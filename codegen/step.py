@@ -5,16 +5,19 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-from convgen.codegen import geometry, planner, sparse
-from convgen.codegen.epilogue import Epilogue
-from convgen.codegen.geometry import PASSES, Geometry
-from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import Plan
-from convgen.codegen.problem import ConvProblem, PoolProblem, Problem, Task, sum_dtype
-from convgen.codegen.schedules import helpers
-from convgen.codegen.spec import Spec
-from convgen.codegen.target import Target
-from convgen.codegen.view import View, dense_strides, is_channels_last
+from convgen.codegen import planner
+from convgen.codegen.emit.kernel import Kernel
+from convgen.codegen.planning import sparse
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.problem import ConvProblem, PoolProblem, Problem, Task, sum_dtype
+from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.view import View, dense_strides, is_channels_last
+from convgen.codegen.schedules.helpers import helpers
+from convgen.codegen.specs import geometry, values
+from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.specs.spec import Spec
 
 _USUAL_ROWS = 100_000
 
@@ -106,7 +109,7 @@ class SparseStep(Step):
         spec, sizes, taps = self.spec, self.geometry, self.spec.window.taps
         expected = self.rows if spec.sites == "input" else sparse.expected_rows(spec.window, self.rows, spec.transposed)
         cells = sizes.result_shape[0] * math.prod(sizes.result_shape[2:])
-        rows = (self.rows, min(expected, cells, sparse.MAX_ROWS) if self.result_rows is None else self.result_rows)
+        rows = (self.rows, min(expected, cells, values.MAX_ROWS) if self.result_rows is None else self.result_rows)
         sizes = sparse.flattened(sizes, *(rows[::-1] if spec.transposed else rows), taps)
         dtype = sum_dtype(self.dtype) if spec.dense_op == "lp_pool" else self.dtype
         strides = () if spec.pool else sparse.weight_strides(sizes.weight, spec.weight_layout, spec.transposed)

@@ -4,12 +4,13 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from convgen.runtime import locks
+from convgen import old_paths  # noqa: F401 - importing it is what makes them resolve
+from convgen.runtime.base import locks
 
 if TYPE_CHECKING:
     from convgen import compat, functional, nn, sparse
     from convgen.codegen.errors import SpecError
-    from convgen.codegen.spec import Spec
+    from convgen.codegen.specs.spec import Spec
     from convgen.conversion import convert, revert
     from convgen.convolutions import conv, conv_transpose
     from convgen.fusion import fusing
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
         sum_pool,
     )
     from convgen.rerouting import override
-    from convgen.runtime.scopes import backend
+    from convgen.runtime.base.scopes import backend
     from convgen.runtime.tracing import trace
 
 __version__ = "0.1.0"
@@ -83,5 +84,5 @@ def __dir__() -> list[str]:
 
 
 if sys.modules.get("torch"):  # so that an exported or scripted program finds its operators
-    import_module("convgen.runtime.operators")
+    import_module("convgen.runtime.pytorch.operators")
     import_module("convgen.layer_calls")

@@ -5,12 +5,13 @@ from typing import Any
 from torch import SymFloat, SymInt
 from torch.compiler import is_dynamo_compiling
 
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
-from convgen.runtime import entry, graphs
+from convgen.codegen.specs import values
+from convgen.codegen.specs.spec import Spec
+from convgen.runtime import entry
 from convgen.runtime.call import Facts
-from convgen.runtime.dense_call import DenseCall
+from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.pytorch import graphs
 
 
 def call(op: str, tensors: dict[str, Any], channel_axis: Any, keys: dict[str, Any]) -> Any:

@@ -8,11 +8,11 @@ from itertools import takewhile
 from pathlib import Path
 
 import convgen
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError
-from convgen.codegen.geometry import PASSES
-from convgen.codegen.target import NAMED_TARGETS
-from convgen.runtime.faults import DeviceLost
+from convgen.codegen.planning.target import NAMED_TARGETS
+from convgen.codegen.specs import values
+from convgen.codegen.specs.ops import PASSES
+from convgen.runtime.gpu.faults import DeviceLost
 from convgen.tools.layers import Layers, is_a_model
 from convgen.tools.report import Report, note
 

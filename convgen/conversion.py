@@ -20,8 +20,9 @@ from torch.overrides import has_torch_function_variadic
 
 from convgen import calling, functional, reach, rerouting
 from convgen.codegen.errors import SpecError
-from convgen.runtime import guarded, scopes, subclasses, torch_internals
-from convgen.runtime.torch_internals import CONV_FORWARD, has_conv_methods
+from convgen.runtime.base import scopes, subclasses, torch_internals
+from convgen.runtime.base.torch_internals import CONV_FORWARD, has_conv_methods
+from convgen.runtime.pytorch import guarded
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -179,7 +180,7 @@ def _plain_forward(module: Any, /, input: Tensor) -> Any:
     padding = module.padding if mode == "zeros" else torch_internals.mode_padding(module)
     given = (input, weight, bias, module.stride, padding, module.dilation, module.groups, mode)
     if is_dynamo_compiling():
-        from convgen.runtime.graph_node import run
+        from convgen.runtime.pytorch.graph_node import run
 
         return run("convgen.conversion:convolve", guarded.backend, guarded.has_trace, given, {})
     return convolve(*given)

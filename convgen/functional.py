@@ -12,14 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from convgen import calling
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.padding import crop
-from convgen.codegen.spec import Spec
-from convgen.runtime import entry, graphs
+from convgen.codegen.specs import values
+from convgen.codegen.specs.padding import crop
+from convgen.codegen.specs.spec import Spec
+from convgen.runtime import entry
 from convgen.runtime.call import Facts
-from convgen.runtime.dense_call import DenseCall
-from convgen.runtime.pool_call import PoolCall
+from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.calls.pool import PoolCall
+from convgen.runtime.pytorch import graphs
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d",

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from convgen import calling, functional, rerouting
-from convgen.codegen import padding
 from convgen.codegen.errors import SpecError
-from convgen.runtime import graph_node, guarded, passes, torch_internals
+from convgen.codegen.specs import padding
+from convgen.runtime.base import torch_internals
+from convgen.runtime.passes import routing
+from convgen.runtime.pytorch import graph_node, guarded
 
 _CALL, _AS_TORCH = "convgen.calling:call", "convgen.functional:call_as_torch"
 _REROUTE = "convgen.rerouting:reroute"
@@ -83,7 +85,7 @@ def _take_over(node: fx.Node) -> None:
     name = rerouting.NAMES.get(node.target, "") if callable(node.target) else ""
     tensors = [value for value in map(_value, (node, *node.all_input_nodes)) if isinstance(value, Tensor)]
     # A subclass may have a convolution of its own.
-    if name.startswith("conv") and tensors and passes.are_traced(tensors):
+    if name.startswith("conv") and tensors and routing.are_traced(tensors):
         settings = [torch_internals.guarded_value(guarded, setting) for setting in ("backend", "has_trace")]
         arguments: Any = (_REROUTE, *settings, (name, node.args, node.kwargs), {})
         node.target, node.args, node.kwargs = graph_node.run, arguments, {}

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from convgen import calling, functional
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError
-from convgen.runtime import torch_internals
+from convgen.codegen.specs import values
+from convgen.runtime.base import torch_internals
 
 FORMAT = 1
 _FUNCTIONS = frozenset(functional.__all__)

@@ -16,12 +16,12 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function_variadic
 
 from convgen import calling, layer_calls, rerouting
-from convgen.codegen import values
 from convgen.codegen.errors import blame
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs import values
+from convgen.codegen.specs.spec import Spec
 from convgen.layer_calls import layer, layer_with_indices
-from convgen.runtime import scopes, subclasses, torch_internals
-from convgen.runtime.torch_internals import CONV_FORWARD
+from convgen.runtime.base import scopes, subclasses, torch_internals
+from convgen.runtime.base.torch_internals import CONV_FORWARD
 
 fx.wrap("layer")
 fx.wrap("layer_with_indices")

@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from convgen import functional
 from convgen.codegen.errors import SpecError
-from convgen.runtime import graphs, scopes, subclasses, tracing
+from convgen.runtime import tracing
+from convgen.runtime.base import scopes, subclasses
+from convgen.runtime.pytorch import graphs
 
 Function = Callable[..., Any]
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from convgen import Spec
-from convgen.codegen import geometry
+from convgen.codegen.specs import geometry
 
 CELLS, KERNEL, STRIDE = 7, 4, 2
 FORMS = [1, [(0, 3)], [(-1, 2)], "valid", "same", "same_lower", "half", "full", "causal"]

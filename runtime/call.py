@@ -8,15 +8,14 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from convgen.codegen.epilogue import Epilogue
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.geometry import OPERANDS_OF, Geometry
-from convgen.codegen.problem import Problem
-from convgen.codegen.spec import Spec
-from convgen.codegen.values import either
-from convgen.codegen.view import DTYPES
-from convgen.runtime import device
-from convgen.runtime.tensors import DTYPE_NAMES, Tensors, readable
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.geometry import OPERANDS_OF, Geometry
+from convgen.codegen.specs.spec import Spec
+from convgen.codegen.specs.values import DTYPES, either
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, readable
+from convgen.runtime.gpu import device
 
 # A tensor's shape, strides, dtype and device: what a call's checks and plans depend on.
 Facts = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]

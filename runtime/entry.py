@@ -11,21 +11,15 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from convgen.codegen.errors import SpecError, blame
-from convgen.runtime import (
-    dispatch,
-    distributed,
-    operator_format,
-    passes,
-    scopes,
-    subclasses,
-    torch_internals,
-    tracing,
-)
+from convgen.runtime import tracing
+from convgen.runtime.base import scopes, subclasses, torch_internals
+from convgen.runtime.base.memo import Memo, key_of
+from convgen.runtime.base.tensors import Tensors, autocast, have_memory
 from convgen.runtime.call import Job, facts
-from convgen.runtime.dense_call import DenseCall
-from convgen.runtime.memo import Memo, key_of
-from convgen.runtime.operators import make_call
-from convgen.runtime.tensors import Tensors, autocast, have_memory
+from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.passes import dispatch, operator_format, routing
+from convgen.runtime.pytorch import distributed
+from convgen.runtime.pytorch.operators import make_call
 
 __all__ = ["forget", "make_call", "run"]
 
@@ -137,11 +131,11 @@ def _job(call: DenseCall, backend: str, given: Tensors) -> Job | None:
     if backend == "torch" and not (tracing.active and scopes.for_dynamo.is_raised()):
         return None
     job = Job(call, backend, call.may_use_tf32 and dispatch.tf32_allowed())
-    if backend == "triton" and not call.memo and not passes.are_traced(given.values()):
+    if backend == "triton" and not call.memo and not routing.are_traced(given.values()):
         call.check_kernels_run()
     if backend != "auto":
         return job
-    if torch_internals.is_transforming() or not (have_memory(given.values()) or passes.are_traced(given.values())):
+    if torch_internals.is_transforming() or not (have_memory(given.values()) or routing.are_traced(given.values())):
         return None
     # A recomputation must save what the first run saved, and a trace wants to know why PyTorch ran.
     if not call.lost_passes or tracing.active or torch_internals.saved_tensor_hook() is not None:

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgen.codegen import specfile
 from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
-from convgen.runtime import entry, graphs, operator_format
+from convgen.codegen.specs import specfile
+from convgen.codegen.specs.spec import Spec
+from convgen.runtime import entry
 from convgen.runtime.call import Facts
-from convgen.runtime.dense_call import DenseCall
+from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.passes import operator_format
+from convgen.runtime.pytorch import graphs
 from convgen.runtime.sparse.op import SparseOp
 
 FORMATS = (1,)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from convgen.codegen import specfile
-from convgen.codegen.ops import MAX_SHAPES
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs import specfile
+from convgen.codegen.specs.ops import MAX_SHAPES
+from convgen.codegen.specs.spec import Spec
 
 
 @dataclass(frozen=True)

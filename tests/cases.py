@@ -8,7 +8,8 @@ import torch
 
 import convgen
 from convgen import sparse
-from convgen.runtime import device, entry
+from convgen.runtime import entry
+from convgen.runtime.gpu import device
 from convgen.runtime.tuning import tuner
 from convgen.tools import reference, reference_sparse, samples
 from tests.support import DEVICE, assert_close

@@ -74,7 +74,7 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def compiler():
-    from convgen.runtime.cross_compiler import CrossCompiler
+    from convgen.runtime.gpu.cross_compiler import CrossCompiler
 
     with CrossCompiler(workers=1) as shared:
         yield shared

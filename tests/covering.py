@@ -1,11 +1,12 @@
 """Small layers whose plans, between them, launch every template."""
 
 from convgen import Spec
-from convgen.codegen import kernel, planner
-from convgen.codegen.geometry import PASSES
+from convgen.codegen import planner
+from convgen.codegen.emit import kernel
+from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, steps
 
-TEMPLATES = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*.jinja")} - {"package"}
+TEMPLATES = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*/*.jinja")}
 
 
 def templates_of(target):

@@ -11,8 +11,8 @@ from unittest import mock
 
 import numpy
 
-from convgen.codegen.plan import SCRATCH
-from convgen.runtime import kernels, launcher
+from convgen.codegen.planning.plan import SCRATCH
+from convgen.runtime.gpu import kernels, launcher
 
 RANGE_BITS = 48
 ENDS = 2  # programs at each end of a grid, on meta tensors

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import torch
 
 import convgen
-from convgen.runtime import device, entry, launcher
+from convgen.runtime import entry
+from convgen.runtime.gpu import device, launcher
 from convgen.runtime.tuning import budget, progress, tuner
 from tests.support import DEVICE
 

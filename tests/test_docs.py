@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from convgen.codegen import specfile
+from convgen.codegen.specs import specfile
 from tests.support import ROOT, write_spec
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,8 +1,11 @@
 """Each folder imports only what docs/architecture.md allows it, wherever in a file the import stands."""
 
 import ast
+import graphlib
+import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,13 @@ ALLOWED = {
     "generated": {"triton"},
     "runtime": {"codegen", "runtime", "torch", "triton", "numpy", "filelock"},
 }
+# Lowest first. Each of these imports only itself and those before it.
+LAYERS = [
+    *(f"codegen.{name}" for name in ("errors", "files", "specs", "emit", "planning", "schedules")),
+    *(f"codegen.{name}" for name in ("planner", "bucket", "step", "package")),
+    *(f"runtime.{name}" for name in ("base", "tracing", "gpu", "torch_backend", "call", "tuning", "passes", "calls")),
+    *(f"runtime.{name}" for name in ("pytorch", "entry", "sparse", "package")),
+]
 # What other libraries do not promise is used in one file each.
 KEEPERS = {"torch": "torch_internals.py", "triton": "triton_internals.py"}
 
@@ -36,6 +46,34 @@ def home(name):
 def test_a_folder_imports_only_what_lies_below_it(folder):
     found = {(home(name), path.name) for path in (ROOT / folder).rglob("*.py") for name in imports(path)}
     assert found and not [pair for pair in found if pair[0] not in ALLOWED[folder] | sys.stdlib_module_names]
+
+
+@pytest.fixture(scope="module")
+def graph():
+    """Each module of convgen, with those that it imports."""
+    paths = {}
+    for folder, _, names in os.walk(ROOT / "convgen", followlinks=True):
+        for path in (Path(folder, name) for name in names if name.endswith(".py")):
+            paths[".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")] = path
+    owners = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in paths.items()
+    }
+    # `convgen` itself only names the others for a type checker, and loads them on first use.
+    return {module: found & paths.keys() for module, found in owners.items() if module != "convgen"}
+
+
+def test_no_modules_import_each_other_in_a_circle(graph):
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 200
+
+
+def test_imports_go_down_the_layers(graph):
+    def layer(module):
+        return LAYERS.index(".".join(module.split(".")[1:3]))
+
+    layered = [module for module in graph if module.startswith(("convgen.codegen.", "convgen.runtime."))]
+    pairs = [(module, other) for module in layered for other in graph[module]]
+    assert len(pairs) > 500 and [(module, other) for module, other in pairs if layer(other) > layer(module)] == []
 
 
 def test_private_names_of_pytorch_and_triton_stay_in_one_file_each():

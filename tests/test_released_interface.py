@@ -2,15 +2,22 @@
 
 # ruff: noqa: ARG005 - the lambdas are there for their signatures
 
+import importlib
 import json
+import pickle
+import runpy
+import sys
 
 import pytest
 
+from convgen import old_paths
 from convgen.cli import main
+from convgen.codegen.specs import specfile
 from tests import signatures
 from tests.support import ROOT
 
-RELEASED = json.loads((ROOT / "tests" / "fixtures" / "release_5b7a48b" / "interface.json").read_text())
+FIXTURES = ROOT / "tests" / "fixtures" / "release_5b7a48b"
+RELEASED = json.loads((FIXTURES / "interface.json").read_text())
 
 
 def still_takes(old, new):
@@ -57,3 +64,20 @@ def test_every_released_flag_is_still_offered(capsys):
         with pytest.raises(SystemExit):
             main([*command, "--help"])
         assert flag in capsys.readouterr().out.replace(",", " ").split(), (command, flag)
+
+
+@pytest.mark.parametrize(("old", "new"), old_paths.MOVED.items())
+def test_a_module_that_has_moved_is_the_same_one_under_its_old_name(old, new):
+    assert importlib.import_module(old) is importlib.import_module(new) and sys.modules[new].__spec__.name == new
+
+
+def test_the_released_manuals_own_schedule_still_runs():
+    runpy.run_path(FIXTURES / "own_schedule.py")  # it ends in two assertions
+
+
+def test_released_specs_and_traces_open_from_a_pickle():
+    specs, records = pickle.loads((FIXTURES / "specs.pickle").read_bytes())
+    assert specs == specfile.load(FIXTURES.parent / "spec_format_1.toml")
+    assert [(one.pass_name, one.spec.table()["activation"], one.spec.epilogue.bias) for one in records] == [
+        ("forward", "relu", True)
+    ]

@@ -13,9 +13,10 @@ from torch.export.passes import move_to_device_pass
 
 import convgen
 from convgen.cli import main
-from convgen.codegen import specfile, step
-from convgen.codegen.target import INTERPRETER
-from convgen.runtime import kernels
+from convgen.codegen import step
+from convgen.codegen.planning.target import INTERPRETER
+from convgen.codegen.specs import specfile
+from convgen.runtime.gpu import kernels
 from convgen.runtime.tuning import cache as stored
 from convgen.runtime.tuning import old_keys
 from tests import scripted as scripts

@@ -24,8 +24,9 @@ from benchmarks.gpu.ahead import Ahead
 from benchmarks.gpu.report import AGAIN, FAILED, HOPELESS, NEW, NOT_REACHED, PASSED, Report
 from benchmarks.gpu.stages import ROOT, Stage, extra_stage, stages
 from convgen.codegen import files
-from convgen.codegen.target import INTERPRETER, Target
-from convgen.runtime import cache_folder, device, settings
+from convgen.codegen.planning.target import INTERPRETER, Target
+from convgen.runtime.base import cache_folder, settings
+from convgen.runtime.gpu import device
 from convgen.tools import bench, plot, whole_step
 from tests import covering
 

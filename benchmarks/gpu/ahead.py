@@ -7,8 +7,8 @@ from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from benchmarks.gpu import stages
-from convgen.codegen.target import Target
-from convgen.runtime.cross_compiler import CrossCompiler
+from convgen.codegen.planning.target import Target
+from convgen.runtime.gpu.cross_compiler import CrossCompiler
 
 
 def workers(cores: int) -> int:

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks.gpu.report import Result
-from convgen.runtime import device, triton_internals
+from convgen.runtime.gpu import device, triton_internals
 from convgen.tools import report
 from convgen.tools.stopwatch import Stopwatch
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from benchmarks import compile_times
 from benchmarks.compile_times import H100
 from benchmarks.gpu import ahead, stages
-from convgen.codegen import cost
-from convgen.codegen.plan import Plan
+from convgen.codegen.planning import cost
+from convgen.codegen.planning.plan import Plan
 from convgen.tools import report
 
 GOAL_MINUTES = 20

@@ -6,11 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from convgen.codegen import planner, specfile
-from convgen.codegen.plan import Plan
-from convgen.codegen.problem import Problem
+from convgen.codegen import planner
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.target import Target
+from convgen.codegen.specs import specfile
 from convgen.codegen.step import Step, steps
-from convgen.codegen.target import Target
 from convgen.tools import samples
 from tests import covering, random_specs
 

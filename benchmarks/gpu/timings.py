@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu import stages
 from benchmarks.gpu.report import Result, unavailable
-from convgen.runtime import triton_internals
+from convgen.runtime.gpu import triton_internals
 from convgen.tools import bench, models, whole_step
 from convgen.tools.layers import Layers
 from convgen.tools.stopwatch import Runs, Stopwatch

@@ -13,7 +13,8 @@ import torch
 from benchmarks.gpu import stages, workers
 from benchmarks.gpu.report import Result, unavailable
 from convgen.codegen.step import Step
-from convgen.runtime import device, settings
+from convgen.runtime.base import settings
+from convgen.runtime.gpu import device
 from convgen.runtime.tuning import trial
 from convgen.tools import machine, report, samples, verify
 
@@ -43,7 +44,7 @@ def check(item: str) -> Result:
 
 
 def _plans(item: str, step: Step, place: torch.device) -> Iterator[Check]:
-    from convgen.runtime.launcher import Launcher  # it imports Triton, so only once the interpreter is decided
+    from convgen.runtime.gpu.launcher import Launcher  # it imports Triton, so only once the interpreter is decided
 
     gpu, call = device.device_for(place), samples.call(step, place)
     for pass_name in step.spec.passes:

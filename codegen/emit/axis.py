@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from convgen.codegen.emit.text import Term, divided, linear, lines
-from convgen.codegen.walk import Walk
+from convgen.codegen.emit.walk import Walk
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The function that a built package offers for a spec."""
 
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs.spec import Spec
 
 
 def parameters(spec: Spec) -> str:

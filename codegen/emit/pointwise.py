@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convgen.codegen.epilogue import Activation
+from convgen.codegen.specs.epilogue import Activation
 
 
 @dataclass(frozen=True)

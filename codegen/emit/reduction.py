@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from convgen.codegen.emit.axes import Axes
 from convgen.codegen.emit.axis import Axis
 from convgen.codegen.emit.text import accumulate, linear, lines
-from convgen.codegen.pooling import Pool
+from convgen.codegen.specs.pooling import Pool
 
 
 @dataclass(frozen=True, kw_only=True)

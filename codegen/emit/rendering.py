@@ -14,12 +14,13 @@ from convgen.codegen.emit.text import indented
 _HOOK_ALONE = re.compile(r"^( *)\{\{ ((?:(?!\}\}).)*) \}\}$", re.MULTILINE)
 
 
-def kernel(folder: Path, template: str, name: str, context: dict[str, Any]) -> str:
-    return signature.complete(template, file(folder, template, scope.names(context) | {"name": name}))
+def kernel(folder: Path, path: str, name: str, context: dict[str, Any]) -> str:
+    template = Path(path).name.removesuffix(".py.jinja")
+    return signature.complete(template, file(folder, path, scope.names(context) | {"name": name}))
 
 
-def file(folder: Path, template: str, names: dict[str, Any]) -> str:
-    return _environment(folder).get_template(f"{template}.py.jinja").render(names)
+def file(folder: Path, path: str, names: dict[str, Any]) -> str:
+    return _environment(folder).get_template(path).render(names)
 
 
 class _Loader(jinja2.FileSystemLoader):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from convgen.codegen.emit import pointwise, registers
 from convgen.codegen.emit.access import Access
 from convgen.codegen.emit.text import block, lines
-from convgen.codegen.epilogue import Activation
+from convgen.codegen.specs.epilogue import Activation
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from convgen.codegen.emit.lanes import Lanes
 from convgen.codegen.emit.reduction import Reduction
 from convgen.codegen.emit.result import Operand, Result
 from convgen.codegen.emit.runs import Run
-from convgen.codegen.epilogue import Epilogue
+from convgen.codegen.specs.epilogue import Epilogue
 
 # A kernel without a window gives only each axis's name and mode.
 _POINT = Axis("w", 1, 1, 1, 0, "zeros", step=1, tap_step=1, origin=0, taps=1, bounded=False)

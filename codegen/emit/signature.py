@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from convgen.codegen.emit.text import block, lines
-from convgen.codegen.walk import AXIS_NAMES
+from convgen.codegen.emit.walk import AXIS_NAMES
 
 # Triton compiles again when an integer becomes 1 or a multiple of 16. That buys nothing for most, so they are exempt.
 # For these it does: a stride of 1 is what lets loads be vectorised.

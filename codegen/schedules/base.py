@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import Argument, Plan, Type
-from convgen.codegen.problem import ConvProblem, Problem, Task
-from convgen.codegen.target import Target
-from convgen.codegen.view import View
-from convgen.codegen.walk import axis_names
+from convgen.codegen.emit.kernel import Kernel
+from convgen.codegen.emit.walk import axis_names
+from convgen.codegen.planning.plan import Argument, Plan, Type
+from convgen.codegen.planning.problem import ConvProblem, Problem, Task
+from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.view import View
 
 Arguments = dict[str, Argument]
 

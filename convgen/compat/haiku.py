@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 import convgen
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.window import extent
+from convgen.codegen.specs import values
+from convgen.codegen.specs.window import extent
 
 __all__ = ["AvgPool", "MaxPool", "avg_pool", "conv", "conv_transpose", "max_pool", "pad"]
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 import convgen
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.specs import values
 
 __all__ = ["causal_conv1d", "conv2d", "conv2d_transpose", "conv3d", "dnn_conv", "pool_2d", "pool_3d"]
 

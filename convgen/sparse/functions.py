@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs.spec import Spec
 from convgen.convolutions import Activation, Padding, PerAxis
-from convgen.runtime.graphs import untraced
-from convgen.runtime.memo import Memo, key_of
+from convgen.runtime.base.memo import Memo, key_of
+from convgen.runtime.base.untraced import untraced
 from convgen.runtime.sparse.op import SparseOp
 from convgen.runtime.sparse.tensor import SparseTensor, check_sparse
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from convgen.codegen.errors import SpecError
 from convgen.runtime import tracing
+from convgen.runtime.base.tensors import widened
 from convgen.runtime.sparse.tensor import SparseTensor
 from convgen.runtime.sparse.torch_passes import chosen_values
-from convgen.runtime.tensors import widened
 
 
 def global_max_pool(x: SparseTensor) -> Tensor:

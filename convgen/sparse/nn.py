@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 import convgen.nn as dense
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs import values
+from convgen.codegen.specs.spec import Spec
 from convgen.runtime.sparse.tensor import SparseTensor
 from convgen.sparse import functions, global_pools
 

@@ -14,14 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgen.codegen import cost, files, planner, specfile
+from convgen.codegen import files, planner
 from convgen.codegen.errors import SpecError
-from convgen.codegen.geometry import PASSES
+from convgen.codegen.planning import cost
 from convgen.codegen.schedules.base import cdiv
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs import specfile
+from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.runtime import device, dispatch, faults, settings
-from convgen.runtime.tensors import Tensors
+from convgen.runtime.base import settings
+from convgen.runtime.base.tensors import Tensors
+from convgen.runtime.gpu import device, faults
+from convgen.runtime.passes import dispatch
 from convgen.runtime.tuning import trial
 from convgen.tools import contenders, machine, plot, report, samples, tune, whole_step
 from convgen.tools.contenders import Contender

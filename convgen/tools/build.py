@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from convgen.codegen import package
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs.spec import Spec
 from convgen.tools.report import Report, note
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from convgen.codegen import files
 from convgen.codegen.errors import SpecError
-from convgen.runtime import cache_folder, settings
+from convgen.codegen.planning.target import NO_GPU
+from convgen.runtime.base import cache_folder, settings
 from convgen.runtime.tuning import cache, entries
 from convgen.runtime.tuning.entries import Entry
 from convgen.tools import report
@@ -107,9 +108,9 @@ def import_(file: Path) -> Report:
     if outdated:
         here = " and ".join(f"{name} {version}" for name, version in cache.versions().items())
         lines.append(f"{outdated} of them will not be used here: they were not timed with {here}.")
-    if interpreted := sum(entry.device == entries.INTERPRETER for entry in found):
+    if interpreted := sum(entry.device == NO_GPU for entry in found):
         lines.append(f"{interpreted} of them were timed in Triton's interpreter, whose choices serve no GPU.")
-    gpus = Counter(entry.device for entry in found if entry.device != entries.INTERPRETER and not _outdated(entry))
+    gpus = Counter(entry.device for entry in found if entry.device != NO_GPU and not _outdated(entry))
     lines += [
         f"{_count(count)} can serve {report.printable(model)}, and no other model." for model, count in gpus.items()
     ]

@@ -9,16 +9,16 @@ from typing import Any
 
 from convgen.codegen import files, planner
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.geometry import PASSES
-from convgen.codegen.plan import Launch, Plan
-from convgen.codegen.problem import Problem
-from convgen.codegen.spec import Spec
+from convgen.codegen.planning.plan import Launch, Plan
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.target import Target
+from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.codegen.target import Target
-from convgen.runtime import settings
-from convgen.runtime.cross_compiler import CrossCompiler
-from convgen.runtime.device import Device
-from convgen.runtime.triton_internals import Binary
+from convgen.runtime.base import settings
+from convgen.runtime.gpu.cross_compiler import CrossCompiler
+from convgen.runtime.gpu.device import Device
+from convgen.runtime.gpu.triton_internals import Binary
 from convgen.runtime.tuning import cache
 from convgen.tools import machine, report
 from convgen.tools.report import Report

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.step import Step
-from convgen.runtime import scopes, torch_internals
-from convgen.runtime.dense_call import DenseCall
-from convgen.runtime.tensors import Tensors
+from convgen.runtime.base import scopes, torch_internals
+from convgen.runtime.base.tensors import Tensors
+from convgen.runtime.calls.dense import DenseCall
 from convgen.tools import samples
 
 Contender = Callable[[Tensors], Tensor]

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import convgen
 from convgen.codegen.errors import SpecError
-from convgen.runtime import scopes, settings, triton_internals
+from convgen.runtime.base import scopes, settings
+from convgen.runtime.gpu import triton_internals
 from convgen.tools import machine, report
 from convgen.tools.report import Report
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from convgen.codegen import cost, planner
+from convgen.codegen import planner
 from convgen.codegen.errors import blame
-from convgen.codegen.geometry import PASSES
-from convgen.codegen.spec import Spec
+from convgen.codegen.planning import cost
+from convgen.codegen.planning.target import Target
+from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import SparseStep, Step, step_of
-from convgen.codegen.target import Target
 from convgen.tools import outlook, ranking, report
 from convgen.tools.report import Report
 

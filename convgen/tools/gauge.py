@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convgen.codegen import cost
-from convgen.codegen.spec import Spec
+from convgen.codegen.planning import cost
+from convgen.codegen.planning.target import TARGETS
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.codegen.target import TARGETS
-from convgen.runtime import triton_internals
+from convgen.runtime.gpu import triton_internals
 from convgen.tools import hazards, machine_code
 from convgen.tools.compile import compilations, compiled
 from convgen.tools.machine_code import Loop

@@ -7,7 +7,7 @@ that, so a violation gives wrong values or right ones by timing. Only the machin
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from convgen.runtime import triton_internals
+from convgen.runtime.gpu import triton_internals
 from convgen.tools.machine_code import Instruction, parse
 
 # For each register in use, how many groups of products were committed since the last product that uses it began.

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from convgen.codegen import specfile
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs import specfile
+from convgen.codegen.specs.spec import Spec
 from convgen.tools import machine
 
 if TYPE_CHECKING:
@@ -64,6 +64,6 @@ class Layers:
         """A model's function may have turned it off, as its program does."""
         if self.source is None:
             return True
-        from convgen.runtime import dispatch
+        from convgen.runtime.passes import dispatch
 
         return dispatch.tf32_allowed()

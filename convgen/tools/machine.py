@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import steps
-from convgen.runtime import settings, triton_internals
+from convgen.runtime.base import settings
+from convgen.runtime.gpu import triton_internals
 from convgen.tools import report
 
 if TYPE_CHECKING:

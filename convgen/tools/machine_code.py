@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from convgen.runtime import triton_internals
+from convgen.runtime.gpu import triton_internals
 
 # Per clock, an H100's multiprocessor issues 4 warp instructions while its tensor cores do 4,096 16-bit FLOP.
 _FLOP_PER_SLOT = 4096 // 4

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.specs import values
 from convgen.runtime.sparse.tensor import SparseTensor
 
 _RETURNS = "Return (model, inputs): a torch.nn.Module, and a tensor, a tuple of arguments or a dict of keywords."

@@ -1,7 +1,7 @@
 """Whether a pass is likely to leave cuDNN. These are rules of thumb: only a race on the GPU decides."""
 
+from convgen.codegen.planning.target import Target
 from convgen.codegen.step import Step
-from convgen.codegen.target import Target
 
 CUDNN, PYTORCH, CONVGEN = "cuDNN", "PyTorch", "convgen"
 

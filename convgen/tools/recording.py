@@ -18,11 +18,12 @@ import torch
 from torch import Tensor, fx, nn
 
 import convgen
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.spec import Spec
-from convgen.codegen.use import Use
-from convgen.runtime import torch_internals, tracing
+from convgen.codegen.specs import values
+from convgen.codegen.specs.spec import Spec
+from convgen.codegen.specs.use import Use
+from convgen.runtime import tracing
+from convgen.runtime.base import torch_internals
 from convgen.tools import models, report
 from convgen.tools.models import Model, Source
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from convgen.codegen.errors import SpecError
-from convgen.runtime import faults
+from convgen.runtime.gpu import faults
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import SparseStep, Step
 from convgen.runtime import entry
+from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors, allocate
 from convgen.runtime.call import Call
 from convgen.runtime.package import BoundOp
-from convgen.runtime.tensors import TORCH_DTYPES, Tensors, allocate
 from convgen.runtime.tuning.trial import random_operands
 from convgen.tools import sparse_samples
 

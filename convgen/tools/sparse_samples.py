@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from convgen.codegen.geometry import Shape
+from convgen.codegen.specs.geometry import Shape
 from convgen.codegen.step import SparseStep
+from convgen.runtime.base.tensors import Tensors, allocate
 from convgen.runtime.sparse.call import SparseCall
 from convgen.runtime.sparse.op import SparseOp
 from convgen.runtime.sparse.tensor import SparseTensor
-from convgen.runtime.tensors import Tensors, allocate
 from convgen.tools import reference_sparse
 
 

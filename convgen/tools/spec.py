@@ -5,9 +5,10 @@ import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
-from convgen.codegen import files, specfile
+from convgen.codegen import files
 from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs import specfile
+from convgen.codegen.specs.spec import Spec
 from convgen.tools.report import Report
 
 _MARK = "# Written by `convgen spec`, which replaces this file only while it is unchanged.\n"

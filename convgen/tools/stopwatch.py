@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from convgen.codegen.errors import SpecError
-from convgen.runtime import device, triton_internals
+from convgen.runtime.gpu import device, triton_internals
 
 Runs = Sequence[Callable[[], object]]
 _HEAD_START_BYTES = 2**29

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.geometry import PASSES
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import Step, steps
-from convgen.runtime import cache_folder, device, faults, settings
+from convgen.runtime.base import cache_folder, settings
+from convgen.runtime.gpu import device, faults
 from convgen.runtime.tuning import budget
 from convgen.runtime.tuning.backlog import Backlog
 from convgen.runtime.tuning.contest import Contest

@@ -10,10 +10,13 @@ import torch
 
 from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
-from convgen.codegen.problem import Problem
-from convgen.codegen.spec import Spec
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import SparseStep, Step, steps
-from convgen.runtime import device, dispatch, scopes, settings, tracing
+from convgen.runtime import tracing
+from convgen.runtime.base import scopes, settings
+from convgen.runtime.gpu import device
+from convgen.runtime.passes import dispatch
 from convgen.runtime.tuning import trial
 from convgen.runtime.tuning.backlog import Backlog, Binaries
 from convgen.tools import machine, reference, report, samples, sparse_samples
@@ -112,7 +115,7 @@ def _start_compiling(cases: Sequence[Step], place: torch.device) -> dict[Step, B
 
 def _candidates(step: Step, place: torch.device) -> Iterator[dict[str, Any]]:
     """Every plan that the tuner could pick, since some configs miscompile."""
-    from convgen.runtime.launcher import Launcher
+    from convgen.runtime.gpu.launcher import Launcher
 
     for name, problem in _problems(step, place).items():
         run, limit = (

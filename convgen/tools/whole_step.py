@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import convgen
-from convgen.runtime import faults
+from convgen.runtime.gpu import faults
 from convgen.runtime.tuning import trial
 from convgen.tools import models, report
 from convgen.tools.models import Source

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgen.codegen import sparse
-from convgen.codegen.epilogue import Epilogue
-from convgen.codegen.geometry import OPERANDS_OF, RESULT_OF, Geometry
-from convgen.codegen.problem import Problem
-from convgen.codegen.spec import Spec
-from convgen.codegen.view import View
-from convgen.runtime import conv_autograd, passes, pool_autograd
+from convgen.codegen.planning import sparse
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.view import View
+from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.geometry import OPERANDS_OF, RESULT_OF, Geometry
+from convgen.codegen.specs.spec import Spec
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors
 from convgen.runtime.call import Call, Job, Pass
+from convgen.runtime.passes import conv_autograd, pool_autograd, routing
 from convgen.runtime.sparse import torch_passes
 from convgen.runtime.sparse.table import Table
-from convgen.runtime.tensors import DTYPE_NAMES, Tensors
 from convgen.runtime.torch_backend.convs import activate
 
 
@@ -101,7 +101,7 @@ class SparseConvCall(SparseCall):
             tensors = {"y" if name == "x" else name: tensor for name, tensor in tensors.items()}
         if job is None:
             return self.on_torch(pass_name, tensors, self.spec.epilogue, False)
-        return passes.run(Pass(job, pass_name, self.spec.epilogue), tensors)[:1]
+        return routing.run(Pass(job, pass_name, self.spec.epilogue), tensors)[:1]
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
         first, second = (tensors[name] for name in OPERANDS_OF[pass_name])
@@ -121,7 +121,7 @@ class SparsePoolCall(SparseCall):
         """With `return_indices`, the second result is the chosen rows."""
         if job is None:
             return self.on_torch("forward", tensors, Epilogue(), self.spec.return_indices)
-        result, chosen = passes.run(Pass(job, "forward", with_extra=self.spec.return_indices), tensors)
+        result, chosen = routing.run(Pass(job, "forward", with_extra=self.spec.return_indices), tensors)
         return (result, chosen) if self.spec.return_indices and chosen is not None else (result,)
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:  # noqa: ARG002

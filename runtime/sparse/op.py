@@ -9,23 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgen.codegen import geometry, sparse
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.geometry import Geometry, Shape
-from convgen.codegen.spec import Spec
-from convgen.codegen.window import Axis
-from convgen.runtime import entry, lp_pool, scopes, torch_internals, tracing
+from convgen.codegen.planning import sparse
+from convgen.codegen.specs import geometry
+from convgen.codegen.specs.geometry import Geometry, Shape
+from convgen.codegen.specs.spec import Spec
+from convgen.codegen.specs.window import Axis
+from convgen.runtime import entry, tracing
+from convgen.runtime.base import scopes, torch_internals
+from convgen.runtime.base.memo import Memo
+from convgen.runtime.base.tensors import Tensors, have_memory, widened, without_autocast
+from convgen.runtime.base.untraced import untraced
 from convgen.runtime.call import Job, check_types, facts
-from convgen.runtime.dispatch import record_on_torch, tf32_allowed
-from convgen.runtime.graphs import untraced
-from convgen.runtime.memo import Memo
+from convgen.runtime.calls import lp_pool
+from convgen.runtime.passes.dispatch import record_on_torch, tf32_allowed
 from convgen.runtime.sparse import reach, table, torch_passes
 from convgen.runtime.sparse.box import Box
 from convgen.runtime.sparse.call import SparseCall, SparseConvCall, SparsePoolCall
 from convgen.runtime.sparse.sites import Sites
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.sparse.tensor import SparseTensor, check_sparse, check_within, features_on
-from convgen.runtime.tensors import Tensors, have_memory, widened, without_autocast
 
 
 class SparseOp:

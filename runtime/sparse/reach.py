@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from convgen.codegen.window import Axis
+from convgen.codegen.specs.window import Axis
 from convgen.runtime.sparse.box import NO_KEY, Box
 from convgen.runtime.sparse.sites import Sites
 

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from convgen.codegen.window import Axis
+from convgen.codegen.specs.window import Axis
 from convgen.runtime.sparse.box import Box
 from convgen.runtime.sparse.sites import Sites
 

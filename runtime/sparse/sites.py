@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from convgen.codegen import sparse, values
 from convgen.codegen.errors import SpecError
+from convgen.codegen.specs import values
 from convgen.runtime.sparse.box import Box
 
 T = TypeVar("T")
@@ -20,8 +20,8 @@ class Sites:
 
     def __init__(self, cells: Tensor, box: Box, order: Tensor | None = None) -> None:
         """`cells` is int64 of (1 + dims, rows), and lies within `box`."""
-        if cells.shape[1] > sparse.MAX_ROWS:
-            raise SpecError(f"{cells.shape[1]} sites are too many. Use at most {sparse.MAX_ROWS}.")
+        if cells.shape[1] > values.MAX_ROWS:
+            raise SpecError(f"{cells.shape[1]} sites are too many. Use at most {values.MAX_ROWS}.")
         self.cells, self.box, self.order = cells, box, order
         self._derived: dict[Hashable, Any] = {}
         self._shared: weakref.WeakKeyDictionary[Sites, dict[Hashable, Any]] = weakref.WeakKeyDictionary()

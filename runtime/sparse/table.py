@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convgen.codegen.sparse import TILE
-from convgen.codegen.window import Axis
+from convgen.codegen.planning.sparse import TILE
+from convgen.codegen.specs.window import Axis
+from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.sparse import search
 from convgen.runtime.sparse.sites import Sites, made_once
-from convgen.runtime.tensors import Tensors
 
 _MASK_BITS = 31
 _BLOCK_ENTRIES = {True: 2**13, False: 2**19}  # on a CPU, a block's gathered rows should stay in the cache

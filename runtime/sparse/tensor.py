@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.specs import values
 from convgen.runtime.sparse.sites import Sites, checked_coords
 
 # By the identity of a tensor of coordinates that they came from or went out as. Its values are compared before use.

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convgen.runtime.base.tensors import may_need_grad, widened
 from convgen.runtime.sparse.table import Block, Table
-from convgen.runtime.tensors import may_need_grad, widened
 from convgen.runtime.torch_backend import norms
 
 

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convgen.codegen.geometry import Geometry
-from convgen.codegen.pooling import Pool
-from convgen.codegen.window import covered_size
-from convgen.runtime.choices import window_starts
-from convgen.runtime.tensors import is_known, widened
+from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.pooling import Pool
+from convgen.codegen.specs.window import covered_size
+from convgen.runtime.base.tensors import is_known, widened
 from convgen.runtime.torch_backend import inductor, norms
+from convgen.runtime.torch_backend.choices import window_starts
 
 _TABLE_TAPS = 32  # on one axis. Past that, a table of every window's cells would dwarf the tensor
 _NO_CELL = 2**52  # above any index, and exact as a float. A size in its place would tie a graph to that size

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import grad
 
-from convgen.codegen.epilogue import Activation
-from convgen.codegen.geometry import Geometry
-from convgen.codegen.padding import Pair
-from convgen.codegen.window import Axis, covered_size
-from convgen.runtime.tensors import is_known, may_need_grad, widened
+from convgen.codegen.specs.epilogue import Activation
+from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.padding import Pair
+from convgen.codegen.specs.window import Axis, covered_size
+from convgen.runtime.base.tensors import is_known, may_need_grad, widened
 from convgen.runtime.torch_backend.precision import NATIVE_DIMS, copies_often
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from convgen.runtime import scopes, torch_internals
+from convgen.runtime.base import scopes, torch_internals
 
 # It unrolls a max pool up to this window. Past it, it reorders the loops by the layout, and then reports wrong cells.
 UNROLLED_TAPS = 24

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convgen.codegen.geometry import Geometry
-from convgen.codegen.pooling import Pool
-from convgen.runtime.choices import window_starts
-from convgen.runtime.tensors import is_known
+from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.pooling import Pool
+from convgen.runtime.base.tensors import is_known
 from convgen.runtime.torch_backend import inductor
+from convgen.runtime.torch_backend.choices import window_starts
 from convgen.runtime.torch_backend.precision import NATIVE_DIMS, uses_atomics
 
 # On a GPU, avg_pool2d's channels-last backward kernel ignored the padding until a fix in July 2026 (pytorch#188344).

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from convgen.codegen.geometry import Geometry
-from convgen.codegen.pooling import Pool
-from convgen.runtime import subclasses
-from convgen.runtime.choices import as_indices, gather, scatter
-from convgen.runtime.tensors import may_need_grad, widened
+from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.pooling import Pool
+from convgen.runtime.base import subclasses
+from convgen.runtime.base.tensors import may_need_grad, widened
 from convgen.runtime.torch_backend import axis_pools, inductor, precision
+from convgen.runtime.torch_backend.choices import as_indices, gather, scatter
 from convgen.runtime.torch_backend.native_pools import NativePools
 
 

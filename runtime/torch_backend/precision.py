@@ -8,9 +8,9 @@ import math
 
 import torch
 
-from convgen.codegen.geometry import Geometry
-from convgen.codegen.pooling import Pool
-from convgen.runtime.tensors import is_known
+from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.pooling import Pool
+from convgen.runtime.base.tensors import is_known
 
 NATIVE_DIMS = 3  # PyTorch has no operator for more
 _FEW_TERMS = 16  # of a sum that a GPU may keep in 16 bits, as PyTorch's own layers do

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from convgen.codegen.plan import Plan
-from convgen.runtime import cache_folder
-from convgen.runtime.device import Device
-from convgen.runtime.memo import Memo
+from convgen.codegen.planning.plan import Plan
+from convgen.runtime.base import cache_folder
+from convgen.runtime.base.memo import Memo
+from convgen.runtime.gpu.device import Device
 
 Binaries = Sequence[Future[str | None]]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from convgen.runtime import settings
+from convgen.runtime.base import settings
 from convgen.runtime.tuning.backlog import Backlog
 from convgen.runtime.tuning.progress import Progress
 

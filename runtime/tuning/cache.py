@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from convgen.codegen import bucket, planner
-from convgen.codegen.problem import Problem
-from convgen.codegen.target import Target
-from convgen.runtime import cache_folder
-from convgen.runtime.memo import Memo
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.target import Target
+from convgen.runtime.base import cache_folder
+from convgen.runtime.base.memo import Memo
 from convgen.runtime.tuning import entries, old_keys, upgrades
 from convgen.runtime.tuning.entries import Entry, digest
 

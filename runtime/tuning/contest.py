@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from convgen.codegen import planner
-from convgen.codegen.plan import Plan
-from convgen.codegen.problem import Problem
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.problem import Problem
 from convgen.runtime.call import Call
 from convgen.runtime.tuning import cache, rival
 

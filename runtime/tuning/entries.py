@@ -7,13 +7,12 @@ import re
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from convgen.codegen.plan import Plan
-from convgen.codegen.target import Target, describe
-from convgen.runtime import faults
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.target import Target, describe
+from convgen.runtime.gpu import faults
 
 FORMAT = 3
 FAULTED = "it faulted on the GPU: "  # starts the reason of the one candidate that ruined a context
-INTERPRETER = "interpreter"  # in the place of a GPU's model
 NOISE = 0.03  # PyTorch keeps a pass unless it is beaten by more than this share
 KEY = "[0-9a-f]{32}"
 

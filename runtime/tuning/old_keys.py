@@ -8,9 +8,9 @@ its kernels are then no longer found, and their passes are tuned again.
 from collections.abc import Iterable, Sequence
 
 from convgen.codegen import bucket, planner
-from convgen.codegen.kernel import Kernel
-from convgen.codegen.plan import Plan
-from convgen.codegen.problem import Problem
+from convgen.codegen.emit.kernel import Kernel
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.problem import Problem
 from convgen.runtime.tuning.entries import digest
 
 TEMPLATES = {

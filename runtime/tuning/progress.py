@@ -5,7 +5,7 @@ import math
 import sys
 import time
 
-from convgen.runtime import settings
+from convgen.runtime.base import settings
 
 _QUIET_SECONDS = 15
 _REMEDY = "To tune ahead, run `convgen tune`, or set CONVGEN_TUNE=wait."

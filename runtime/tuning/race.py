@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from convgen.codegen import planner
-from convgen.codegen.plan import Plan
-from convgen.codegen.problem import Problem
-from convgen.runtime import cache_folder, faults
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.problem import Problem
+from convgen.runtime.base import cache_folder
 from convgen.runtime.call import Call
-from convgen.runtime.launcher import Launcher
+from convgen.runtime.gpu import faults
+from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning import budget, cache
 from convgen.runtime.tuning.backlog import Binaries
 from convgen.runtime.tuning.entries import FAULTED, Candidate, Entry, digest

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs.spec import Spec
 
 _WITHOUT_CUDNN, _BENCHMARK = "PyTorch without cuDNN", ", benchmark"
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from convgen.codegen.epilogue import Epilogue
-from convgen.codegen.geometry import RESULT_OF
-from convgen.codegen.pooling import NO_TAP
-from convgen.codegen.problem import Problem
-from convgen.codegen.spec import Spec
-from convgen.codegen.view import View
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.view import View
+from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.geometry import RESULT_OF
+from convgen.codegen.specs.pooling import NO_TAP
+from convgen.codegen.specs.spec import Spec
+from convgen.runtime.base.tensors import Tensors, allocate, memory_of
 from convgen.runtime.call import Call
-from convgen.runtime.choices import as_indices, as_taps
-from convgen.runtime.tensors import Tensors, allocate, memory_of
+from convgen.runtime.torch_backend.choices import as_indices, as_taps
 
 # The largest error allowed, as a share of the largest expected value. Rounding stays a few times below these.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.2e-2}

@@ -12,17 +12,17 @@ import torch
 
 from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
-from convgen.codegen.plan import Plan
-from convgen.codegen.problem import Problem
-from convgen.runtime import cache_folder, locks, scopes, settings, torch_internals
+from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.problem import Problem
+from convgen.runtime.base import cache_folder, locks, scopes, settings, torch_internals
+from convgen.runtime.base.memo import Memo
 from convgen.runtime.call import Call
-from convgen.runtime.memo import Memo
 from convgen.runtime.tuning import backlog, budget
 from convgen.runtime.tuning.contest import Contest
 from convgen.runtime.tuning.entries import Entry, digest
 
 if TYPE_CHECKING:
-    from convgen.runtime.launcher import Launcher
+    from convgen.runtime.gpu.launcher import Launcher
 
 # Two races on one device would spoil each other's times.
 _turns: defaultdict[object, locks.Lock] = defaultdict(locks.Lock)
@@ -185,6 +185,6 @@ def _is_faulty(entry: Entry, plan: Plan) -> bool:
 
 
 def _launcher(call: Call, plan: Plan) -> "Launcher":
-    from convgen.runtime.launcher import Launcher  # it imports Triton
+    from convgen.runtime.gpu.launcher import Launcher  # it imports Triton
 
     return Launcher(plan, call.package)

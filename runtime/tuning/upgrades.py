@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from convgen.codegen import planner
-from convgen.codegen.problem import Problem
-from convgen.codegen.schedules import helpers
-from convgen.codegen.target import Target
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.target import Target
+from convgen.codegen.schedules.helpers import helpers
 from convgen.runtime.tuning import old_keys
 from convgen.runtime.tuning.entries import Candidate, Entry, digest
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks import fit
 from benchmarks.gpu import stages
 from convgen.codegen import planner
-from convgen.codegen.target import TARGETS
+from convgen.codegen.planning.target import TARGETS
 
 H100 = TARGETS["sm_90"]
 TRUE = fit.todays(H100) | {"tensor_flops": 550e12, "bandwidth": 2.4e12, "launch_seconds": 4e-6}

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.gpu import rehearsal, report, stages, suite, values, workers
 from benchmarks.gpu.ahead import Ahead
-from convgen.codegen.target import TARGETS
+from convgen.codegen.planning.target import TARGETS
 from tests import covering
 from tests.support import python
 
@@ -202,8 +202,8 @@ def test_an_items_binaries_are_built_before_it_starts(tmp_path, monkeypatch):
 PROBES = """
 import torch
 from benchmarks.gpu import limits
-from convgen.codegen.target import TARGETS
-from convgen.runtime import triton_internals
+from convgen.codegen.planning.target import TARGETS
+from convgen.runtime.gpu import triton_internals
 triton_internals.use_stand_in_driver(TARGETS["sm_90"])
 words, box = torch.zeros(limits.BLOCK, dtype=torch.int32), torch.zeros(limits.BOX, limits.BOX).half()
 described = limits.TensorDescriptor.from_tensor(box, list(box.shape))

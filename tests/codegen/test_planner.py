@@ -3,10 +3,12 @@
 import pytest
 
 from convgen import Spec
-from convgen.codegen import cost, planner, specfile, step
-from convgen.codegen.geometry import PASSES
+from convgen.codegen import planner, step
+from convgen.codegen.planning import cost
+from convgen.codegen.planning.target import TARGETS, describe
+from convgen.codegen.specs import specfile
+from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, steps
-from convgen.codegen.target import TARGETS, describe
 from tests import random_specs
 from tests.support import WORKLOADS
 

@@ -148,7 +148,7 @@ def test_the_only_name_that_it_claims_is_convgen(installed):
 def test_every_module_template_and_generated_kernel_is_installed(installed, clone):
     files = package_files(installed.site / "convgen")
     assert files == package_files(clone / "convgen")
-    assert {"py.typed", "codegen/catalogue.toml", "templates/gemm.py.jinja", "generated/reduce.py"} <= files.keys()
+    assert {"py.typed", "codegen/catalogue.toml", "templates/gemm/gemm.py.jinja", "generated/reduce.py"} <= files.keys()
 
 
 def test_the_command_builds_a_package_whose_kernels_match_pytorch(installed):

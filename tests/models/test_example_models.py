@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from convgen.codegen import specfile
+from convgen.codegen.specs import specfile
 from tests.support import ROOT, python
 
 pytestmark = pytest.mark.long

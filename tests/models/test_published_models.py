@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import convgen
-from convgen.runtime import scopes
+from convgen.runtime.base import scopes
 from tests.support import DEVICE, tensor
 
 pytestmark = pytest.mark.long

@@ -6,11 +6,11 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import convgen
-from convgen.codegen import padding
-from convgen.codegen.epilogue import ACTIVATIONS
-from convgen.codegen.ops import ALL_KEYS, KEYS, LAYOUTS, OPS
+from convgen.codegen.specs import padding
+from convgen.codegen.specs.epilogue import ACTIVATIONS
+from convgen.codegen.specs.ops import ALL_KEYS, KEYS, LAYOUTS, OPS
+from convgen.codegen.specs.values import DTYPES
 from convgen.codegen.step import step_of
-from convgen.codegen.view import DTYPES
 
 CONVOLUTIONS = [op for op in OPS if "conv" in op]
 LINEAR_POOLS = [op for op in OPS if "avg" in op or "sum" in op or "unpool" in op]

@@ -8,8 +8,8 @@ import torch
 from hypothesis import strategies as st
 
 import convgen
-from convgen.codegen import specfile
-from convgen.codegen.target import TARGETS
+from convgen.codegen.planning.target import TARGETS
+from convgen.codegen.specs import specfile
 from convgen.tools.explain import explain
 from tests.properties import strategies
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import convgen
-from convgen.codegen.epilogue import ACTIVATIONS
+from convgen.codegen.specs.epilogue import ACTIVATIONS
 from convgen.tools import reference, samples
 from tests import random_specs
 from tests.support import DEVICE, assert_close, check, tensor

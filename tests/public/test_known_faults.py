@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 import convgen
 from convgen.codegen import planner
-from convgen.codegen.geometry import PASSES
+from convgen.codegen.planning.target import TARGETS
+from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step
-from convgen.codegen.target import TARGETS
 from tests.support import DEVICE, assert_close, tensor
 
 

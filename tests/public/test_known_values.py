@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import convgen
 from convgen import sparse
-from convgen.codegen.epilogue import ACTIVATIONS
+from convgen.codegen.specs.epilogue import ACTIVATIONS
 from convgen.tools import verify
 from tests import cases
 from tests.cases import Case

@@ -3,11 +3,13 @@
 import pytest
 
 from convgen import Spec
-from convgen.codegen import kernel, planner, specfile
-from convgen.codegen.epilogue import ACTIVATIONS
-from convgen.codegen.geometry import PASSES
+from convgen.codegen import planner
+from convgen.codegen.emit import kernel
+from convgen.codegen.planning.target import NAMED_TARGETS, TARGETS
+from convgen.codegen.specs import specfile
+from convgen.codegen.specs.epilogue import ACTIVATIONS
+from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, steps
-from convgen.codegen.target import NAMED_TARGETS, TARGETS
 from convgen.tools import hazards
 from tests import random_specs
 from tests.covering import covering_plans, layer, templates_of
@@ -40,7 +42,7 @@ def test_every_template_compiles(compiler, target):
 def test_no_template_with_a_product_has_a_register_hazard(compiler):
     target = TARGETS["sm_90"]
     plans = {plan.main.kernel.template: plan for plan in covering_plans(target) if plan.main.work.unit == "tensor"}
-    with_product = {path for path in kernel.TEMPLATES.glob("*.jinja") if "tl.dot(" in path.read_text()}
+    with_product = {path for path in kernel.TEMPLATES.glob("*/*.jinja") if "tl.dot(" in path.read_text()}
     assert plans.keys() == {path.name.partition(".")[0] for path in with_product}
     for plan, binaries in zip(plans.values(), assert_compile(compiler, list(plans.values()), target), strict=True):
         assert hazards.read(binaries[plan.launches.index(plan.main)].code) == [], plan.main.kernel.name

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 
 import convgen
-from convgen.codegen import cost, planner, specfile
-from convgen.codegen.geometry import PASSES
+from convgen.codegen import planner
+from convgen.codegen.planning import cost
+from convgen.codegen.planning.target import INTERPRETER, TARGETS
+from convgen.codegen.specs import specfile
+from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import steps
-from convgen.codegen.target import INTERPRETER, TARGETS
 from convgen.runtime.tuning import cache as stored
 from convgen.runtime.tuning.entries import Candidate, Entry
 from convgen.tools import hazards

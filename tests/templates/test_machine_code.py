@@ -3,7 +3,7 @@
 import pytest
 
 from convgen import Spec
-from convgen.codegen import specfile
+from convgen.codegen.specs import specfile
 from convgen.tools.gauge import gauge
 from tests.support import WORKLOADS
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from convgen import Spec
-from convgen.codegen import kernel, planner
-from convgen.codegen.plan import SCRATCH, Plan, Type
+from convgen.codegen import planner
+from convgen.codegen.emit import kernel
+from convgen.codegen.planning.plan import SCRATCH, Plan, Type
+from convgen.codegen.planning.target import INTERPRETER, TARGETS
 from convgen.codegen.step import Step, steps
-from convgen.codegen.target import INTERPRETER, TARGETS
-from convgen.runtime import kernels
-from convgen.runtime.launcher import Launcher
-from convgen.runtime.tensors import allocate
+from convgen.runtime.base.tensors import allocate
+from convgen.runtime.gpu import kernels
+from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning.trial import Trial
 from convgen.tools import samples
 from tests.covering import COVER, POOLS, SPARSE
@@ -58,7 +59,7 @@ def test_every_template_keeps_the_rules(checked):
             if helper := step.epilogue_grad(name, INTERPRETER):
                 views = (view for launch in helper.launches for view in launch.views() if SCRATCH not in view.buffer)
                 Launcher(helper)({view.buffer: allocate(view, CPU).fill_(1) for view in views})
-    assert checked.templates == {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*.jinja")} - {"package"}
+    assert checked.templates == {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*/*.jinja")}
 
 
 @pytest.mark.parametrize(

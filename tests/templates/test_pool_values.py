@@ -6,11 +6,11 @@ import torch
 import convgen
 from convgen import Spec
 from convgen.codegen import planner
+from convgen.codegen.planning.target import TARGETS
 from convgen.codegen.step import Step
-from convgen.codegen.target import TARGETS
-from convgen.runtime.choices import as_indices, as_taps
-from convgen.runtime.launcher import Launcher
-from convgen.runtime.tensors import allocate
+from convgen.runtime.base.tensors import allocate
+from convgen.runtime.gpu.launcher import Launcher
+from convgen.runtime.torch_backend.choices import as_indices, as_taps
 from convgen.runtime.tuning import trial
 from convgen.tools import reference, samples
 from tests import random_specs

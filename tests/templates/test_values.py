@@ -9,13 +9,15 @@ import pytest
 import torch
 
 from convgen import Spec
-from convgen.codegen import cost, planner
-from convgen.codegen.geometry import PASSES, RESULT_OF
+from convgen.codegen import planner
+from convgen.codegen.planning import cost
+from convgen.codegen.planning.target import INTERPRETER
+from convgen.codegen.specs.geometry import RESULT_OF
+from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step
-from convgen.codegen.target import INTERPRETER
-from convgen.runtime import device, launcher
-from convgen.runtime.launcher import Launcher
-from convgen.runtime.tensors import allocate
+from convgen.runtime.base.tensors import allocate
+from convgen.runtime.gpu import device, launcher
+from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning import trial
 from convgen.tools import reference, samples
 from tests import random_specs

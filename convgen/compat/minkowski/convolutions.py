@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.specs import values
 from convgen.compat.minkowski.kernel import KernelGenerator
 from convgen.compat.minkowski.tensor import SparseTensor
 from convgen.compat.minkowski.windowed import Windowed
-from convgen.runtime.graphs import untraced
+from convgen.runtime.base.untraced import untraced
 
 
 class _Convolves(Windowed):

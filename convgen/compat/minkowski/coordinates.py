@@ -7,9 +7,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError
-from convgen.codegen.window import Axis
+from convgen.codegen.specs import values
+from convgen.codegen.specs.window import Axis
 from convgen.runtime.sparse import reach
 from convgen.runtime.sparse.sites import Sites, checked_coords
 

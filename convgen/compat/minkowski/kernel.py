@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError
-from convgen.codegen.spec import Spec
-from convgen.codegen.window import Axis
+from convgen.codegen.specs import values
+from convgen.codegen.specs.spec import Spec
+from convgen.codegen.specs.window import Axis
 from convgen.compat.minkowski.enums import RegionType
 from convgen.runtime.sparse import reach
 from convgen.runtime.sparse.sites import Sites

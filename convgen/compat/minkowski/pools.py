@@ -8,7 +8,7 @@ from convgen.codegen.errors import blame
 from convgen.compat.minkowski.kernel import KernelGenerator
 from convgen.compat.minkowski.tensor import SparseTensor
 from convgen.compat.minkowski.windowed import Windowed
-from convgen.runtime.graphs import untraced
+from convgen.runtime.base.untraced import untraced
 
 _FLT_MAX = torch.finfo(torch.float32).max
 

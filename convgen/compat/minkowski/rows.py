@@ -11,7 +11,7 @@ from torch import Tensor
 from convgen.codegen.errors import SpecError
 from convgen.compat.minkowski.coordinates import CoordinateManager
 from convgen.compat.minkowski.enums import SparseTensorQuantizationMode as Mode
-from convgen.runtime.tensors import widened
+from convgen.runtime.base.tensors import widened
 from convgen.sparse.global_pools import reduce_rows
 
 _REDUCTIONS = {Mode.UNWEIGHTED_AVERAGE: "avg", Mode.UNWEIGHTED_SUM: "sum", Mode.MAX_POOL: "max"}

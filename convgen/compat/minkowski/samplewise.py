@@ -11,7 +11,7 @@ from convgen.compat.minkowski.enums import PoolingMode
 from convgen.compat.minkowski.rows import Rows, rows_or_zeros
 from convgen.compat.minkowski.tensor import SparseTensor
 from convgen.compat.minkowski.windowed import MinkowskiModuleBase
-from convgen.runtime.tensors import widened
+from convgen.runtime.base.tensors import widened
 from convgen.sparse.global_pools import reduce_rows
 
 

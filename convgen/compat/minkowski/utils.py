@@ -8,8 +8,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.specs import values
 from convgen.compat.minkowski.coordinates import CoordinateManager, as_tensor
 from convgen.runtime.sparse.sites import Sites
 

@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from convgen.codegen import values
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.geometry import Geometry
-from convgen.codegen.window import Axis
+from convgen.codegen.specs import values
+from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.window import Axis
 from convgen.compat.minkowski.coordinates import CoordinateMapKey, Map, scaled
 from convgen.compat.minkowski.enums import RegionType
 from convgen.compat.minkowski.kernel import KernelGenerator
 from convgen.compat.minkowski.tensor import SparseTensor
-from convgen.runtime.memo import Memo, key_of
+from convgen.runtime.base.memo import Memo, key_of
 from convgen.runtime.sparse import table
 from convgen.runtime.sparse.op import SparseOp, placed_axes
 from convgen.runtime.sparse.table import Table

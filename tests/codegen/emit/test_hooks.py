@@ -8,9 +8,9 @@ import pytest
 from convgen.codegen.emit import scope
 from convgen.codegen.emit.result import Operand, Result
 from convgen.codegen.emit.text import accumulate, linear
-from convgen.codegen.epilogue import Activation
-from convgen.codegen.walk import walks
-from convgen.codegen.window import Axis, Window
+from convgen.codegen.emit.walk import walks
+from convgen.codegen.specs.epilogue import Activation
+from convgen.codegen.specs.window import Axis, Window
 
 SCALAR = SimpleNamespace(where=lambda test, yes, no: yes if test else no, minimum=min, maximum=max)
 

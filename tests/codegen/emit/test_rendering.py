@@ -6,16 +6,16 @@ import jinja2
 import pytest
 
 from convgen.codegen.emit import rendering
-from convgen.codegen.kernel import TEMPLATES
-from convgen.codegen.walk import walks
-from convgen.codegen.window import Axis, Window
+from convgen.codegen.emit.kernel import TEMPLATES
+from convgen.codegen.emit.walk import walks
+from convgen.codegen.specs.window import Axis, Window
 
 
 @pytest.fixture
 def render(tmp_path):
     def render(source, **names):
         (tmp_path / "own.py.jinja").write_text(source)
-        return rendering.file(tmp_path, "own", names)
+        return rendering.file(tmp_path, "own.py.jinja", names)
 
     return render
 
@@ -51,7 +51,7 @@ def test_using_an_operand_is_all_that_declares_it(tmp_path):
         '    {{ operand("gate").rows("rows") }}\n'
         '    tl.store({{ operand("gate").pointers("rows", "channel") }}, 0.0)\n'
     )
-    text = rendering.kernel(tmp_path, "own", "own", {"axes": walks(Window((Axis(), Axis())), False)})
+    text = rendering.kernel(tmp_path, "own.py.jinja", "own", {"axes": walks(Window((Axis(), Axis())), False)})
     strides = [f"gate_stride_{dimension}" for dimension in "nhwc"]
     assert re.findall(r"^    (\w+)(?:,$|:)", text, re.M) == ["gate_ptr", *strides, "GATE_UNIT"]
 

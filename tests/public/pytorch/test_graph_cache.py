@@ -6,7 +6,8 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import convgen
-from convgen.runtime import dispatch, graph_keys
+from convgen.runtime.passes import dispatch
+from convgen.runtime.pytorch import graph_keys
 from tests import scripted as scripts
 from tests.support import DEVICE, assert_close, python, tensor
 

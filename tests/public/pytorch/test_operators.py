@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import convgen
-from convgen.codegen.ops import DENSE_OPS
+from convgen.codegen.specs.ops import DENSE_OPS
 from tests.support import assert_close, python, tensor
 
 WINDOW = {"kernel_size": 3, "stride": 2, "padding": 1}

@@ -10,10 +10,11 @@ import convgen
 import convgen.compat.minkowski as ME
 from convgen import sparse
 from convgen.cli import main
-from convgen.codegen import planner, specfile
+from convgen.codegen import planner
+from convgen.codegen.specs import specfile
 from convgen.codegen.step import steps
-from convgen.runtime import device
-from convgen.runtime.launcher import Launcher
+from convgen.runtime.gpu import device
+from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning.trial import Trial
 from convgen.sparse import functions
 from convgen.tools import samples, sparse_samples

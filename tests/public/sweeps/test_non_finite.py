@@ -9,10 +9,11 @@ import torch
 
 import convgen
 from convgen.codegen import planner
-from convgen.codegen.geometry import OPERANDS_OF, PASSES, RESULT_OF
-from convgen.runtime import device
-from convgen.runtime.launcher import Launcher
-from convgen.runtime.tensors import allocate
+from convgen.codegen.specs.geometry import OPERANDS_OF, RESULT_OF
+from convgen.codegen.specs.ops import PASSES
+from convgen.runtime.base.tensors import allocate
+from convgen.runtime.gpu import device
+from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning import trial
 from convgen.tools import samples
 from tests import cases, random_specs

@@ -165,7 +165,7 @@ def test_a_kernel_cut_short_in_a_package_is_never_run(tmp_path, monkeypatch):
     for end, origins in (("\n\n# sha256", {"package"}), ("        tl.store(y_ptr", {"rendered", "cache"})):
         for path in (tmp_path / "cut_ops").glob("gemm_forward*.py"):
             path.write_text(path.read_text().rpartition(end)[0])
-        convgen.runtime.kernels._load.cache_clear()
+        convgen.runtime.gpu.kernels._load.cache_clear()
         convgen.runtime.entry.forget()
         with convgen.trace() as calls:
             torch.testing.assert_close(op(x, weight), torch.nn.functional.conv1d(x, weight))

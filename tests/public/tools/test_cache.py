@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import convgen
-from convgen.codegen.target import TARGETS
+from convgen.codegen.planning.target import TARGETS
 from convgen.runtime.tuning import cache as stored
 from tests import scripted as scripts
 from tests.scripted import call
@@ -132,8 +132,9 @@ def step(place):
 """
 SERVE = """
 import dataclasses, json, triton
-from convgen.codegen.target import TARGETS
-from convgen.runtime import device, triton_internals
+from convgen.codegen.planning.target import TARGETS
+from convgen.runtime.gpu import device
+from convgen.runtime.gpu import triton_internals
 class Gpu(device.Device):
     model, tunes_by_default, target = "scripted", True, dataclasses.replace(TARGETS["sm_90"], multiprocessors=3)
 hits, grids = [], []

@@ -8,7 +8,7 @@ import torch
 
 import convgen
 from convgen.cli import main
-from convgen.runtime import launcher
+from convgen.runtime.gpu import launcher
 from tests.support import DEVICE, WORKLOADS, python, tensor, write_spec
 
 SPEC = """

@@ -9,7 +9,7 @@ import torch
 
 import convgen
 from convgen.cli import main
-from convgen.codegen.target import TARGETS
+from convgen.codegen.planning.target import TARGETS
 from convgen.tools import models
 from tests import scripted as scripts
 from tests.support import DEVICE, ROOT, python

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from convgen.codegen.epilogue import ACTIVATIONS
+from convgen.codegen.specs.epilogue import ACTIVATIONS
 from convgen.tools import reference
 
 

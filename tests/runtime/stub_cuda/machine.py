@@ -14,7 +14,7 @@ import torch
 from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import driver
 
-from convgen.runtime import device
+from convgen.runtime.gpu import device
 
 cuda = ctypes.CDLL("libcuda.so.1")
 launches = []  # as the stub reports them

@@ -1,8 +1,8 @@
 """Sets what the stub received of each launch beside what the plan asked for."""
 
-from convgen.codegen.plan import Boxes, RowsOf
-from convgen.codegen.view import View
-from convgen.runtime import kernels, launcher
+from convgen.codegen.planning.plan import Boxes, RowsOf
+from convgen.codegen.planning.view import View
+from convgen.runtime.gpu import kernels, launcher
 from tests.runtime.stub_cuda import machine
 
 

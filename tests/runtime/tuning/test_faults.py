@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import convgen
-from convgen.runtime import faults, launcher
+from convgen.runtime.gpu import faults, launcher
 from convgen.runtime.tuning import cache as stored
 from convgen.runtime.tuning import entries
 from tests.scripted import ILLEGAL_ACCESS, call, candidates, sabotage

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from convgen.codegen import bucket
-from convgen.codegen.spec import Spec
+from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import Step
 from tests.support import DEVICE, ROOT, python
 

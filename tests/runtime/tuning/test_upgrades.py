@@ -7,9 +7,11 @@ import pytest
 
 import convgen
 from convgen.cli import main
-from convgen.codegen import bucket, kernel, planner, specfile
+from convgen.codegen import bucket, planner
+from convgen.codegen.emit import kernel
+from convgen.codegen.planning.target import TARGETS
+from convgen.codegen.specs import specfile
 from convgen.codegen.step import Step, steps
-from convgen.codegen.target import TARGETS
 from convgen.runtime.tuning import cache as stored
 from convgen.runtime.tuning import upgrades
 from convgen.runtime.tuning.entries import Entry

@@ -1,0 +1,117 @@
+"""A plan is plain data: the kernels, grids, arguments and scratch buffers for one problem."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from convgen.codegen.emit.kernel import Kernel
+from convgen.codegen.planning.view import View
+
+Config = Mapping[str, int]
+SCRATCH = "scratch_"  # starts the name of each buffer that the launcher allocates
+MAX_PROGRAMS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """A view that a kernel reads in boxes of one shape, through a TMA descriptor."""
+
+    view: View
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Type:
+    """One of Triton's scalar types, such as "int32", as a compile-time argument."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class RowsOf:
+    """The length of a buffer's first axis, which is read at each launch."""
+
+    buffer: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """A buffer that lies inside the buffer `whole`, from `offset` elements on."""
+
+    view: View
+    whole: str
+    offset: int
+
+
+Argument = View | Boxes | RowsOf | Type | int | str | None
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a launch costs, for reports and for the model of time."""
+
+    nbytes: int  # to and from the device's memory
+    flops: int = 0  # that the result needs
+    issued_flops: int = 0  # with what is spent on padding tiles out
+    unit: str = "float32"  # by `Target.peak`'s names
+    trips: float = 1  # through the hot loop, per program
+    issue: float = 0  # estimated instruction slots, as a share of those that pass at the unit's peak
+    fed_bytes: int = 0  # from L2 into all programs
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`arguments` may offer more than the kernel takes: the launcher passes those that its signature names."""
+
+    kernel: Kernel
+    programs: int  # the grid has one axis, since the other two end at 65,535
+    arguments: Mapping[str, Argument]
+    writes: tuple[View, ...]
+    work: Work
+    warps: int = 4
+    stages: int = 1
+    role: str = "helper"
+
+    @property
+    def index_bits(self) -> int:
+        return 64 if self.arguments["INDEX"] == Type("int64") else 32
+
+    @property
+    def variant(self) -> tuple[object, ...]:
+        """What the binary depends on: templates spell their compile-time arguments in upper case."""
+        constants = {name: value for name, value in self.arguments.items() if name.isupper()}
+        boxes = [value.box for value in self.arguments.values() if isinstance(value, Boxes)]
+        return self.kernel.name, self.warps, self.stages, constants, boxes
+
+    def views(self) -> Iterator[View]:
+        for argument in self.arguments.values():
+            if isinstance(argument, View | Boxes):
+                yield argument.view if isinstance(argument, Boxes) else argument
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: str
+    launches: tuple[Launch, ...]
+    config: Config = field(default_factory=dict)
+    multiplies_zeros: bool = False  # that it put into the weight, so a NaN can reach outputs whose window lacks it
+    needs_timing: bool = False  # it may win a race, but is never the untimed choice
+    parts: tuple[Part, ...] = ()
+
+    @property
+    def scratch(self) -> dict[str, View]:
+        """Each scratch buffer, by the view that reaches furthest into it."""
+        written = (view for launch in self.launches for view in launch.writes if view.buffer.startswith(SCRATCH))
+        return {view.buffer: view for view in sorted(written, key=lambda view: view.span)}
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(view.span * view.itemsize for view in self.scratch.values())
+
+    @property
+    def variant(self) -> str:
+        """Plans with equal variants differ only in sizes, and so run the same binaries."""
+        return repr([launch.variant for launch in self.launches])
+
+    @property
+    def main(self) -> Launch:
+        return next((launch for launch in self.launches if launch.role == "main"), self.launches[0])

@@ -1,0 +1,278 @@
+"""Groups too small for a matrix product: plain multiply-adds, with runs of positions held in registers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from convgen.codegen.emit.kernel import Kernel
+from convgen.codegen.emit.walk import axis_names, label, walks
+from convgen.codegen.planning.plan import Launch, Plan, Work
+from convgen.codegen.planning.problem import ConvProblem, Task
+from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.view import View
+from convgen.codegen.schedules import base
+from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
+from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.helpers.splits import splits
+from convgen.codegen.specs.window import Window
+
+MAX_GROUP = 16  # channels on one side of a group that has a single one on the other
+_MAX_UNROLLED = 64  # taps along the run; more would make the source's compile time grow with the window
+_MAX_HELD = 49  # taps whose sums a weight gradient holds across two axes
+_REGISTERS = 160  # per thread for sums, weights and cells; addresses need the rest
+_THREADS = 128
+_L2_SHARE = 2  # these kernels have no pipeline, so they get about half of what L2 can feed
+
+
+@dataclass(frozen=True)
+class Run:
+    """Positions `spacing` apart on one axis. The r-th and its tap t read cell `r * hop + t` of those `pitch` apart."""
+
+    index: int
+    name: str
+    taps: int
+    spacing: int
+    pitch: int
+    hop: int
+    reach: int  # backwards, how many cells before the run's own it reads
+    phases: int  # backwards, the stride: a run is a multiple of it
+
+    def cells(self, length: int) -> int:
+        return length // self.phases + self.reach if self.phases > 1 else (length - 1) * self.hop + self.taps
+
+
+@lru_cache(maxsize=1024)
+def choose_run(window: Window, backwards: bool) -> Run | None:
+    """Along the last axis but one if it has taps, which leaves the last to the lanes in channels-first memory."""
+    dims = len(window.axes)
+    order = sorted(range(dims), key=lambda index: (window.axes[index].size == 1, index != dims - 2, -index))
+    for index in order:
+        axis, name = window.axes[index], axis_names(dims)[index]
+        shared = math.gcd(axis.stride, axis.dilation)
+        if (
+            axis.size > _MAX_UNROLLED
+            or axis.stride > _MAX_UNROLLED
+            or (backwards and min(axis.stride, axis.dilation) > 1)
+        ):
+            continue
+        if backwards:
+            reach = (axis.size - 1) // axis.stride
+            return Run(index, name, axis.size, axis.dilation, axis.dilation, 1, reach, axis.stride)
+        return Run(index, name, axis.size, axis.dilation // shared, axis.dilation, axis.stride // shared, 0, 1)
+    return None
+
+
+def is_depthwise(task: Task) -> bool:
+    """Whether each group has, or may have, a single channel on one side and few on the other."""
+    _, *channels = task.channels
+    return (None in channels or 1 in channels) and all(count is None or count <= MAX_GROUP for count in channels)
+
+
+def _across(window: Window, run: Run) -> str | None:
+    """The last axis, if a weight gradient can hold its taps as well."""
+    last = window.axes[-1]
+    fits = run.index != len(window.axes) - 1 and last.size > 1 and last.size * run.taps <= _MAX_HELD
+    return "w" if fits else None
+
+
+@lru_cache(maxsize=1024)
+def _kernel(task: Task, run: Run) -> Kernel:
+    window, backwards = task.window, task.pass_name == "grad_input"
+    context = {"axes": walks(window, backwards), "flip": window.flip, "run": run, **base.prefix_context(task.prefix)}
+    if task.pass_name == "grad_weight":
+        return Kernel.of("depthwise_weight", label(window, prefix=task.prefix), **context, across=_across(window, run))
+    words = (task.pass_name, label(window, task.epilogue, task.prefix))
+    return Kernel.of("depthwise", *words, **context, backwards=backwards, epilogue=task.epilogue)
+
+
+def kernels(task: Task) -> Iterator[Kernel]:
+    if is_depthwise(task) and (run := choose_run(task.window, task.pass_name == "grad_input")):
+        yield from (_kernel(task, run), helpers.REDUCE)
+        yield from staging.staging_kernels(task)
+
+
+def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
+    run = choose_run(problem.window, problem.transposed)
+    if run is None or not is_depthwise(problem.task):
+        return
+    if problem.pass_name == "grad_weight":
+        yield from _weight_plans(problem, target, run)
+        return
+    yield from _window_plans(staging.Staged(problem, (), {"repack": 0}), target, run)
+    if problem.result.channels_last and problem.weight.strides[0] != 1:
+        # Lanes are channels, so the weight must have them innermost to load as vectors. Widening it then is free.
+        weight, launch = staging.with_outputs_innermost(problem.weight, problem.sum_dtype)
+        yield from _window_plans(staging.Staged(replace(problem, weight=weight), (launch,), {"repack": 1}), target, run)
+
+
+def _lengths(problem: ConvProblem, run: Run, channels_last: bool) -> list[int]:
+    """Runs worth trying. Along the contiguous axis, any but the shortest would scatter a warp's accesses."""
+    if run.taps == 1 or (not channels_last and run.index == len(problem.window.axes) - 1):
+        return [run.phases]
+    lengths = {cdiv(length, run.phases) * run.phases for length in (1, 2, 4, 7, 8, 14, 16)}
+    return sorted(length for length in lengths if length * run.taps <= 512 * run.phases)
+
+
+def _run_count(problem: ConvProblem, run: Run, length: int) -> int:
+    size = (problem.x if problem.transposed else problem.y).shape[run.index + 2]
+    return cdiv(size + problem.pads[run.index][0] % run.phases, length * run.spacing) * run.spacing
+
+
+def _vector(problem: ConvProblem, *views: View) -> int:
+    """Channels per load. A group with several channels on one side breaks the other side's contiguity."""
+    views += (problem.prefix,) if problem.prefix else ()
+    return min(view.vector(1) for view in views) if problem.weight.shape[:2] == (problem.groups, 1) else 1
+
+
+def _load_instructions(view: View, lanes: int, vector: int) -> float:
+    """To load and widen one cell for each of a thread's lanes, under a mask."""
+    return lanes / min(vector, lanes) * 5 + lanes * (view.itemsize == 2)
+
+
+def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[Plan]:
+    problem = staged.problem
+    source, result = problem.source, problem.result
+    channels, summed = result.shape[1], source.shape[1] // problem.groups
+    vector = _vector(problem, source, result, problem.residual or result)
+    weight_vector = min(vector, problem.weight.vector(0))
+    others = [index for index in range(len(problem.window.axes)) if index != run.index]
+    phases = math.prod(base.phases(problem)[index] for index in others)
+    positions = problem.x.shape[0] * math.prod(base.positions_per_phase(problem)[index] for index in others)
+    steps = summed * math.prod(problem.window.axes[index].size for index in others)  # of all phases together
+    slab = slab_size(channels, len(others)) if result.channels_last else 1
+    kernel = _kernel(problem.task, run)
+    tensors = {
+        **base.result_arguments(problem),
+        **base.weight_arguments(problem),
+        **base.prefix_arguments(problem, target),
+    }
+    scatter = 1 if source.channels_last == result.channels_last or source.shape[1] == 1 else 8
+
+    for length in _lengths(problem, run, result.channels_last):
+        runs, cells = _run_count(problem, run, length), run.cells(length)
+        lane_count = positions * runs * channels
+        for lanes in (8, 4, 2, 1):
+            if lanes > max(vector, 2) or _registers(problem, lanes, length + run.taps, cells) > _REGISTERS:
+                continue
+            block = lanes * _THREADS
+            multiply_adds = lanes * length * run.taps / run.phases
+            loads = cells * _load_instructions(source, lanes, vector)
+            loads += run.taps * (
+                _load_instructions(problem.weight, lanes, weight_vector) - 3 * lanes / min(weight_vector, lanes)
+            )
+            # Finding the lanes' positions and storing their results happen once, however short the loop.
+            once = (60 + 25 * len(others)) * lanes / min(vector, lanes) + length * _load_instructions(
+                result, lanes, vector
+            )
+            programs = cdiv(lane_count, block)
+            reread = 1 + (steps / summed - 1) * min(slab / block * 4, 1) if len(others) < 2 else steps / summed / 3
+            gathered = run.taps * (16 if result.channels_last and problem.weight.strides[0] != 1 else 0)
+            work = Work(
+                nbytes=base.traffic(problem),
+                flops=problem.flops,
+                issued_flops=round(2 * programs * _THREADS * steps * multiply_adds),
+                unit=problem.sum_dtype,
+                issue=1 + (loads + 15 + once * phases / steps) / multiply_adds,
+                fed_bytes=round(
+                    lane_count
+                    * summed
+                    * source.itemsize
+                    * (cells * reread * scatter * _L2_SHARE + gathered * steps / 8)
+                ),
+            )
+            arguments = {
+                **base.window_arguments(problem, lane_count, overhang=2 * length),
+                **tensors,
+                "runs": runs,
+                "SLAB": slab,
+                "RUN": length,
+                "BLOCK": block,
+            }
+            main = Launch(kernel, programs * phases, arguments, base.written(problem), work, role="main")
+            yield Plan("depthwise", (*staged.launches, main), {"RUN": length, "BLOCK": block, **staged.config})
+
+
+def slab_size(channels: int, other_axes: int) -> int:
+    """Channels that lanes take before the next position: few, so that neighbouring positions share a program's L1."""
+    if not other_axes:
+        return channels
+    unit = math.gcd(channels, 16)
+    fitting = [count for count in range(unit, 65, unit) if channels % count == 0 and count >= 32]
+    return max(fitting, default=channels)
+
+
+def _registers(problem: ConvProblem, lanes: int, held: int, cells: int) -> float:
+    """Per thread. The assembler starts loads early, so cells wait in registers, two to each if they have 16 bits."""
+    itemsize = problem.x.itemsize
+    return lanes * (held * max(itemsize // 4, 1) + cells * (1 / 3 if itemsize == 2 else itemsize / 4))
+
+
+def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Plan]:
+    x, y, window = problem.x, problem.y, problem.window
+    pairs, vector = math.prod(problem.weight.shape[:2]), _vector(problem, x, y)
+    columns = window.axes[-1].size if _across(window, run) else 1
+    held, channels_first = run.taps * columns, not (x.channels_last or y.channels_last)
+    positions = math.prod(y.shape) // y.shape[1] // y.shape[run.index + 2]
+    kernel = _kernel(problem.task, run)
+    tensors = {**base.strided("x", x), **base.strided("y", y), "IN": problem.in_per_group, "OUT": problem.out_per_group}
+    tensors |= base.prefix_arguments(problem, target)
+    scatter = 1 if x.channels_last == y.channels_last or x.shape[1] == 1 else 4
+
+    for length in _lengths(problem, run, not channels_first):
+        runs, cells = _run_count(problem, run, length), run.cells(length)
+        ragged = runs * length != y.shape[run.index + 2]
+        for lanes in (8, 4, 2, 1):
+            if (
+                lanes > vector
+                or _registers(problem, lanes, held + length, cells * min(columns, 2)) > _REGISTERS
+                or length * held > 512
+            ):
+                continue
+            block_c = 1 if channels_first else _pair_block(pairs, lanes)
+            block_p = lanes * _THREADS // block_c
+            steps, blocks = cdiv(positions * runs, block_p), cdiv(pairs, block_c) * window.taps // held
+            multiply_adds = lanes * length * held
+            loads = (cells * columns + length) * _load_instructions(x, lanes, vector) + 25 * len(window.axes)
+            loads -= 2 * cells * (columns - 1)  # neighbouring taps share an address
+            for split in splits(problem, target, blocks, steps, waves=(3, 6, 12)):
+                bias_sums, bias_finish = helpers.bias_sums(split.count, problem.extra)
+                writes = (split.sums, bias_sums) if bias_sums else (split.sums,)
+                arguments = {
+                    **base.window_arguments(
+                        problem, split.sums, split.count * split.steps * block_p, overhang=2 * length
+                    ),
+                    **tensors,
+                    "sums_ptr": split.sums,
+                    "bias_sums_ptr": bias_sums,
+                    "runs": runs,
+                    "steps": split.steps,
+                    "CHANNELS_FIRST": channels_first,
+                    "RUN": length,
+                    "TAP_STEP": x.strides[-1] * window.axes[-1].dilation,
+                    "RAGGED": ragged,
+                    "BLOCK_P": block_p,
+                    "BLOCK_C": block_c,
+                }
+                trips = blocks * split.count * split.steps
+                work = Work(
+                    nbytes=x.nbytes + y.nbytes + split.sums.nbytes,
+                    flops=problem.flops,
+                    issued_flops=2 * trips * _THREADS * multiply_adds,
+                    unit=problem.sum_dtype,
+                    issue=1 + ragged + (loads + held * (lanes * 10 + 30) / split.steps) / multiply_adds,
+                    fed_bytes=trips * block_p * block_c * (cells + length) * x.itemsize * scatter * _L2_SHARE,
+                )
+                main = Launch(kernel, blocks * split.count, arguments, writes, work, role="main")
+                config = {"RUN": length, "BLOCK_P": block_p, "BLOCK_C": block_c, "waves": split.waves}
+                yield Plan("depthwise", (main, *split.finish, *bias_finish), config)
+
+
+def _pair_block(pairs: int, lanes: int) -> int:
+    """As wide as wastes little, and at least a sector."""
+    options = [width for width in (64, 32, 16) if lanes <= width <= max(power_of_two(pairs), 16)]
+    best = min(options, key=lambda width: round(cdiv(pairs, width) * width / pairs * 8))
+    return min(best, max(power_of_two(pairs), lanes))
+
+
+SCHEDULE = Schedule(plans, kernels)

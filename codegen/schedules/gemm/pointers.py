@@ -1,0 +1,131 @@
+"""Forward and input gradient as an implicit GEMM through pointers: the schedule that takes every problem."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+
+from convgen.codegen.emit.kernel import Kernel
+from convgen.codegen.emit.walk import label, phase_taps, walks
+from convgen.codegen.planning.plan import Launch, Plan, Work
+from convgen.codegen.planning.problem import ConvProblem, Task
+from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.view import VECTOR_BYTES
+from convgen.codegen.schedules import base
+from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules.gemm.tiles import Tile, tiles
+from convgen.codegen.schedules.helpers import staging
+from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.window import Window
+
+
+@lru_cache(maxsize=1024)
+def window_kernel(template: str, pass_name: str, window: Window, epilogue: Epilogue, prefix: bool = False) -> Kernel:
+    """The kernel of any template that walks the window towards a forward or input-gradient result."""
+    backwards = pass_name == "grad_input"
+    context = {"axes": walks(window, backwards), "flip": window.flip, "backwards": backwards, "epilogue": epilogue}
+    return Kernel.of(template, pass_name, label(window, epilogue, prefix), **context, **base.prefix_context(prefix))
+
+
+def taps_by_phase(problem: ConvProblem) -> Counter[int]:
+    """How many phases have each number of taps."""
+    if not problem.transposed:
+        return Counter({problem.window.taps: 1})
+    counts = Counter({1: 1})
+    for axis, (before, _), size in zip(problem.window.axes, problem.pads, problem.x.shape[2:], strict=True):
+        previous, counts = counts, Counter()
+        for taps, number in previous.items():
+            for more, times in phase_taps(axis, before, size).items():
+                counts[taps * more] += number * times
+    return counts
+
+
+def kernels(task: Task) -> Iterator[Kernel]:
+    if task.pass_name != "grad_weight":
+        yield window_kernel("gemm", task.pass_name, task.window, task.epilogue, task.prefix)
+        yield from staging.staging_kernels(task)
+
+
+def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
+    if problem.pass_name == "grad_weight":
+        return
+    for staged in staging.stagings(problem):
+        yield from _staged_plans(staged, target)
+
+
+def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
+    problem = staged.problem
+    channels, columns = (view.shape[1] // problem.groups for view in (problem.source, problem.result))
+    rows = problem.x.shape[0] * math.prod(base.positions_per_phase(problem))
+    taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
+    depth = max(taps, default=1) * channels
+    source, weight = staging.source_access(problem), staging.weight_access(problem)
+    kernel = window_kernel("gemm", problem.pass_name, problem.window, problem.epilogue, problem.task.prefix)
+    shared = {
+        **base.window_arguments(problem, rows, overhang=256),
+        **base.result_arguments(problem),
+        **base.weight_arguments(problem),
+        **base.prefix_arguments(problem, target),
+    }
+    for tile in tiles(problem, target, rows, columns, depth, (source.vector, weight.vector)):
+        blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
+        steps = sum(number * cdiv(count * channels, tile.k) for count, number in taps.items()) * _kept(problem, tile)
+        work = Work(
+            nbytes=base.traffic(problem),
+            flops=problem.flops,
+            issued_flops=round(blocks * steps * tile.flops),
+            unit=problem.matrix_unit,
+            trips=max(steps / phases, 1),
+            issue=tile.issue(problem.matrix_unit, _instructions(problem, tile, source.vector, weight.vector)),
+            fed_bytes=round(
+                blocks * steps * tile.k * problem.x.itemsize * (tile.m * source.cost + tile.n * weight.cost)
+            ),
+        )
+        arguments = {**shared, **tile.arguments, "HALVINGS": halvings(problem, tile), "steps": cdiv(depth, tile.k)}
+        main = Launch(kernel, blocks * phases, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
+        name = "gemm_folded" if channels % tile.k and problem.window.taps > 1 else "gemm"
+        yield Plan(name, (*staged.launches, main), {**tile.config, **staged.config})
+
+
+def halvings(problem: ConvProblem, tile: Tile) -> int:
+    """How often the epilogue halves the tile, so that a thread finishes few enough sums at a time."""
+    result, residual = problem.result, problem.residual or problem.result
+    columns = result.shape[1] // problem.groups
+    vectorised = min(result.vector(1, columns), residual.vector(1, columns)) * result.itemsize == VECTOR_BYTES
+    plain = problem.epilogue.activation is None and problem.residual is None
+    at_once = 128 if vectorised and plain and result.itemsize == 2 else 32 if vectorised else 16
+    per_thread = tile.m * tile.n // (32 * tile.warps)
+    return min(max(per_thread // at_once, 1), tile.n // 8).bit_length() - 1
+
+
+def _kept(problem: ConvProblem, tile: Tile) -> float:
+    """The share of steps left, at most, after tiles skip the first axis's taps that fall on padding."""
+    walk = walks(problem.window, problem.transposed)[0]
+    size, count = problem.source.shape[2] + (problem.prefix.shape[2] if problem.prefix else 0), problem.result.shape[2]
+    if not walk.skips or count > 4096:
+        return 1
+    origin = problem.pads[0][0] * (1 if problem.transposed else -1)
+    cells = (
+        position * walk.step + origin + tap * walk.tap_step for position in range(count) for tap in range(walk.taps)
+    )
+    skipped = sum(not 0 <= cell < size for cell in cells) / (count * walk.taps)
+    # A tile that straddles two positions, or a step that straddles two taps, skips less.
+    whole = max(1 - 2 * tile.m / math.prod(problem.result.shape[3:]), 0)
+    aligned = problem.window.taps // walk.taps * (problem.source.shape[1] // problem.groups) % tile.k == 0
+    return 1 - skipped * whole * aligned
+
+
+def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_vector: int) -> float:
+    """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
+    axes, itemsize = walks(problem.window, problem.transposed), problem.x.itemsize
+    mapped = sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)
+    mapped += 2 * problem.task.prefix
+    masked = any(axis.bit is not None for axis in axes)
+    # Loads of two bytes pass through registers. Those of four only miss the fastest path, which breaks ties.
+    narrow = [{2: 3, 4: 0.15}.get(vector * itemsize, 0) for vector in (source_vector, weight_vector)]
+    loads = tile.loads(tile.m, source_vector) * (2 + 4 * masked + 3.5 * mapped + narrow[0])
+    loads += tile.loads(tile.n, weight_vector) * (2.5 + narrow[1])
+    return (60 if masked or mapped else 48) + 10 * sum(axis.taps > 1 for axis in axes) + loads
+
+
+SCHEDULE = Schedule(plans, kernels)

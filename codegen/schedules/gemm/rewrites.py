@@ -1,0 +1,206 @@
+"""Schedules with no template of their own: each restates a problem as one that other schedules run better."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from convgen.codegen.emit.kernel import Kernel
+from convgen.codegen.planning.plan import SCRATCH, Launch, Plan
+from convgen.codegen.planning.problem import ConvProblem, Task
+from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.view import View
+from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.helpers.helpers import Embedding
+from convgen.codegen.specs.window import Axis, Window
+
+_POINT = Window((Axis(),))
+_GROUPED_BELOW = 32  # channels per group
+_NARROW_BELOW = 8  # input channels: fewer do not fill one load
+
+
+def is_pointwise(window: Window) -> bool:
+    return all(axis == Axis() for axis in window.axes)
+
+
+def pointwise(inner: Schedule) -> Schedule:
+    """1x1: with all positions on one axis, the convolution is a plain matrix product."""
+
+    def kernels(task: Task) -> Iterator[Kernel]:
+        if is_pointwise(task.window):
+            yield from inner.kernels(replace(task, window=_POINT))
+
+    def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
+        if not is_pointwise(problem.window):
+            return
+        weight = problem.weight.merged(2)
+        views = _all_or_none(view.merged(2) for view in (problem.x, problem.y, problem.residual or problem.y))
+        if weight and views:
+            x, y, residual = _all_or_none(map(_batch_as_positions, views)) or views
+            flat = replace(problem, window=_POINT, pads=((0, 0),), x=x, weight=weight, y=y)
+            for plan in inner.plans(replace(flat, residual=problem.residual and residual), target):
+                yield _named("matmul", plan)
+
+    return Schedule(plans, kernels)
+
+
+def patches(inner: Schedule) -> Schedule:
+    """A stride on the last axis: channels last, each `stride` cells are one cell with that many more channels.
+
+    Where the stride equals the kernel, that is exact, and leaves a plain matrix product along the axis. Otherwise the
+    weight is rounded out with zeros, which pays only for so few channels that loads would be narrow.
+    """
+
+    def restated(task: Task) -> tuple[Task, Embedding] | None:
+        (*outer, last), (groups, channels, outs) = task.window.axes, task.channels
+        plain = last.stride > 1 and last.dilation == 1 and last.mode == "zeros" and not task.window.flip
+        # A transposed op's bias belongs to the true channels.
+        if (
+            not plain
+            or last.before is None
+            or groups not in (None, 1)
+            or (task.pass_name == "grad_input" and task.epilogue.bias)
+        ):
+            return None
+        lead = -last.before % last.stride
+        embedding = Embedding(lead=lead, trail=-(lead + last.size) % last.stride)
+        if last.size == last.stride and (last.before, last.after) == (0, 0):
+            axis = Axis()
+        elif last.size > last.stride and (channels or 1) < _NARROW_BELOW:
+            axis = Axis(cdiv(lead + last.size, last.stride), before=cdiv(last.before, last.stride), after=None)
+        else:
+            return None
+        return Task(task.pass_name, Window((*outer, axis)), task.epilogue, (1, None, outs)), embedding
+
+    def kernels(task: Task) -> Iterator[Kernel]:
+        if found := restated(task):
+            yield from (*inner.kernels(found[0]), *staging.staging_kernels(task), helpers.SPREAD)
+
+    def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
+        found, stride = restated(problem.task), problem.window.axes[-1].stride
+        if found is None or problem.x.shape[-1] % stride or problem.weight.merged(2) is None:
+            return
+        task, embedding = found
+        x, before, after = problem.x, list[Launch](), list[Launch]()
+        if _last_axis_as_channels(x, stride) is None:
+            x, launch = helpers.repack(x, SCRATCH + "cells")
+            if not problem.transposed:
+                before.append(launch)
+            elif not problem.with_extra and (flat := x.merged(2)):
+                after.append(helpers.repack(flat.swapped(1, 2), problem.x.buffer)[1])
+            else:
+                return
+        weight = _embedded_weight(problem, embedding, before)
+        wide_x, wide_weight = (_last_axis_as_channels(view, stride) for view in (x, weight))
+        residual = problem.residual
+        if residual and problem.transposed:
+            residual = _last_axis_as_channels(residual, stride)
+        if wide_x is None or wide_weight is None or (problem.residual and not residual):
+            return
+        axis = task.window.axes[-1]
+        spare = problem.y.shape[-1] + axis.size - 1 - wide_x.shape[-1] - (axis.before or 0)
+        if axis.after is not None and spare != axis.after:
+            return
+        pads = (*problem.pads[:-1], (axis.before or 0, spare))
+        wider = replace(problem, window=task.window, pads=pads, x=wide_x, weight=wide_weight, residual=residual)
+        for plan in inner.plans(wider, target):
+            yield _named("patches", _embedded(plan, problem, embedding), before, after)
+
+    return Schedule(plans, kernels)
+
+
+def grouped(inner: Schedule) -> Schedule:
+    """Small groups: several as one wide group with a block-diagonal weight, so that tiles and loads are full."""
+
+    def applies(task: Task) -> bool:
+        groups, *channels = task.channels
+        return groups != 1 and 1 not in channels and all(n is None or n < _GROUPED_BELOW for n in channels)
+
+    def kernels(task: Task) -> Iterator[Kernel]:
+        if applies(task):
+            yield from (helpers.SPREAD, *inner.kernels(replace(task, channels=(None, None, None))))
+
+    def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
+        if not applies(problem.task) or problem.weight.merged(2) is None:
+            return
+        width = max(problem.in_per_group, problem.out_per_group)
+        for merge in [merge for merge in range(2, 64 // width + 1) if problem.groups % merge == 0][-3:]:
+            embedding, before = Embedding(merge, problem.out_per_group), list[Launch]()
+            wider = replace(
+                problem, groups=problem.groups // merge, weight=_embedded_weight(problem, embedding, before)
+            )
+            for plan in inner.plans(wider, target):
+                plan = replace(plan, config={**plan.config, "merge": merge})
+                yield _named("grouped", _embedded(plan, problem, embedding), before)
+
+    return Schedule(plans, kernels)
+
+
+def single_window(inner: Schedule) -> Schedule:
+    """An axis with one output may have any stride. With the window's size as stride, its input gradient tries one tap
+    per cell instead of all."""
+
+    def restated(task: Task) -> Window | None:
+        axes = tuple(
+            replace(axis, stride=axis.size)
+            if axis.size >= 4 and axis.stride == axis.dilation == 1 and (axis.before, axis.after) == (0, 0)
+            else axis
+            for axis in task.window.axes
+        )
+        return replace(task.window, axes=axes) if task.pass_name == "grad_input" and axes != task.window.axes else None
+
+    def kernels(task: Task) -> Iterator[Kernel]:
+        if window := restated(task):
+            yield from inner.kernels(replace(task, window=window))
+
+    def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
+        if window := restated(problem.task):
+            axes = zip(window.axes, problem.window.axes, problem.y.shape[2:], strict=True)
+            if all(new == old or outputs == 1 for new, old, outputs in axes):
+                for plan in inner.plans(replace(problem, window=window), target):
+                    yield replace(plan, config={**plan.config, "single_window": 1})
+
+    return Schedule(plans, kernels)
+
+
+def _named(name: str, plan: Plan, before: Sequence[Launch] = (), after: Sequence[Launch] = ()) -> Plan:
+    return replace(plan, schedule=name + "_tma" * (plan.schedule == "tma"), launches=(*before, *plan.launches, *after))
+
+
+def _all_or_none(views: Iterable[View | None]) -> list[View]:
+    listed = list(views)
+    return [] if None in listed else [view for view in listed if view]
+
+
+def _batch_as_positions(view: View) -> View | None:
+    rows = view.swapped(0, 1).merged(1)
+    fits = rows is not None and math.prod(view.shape[::2]) < 2**30
+    return rows.reshaped((1, *rows.shape), (0, *rows.strides)) if rows and fits else None
+
+
+def _last_axis_as_channels(view: View, size: int) -> View | None:
+    (batch, channels, *outer, cells), (sample, channel, *steps, step) = view.shape, view.strides
+    if (cells > 1 and step != channels) or (channels > 1 and channel != 1):
+        return None
+    return view.reshaped((batch, channels * size, *outer, cells // size), (sample, 1, *steps, step * size))
+
+
+def _embedded_weight(problem: ConvProblem, embedding: Embedding, before: list[Launch]) -> View:
+    """The restated problem's weight, dense and channels last. The launch that fills it is added to `before`."""
+    weight = View.dense("weight", embedding.wide_shape(problem.weight), problem.dtype, channels_last=True)
+    if weight == problem.weight:
+        return weight
+    weight = weight.renamed(SCRATCH + "wide")
+    if problem.pass_name != "grad_weight":
+        before.append(helpers.spread(problem.weight, weight, embedding))
+    return weight
+
+
+def _embedded(plan: Plan, problem: ConvProblem, embedding: Embedding) -> Plan:
+    """A restated problem's plan for the true one: with its needed arithmetic, and sums reduced into the true weight."""
+    main = replace(plan.main, work=replace(plan.main.work, flops=problem.flops))
+    launches = [main if launch is plan.main else launch for launch in plan.launches]
+    if launches[-1].kernel == helpers.REDUCE:
+        launches[-1] = helpers.reduce(main.writes[0], problem.weight, embedding)
+    zeros = embedding.wide_shape(problem.weight) != problem.weight.shape and problem.pass_name != "grad_weight"
+    return replace(plan, launches=tuple(launches), multiplies_zeros=zeros)

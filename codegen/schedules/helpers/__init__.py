@@ -1,0 +1,1 @@
+"""The launches around a main one, which any family may need."""

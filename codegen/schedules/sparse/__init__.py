@@ -1,0 +1,1 @@
+"""Convolutions and pools whose rows are found through a table."""

@@ -1,0 +1,102 @@
+"""A sparse convolution's passes on tensor cores, with rows found through a neighbour table."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from convgen.codegen.emit.kernel import Kernel
+from convgen.codegen.planning.plan import Launch, Plan, Work
+from convgen.codegen.planning.problem import Task
+from convgen.codegen.planning.sparse import TILE, SparseConvProblem, capacity
+from convgen.codegen.planning.target import Target
+from convgen.codegen.schedules import base
+from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules.gemm.tiles import Tile, tiles
+from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.sparse import tables
+
+_WEIGHT_KERNEL = Kernel.of("sparse_gemm_weight")
+
+
+def kernels(task: Task) -> Iterator[Kernel]:
+    if task.pass_name == "grad_weight":
+        yield from (_WEIGHT_KERNEL, helpers.REDUCE)
+    else:
+        yield from (tables.epilogue_kernel("sparse_gemm", task.epilogue), helpers.repack_kernel(1))
+
+
+def plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
+    if problem.pass_name == "grad_weight":
+        yield from _weight_plans(problem, target)
+        return
+    yield from _product_plans(problem, target, ())
+    if packed := staging.packed_weight(problem):
+        yield from _product_plans(replace(problem, weight=packed[0]), target, (packed[1],))
+
+
+def _product_plans(problem: SparseConvProblem, target: Target, before: tuple[Launch, ...]) -> Iterator[Plan]:
+    channels, columns = (view.shape[1] // problem.groups for view in (problem.source, problem.result))
+    rows, weight = problem.result.shape[0], staging.weight_access(problem)
+    vectors = (problem.source.vector(1, channels), weight.vector)
+    kernel, shared = (
+        tables.epilogue_kernel("sparse_gemm", problem.epilogue),
+        tables.product_arguments(problem),
+    )
+    fitting = (
+        tile for tile in tiles(problem, target, TILE, columns, problem.taps * channels, vectors) if _fits(tile, problem)
+    )
+    # A step within one tap loads a neighbour for each row. One that spans taps loads one for each element.
+    deepest = math.gcd(channels, 128) if channels % 16 == 0 else 32
+    for tile in dict.fromkeys(replace(one, k=min(one.k, deepest)) for one in fitting):
+        blocks, folded = cdiv(columns, tile.n) * problem.groups, channels % tile.k != 0
+        trips = max(problem.visited_taps * channels / tile.k, 1)
+        steps = cdiv(rows, tile.m) * blocks * trips
+        loads = tile.loads(tile.m, vectors[0]) * (12 if folded else 7) + tile.loads(tile.n, vectors[1]) * (
+            3 + 3 * folded
+        )
+        work = Work(
+            nbytes=base.traffic(problem) + round(4 * rows * problem.visited_taps),
+            flops=problem.flops,
+            issued_flops=round(steps * tile.flops),
+            unit=problem.matrix_unit,
+            trips=trips,
+            issue=tile.issue(problem.matrix_unit, 60 + loads),
+            fed_bytes=round(steps * tile.k * problem.x.itemsize * (tile.m + tile.n * weight.cost)),
+        )
+        programs, arguments = capacity(rows) // tile.m * blocks, {**shared, **tile.arguments}
+        main = Launch(kernel, programs, arguments, base.written(problem), work, tile.warps, _stages(tile), "main")
+        yield Plan("sparse_gemm", (*before, main), {**tile.config, "repack": len(before)})
+
+
+def _weight_plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
+    channels, outs, itemsize = problem.in_per_group, problem.out_per_group, problem.x.itemsize
+    # Tensor cores transpose 16-bit tiles for free. Wider ones are transposed as they load, an element at a time.
+    vectors = (problem.y.vector(1, outs), problem.x.vector(1, channels)) if itemsize == 2 else (1, 1)
+    for tile in (one for one in tiles(problem, target, outs, channels, TILE, vectors) if _fits(one, problem)):
+        per_tap = cdiv(outs, tile.m) * cdiv(channels, tile.n) * problem.groups
+        loads = 6 * (tile.loads(tile.m, vectors[0]) + tile.loads(tile.n, vectors[1]))
+        for split, shared in tables.pair_splits(problem, target, per_tap * problem.taps, tile.k):
+            steps = per_tap * (problem.pairs / tile.k + problem.taps / 2)
+            fed_bytes = round(steps * tile.k * itemsize * (tile.m + tile.n))
+            work = split.work(
+                problem, round(steps * tile.flops), tile.issue(problem.matrix_unit, 50 + loads), fed_bytes
+            )
+            programs, arguments = per_tap * problem.taps * split.count, {**shared, **tile.arguments}
+            main = Launch(_WEIGHT_KERNEL, programs, arguments, (split.sums,), work, tile.warps, _stages(tile), "main")
+            yield Plan("sparse_gemm", (main, *split.finish), {**tile.config, "waves": split.waves})
+
+
+def _fits(tile: Tile, problem: SparseConvProblem) -> bool:
+    """A thread has room for 128 sums only if it stores them as vectors, with little to do first."""
+    columns = problem.in_per_group if problem.pass_name != "forward" else problem.out_per_group
+    summed = problem.source.shape[1] // problem.groups
+    plain = problem.epilogue.activation is None and problem.residual is None and columns % 8 == summed % 16 == 0
+    return tile.m <= TILE and tile.m * tile.n <= (128 if plain else 64) * 32 * tile.warps
+
+
+def _stages(tile: Tile) -> int:
+    """Triton shares the stages between the table's loads and those that depend on them."""
+    return 2 * tile.stages - 1
+
+
+SCHEDULE = Schedule(plans, kernels)

@@ -1,0 +1,158 @@
+"""The keys of a spec, and what follows from them before any size is known."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+from convgen.codegen.specs import padding, values
+from convgen.codegen.specs.epilogue import Activation, Epilogue
+from convgen.codegen.specs.ops import ALL_KEYS, KEYS, OPS, PASSES
+from convgen.codegen.specs.pooling import Pool
+from convgen.codegen.specs.use import Use
+from convgen.codegen.specs.window import Axis, Window, extent
+
+
+@dataclass(frozen=True)
+class Description:
+    """Not yet checked. `Spec` is the one to make."""
+
+    op: str = "conv"
+    _: KW_ONLY
+    dims: Any = None
+    kernel_size: Any = None
+    stride: Any = None  # 1, or for a pool its kernel_size
+    padding: Any = 0
+    dilation: Any = 1
+    groups: Any = 1
+    padding_mode: Any = "zeros"
+    output_padding: Any = 0
+    output_size: Any = None
+    flip: bool = False
+    bias: bool = False
+    residual: bool = False
+    prefix: int = 0  # its cells; true is all of the first axis's padding before
+    activation: Any = None
+    ceil_mode: bool = False
+    return_indices: bool = False
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+    p: float = 2.0
+    in_channels: int | None = None
+    out_channels: int | None = None
+    dtype: Any = None
+    layout: str | None = None
+    weight_layout: str | None = None  # where it differs from the input's
+    sites: str = "window"
+    shapes: Any = ()
+    rows: int | None = None  # the sites of each shape
+    name: str | None = None
+    source: str | None = field(default=None, compare=False, repr=False)  # the file that it came from
+    use: Use | None = field(default=None, repr=False)  # by a model; else each pass runs once
+
+    @property
+    def subject(self) -> str:
+        """How a message names this op."""
+        if self.name is None:
+            return self.op if isinstance(self.op, str) and self.op in OPS else "spec"
+        shown = f'"{self.name}"' if str(self.name).isidentifier() else values.show(self.name)
+        return f"{self.source}, op {shown}" if self.source else f"op {shown}"
+
+    @property
+    def transposed(self) -> bool:
+        return self.dense_op == "conv_transpose"
+
+    @property
+    def sparse(self) -> bool:
+        return self.op.startswith("sparse_")
+
+    @property
+    def dense_op(self) -> str:
+        return self.op.removeprefix("sparse_")
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.bias, self.residual, self.activation)
+
+    @property
+    def sums_bias_with_weight(self) -> bool:
+        """Whether the weight-gradient pass has the bias's gradient as the sum of its own y."""
+        return self.bias and self.activation is None and self.op == "conv"
+
+    @cached_property
+    def pool(self) -> Pool | None:
+        """None for a convolution."""
+        if self.dense_op.startswith("conv"):
+            return None
+        adaptive, kind = self.op.startswith("adaptive"), self.dense_op.removeprefix("adaptive_").partition("_")[0]
+        if self.op == "max_unpool" or kind in ("max", "min"):
+            return Pool("unpool" if self.op == "max_unpool" else kind, adaptive, returns_indices=self.return_indices)
+        if kind == "sum" or self.op == "sparse_lp_pool" or self.divisor_override:
+            return Pool("sum", divisor=self.divisor_override or 1)
+        if adaptive or self.sparse or (not self.count_include_pad and any(axis.padded for axis in self.window.axes)):
+            return Pool("sum", adaptive, "real")
+        return Pool("sum", divisor="padded" if self.ceil_mode else self.window.taps)
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return PASSES[:2] if self.pool else PASSES
+
+    @property
+    def runs(self) -> dict[str, int]:
+        """The passes that are needed, each with how often it runs in a step."""
+        return dict(self.use.runs) if self.use else dict.fromkeys(self.passes, 1)
+
+    @cached_property
+    def window(self) -> Window:
+        """The window of the convolution that this op is, or is the transpose of."""
+        return Window(tuple(map(self._axis, range(self.dims))), self.flip and math.prod(self.kernel_size or ()) > 1)
+
+    def table(self) -> dict[str, Any]:
+        """The shortest table of a spec file that gives this spec."""
+        return {"op": self.op} | {key: _as_lists(value) for key, value in self.given().items() if key in KEYS[self.op]}
+
+    def given(self) -> dict[str, Any]:
+        """The values that differ from their defaults, each in its shortest form."""
+        given = {}
+        for key in fields(self):
+            value = getattr(self, key.name)
+            if key.name == "padding":
+                value = tuple(pad[0] if isinstance(pad, tuple) and pad[0] == pad[1] else pad for pad in value)
+            if key.name == "stride" and value == self.default_stride:
+                value = None
+            if isinstance(value, Activation):
+                value = value.plain
+            elif isinstance(value, tuple) and key.name != "shapes" and len(set(value)) == 1:
+                value = value if isinstance(value[0], tuple) else value[0]
+            if value != key.default and key.name in ALL_KEYS:
+                given[key.name] = value
+        return given
+
+    @property
+    def default_stride(self) -> tuple[int, ...]:
+        stride: tuple[int, ...] = self.kernel_size if "ceil_mode" in KEYS[self.op] else (1,) * self.dims
+        return stride
+
+    def _axis(self, index: int) -> Axis:
+        if self.kernel_size is None:
+            return Axis()  # such an op's windows follow from its sizes
+        size, stride, pad = self.kernel_size[index], self.stride[index], self.padding[index]
+        dilation = self.dilation[index] if size > 1 else 1
+        before: int | None
+        after: int | None
+        if not self.transposed:
+            before, after = padding.fixed(pad, extent(size, dilation), stride) or (None, None)
+            before = before and before - (0 if index else self.prefix)
+        elif self.output_size and pad in padding.SAME:
+            before, after = None, None
+        else:
+            before, after = padding.crop(pad, extent(size, dilation), stride)
+            after = None if self.output_size else after - self.output_padding[index]
+        if self.ceil_mode and stride > 1:
+            after = None  # the last window may hang over by more
+        mode = "zeros" if (before, after) == (0, 0) else self.padding_mode[index]
+        return Axis(size, stride, dilation, before, after, mode)
+
+
+def _as_lists(value: Any) -> Any:
+    return [_as_lists(entry) for entry in value] if isinstance(value, tuple) else value

@@ -1,0 +1,34 @@
+"""The ops, with the keys that a spec of each takes."""
+
+_COMMON = ("op", "dims", "in_channels", "dtype", "layout", "shapes")
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
+_CONV = (*_WINDOW, "groups", "flip", "bias", "residual", "activation", "out_channels", "weight_layout")
+_POOL = (*_WINDOW, "ceil_mode")
+KEYS = {
+    op: (*_COMMON, *keys)
+    for op, keys in {
+        "conv": (*_CONV, "padding_mode", "prefix"),
+        "conv_transpose": (*_CONV, "output_padding", "output_size"),
+        "max_pool": (*_POOL, "return_indices"),
+        "min_pool": (*_POOL, "return_indices"),
+        "avg_pool": (*_POOL, "count_include_pad", "divisor_override"),
+        "sum_pool": _POOL,
+        "lp_pool": (*_POOL, "p"),
+        "adaptive_avg_pool": ("output_size",),
+        "adaptive_max_pool": ("output_size", "return_indices"),
+        "max_unpool": ("output_size",),
+    }.items()
+}
+DENSE_OPS = tuple(KEYS)
+KEYS |= {
+    f"sparse_{op}": (*(key for key in KEYS[op] if key not in ("layout", "padding_mode", "prefix")), "sites", "rows")
+    for op in DENSE_OPS
+    if "kernel_size" in KEYS[op]
+}
+OPS = tuple(KEYS)
+PASSES = ("forward", "grad_input", "grad_weight")
+SITES = ("window", "input", "given")
+LAYOUTS = ("channels_first", "channels_last")
+MAX_SHAPES = 256
+
+ALL_KEYS = tuple(dict.fromkeys(key for keys in KEYS.values() for key in keys))

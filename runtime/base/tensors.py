@@ -1,0 +1,95 @@
+"""Between PyTorch's tensors and the planner's views."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from convgen.codegen.errors import SpecError
+from convgen.codegen.planning.view import ITEMSIZES, VECTOR_BYTES, View, dense_strides, is_channels_last
+from convgen.runtime.base import torch_internals
+
+Tensors = dict[str, torch.Tensor]
+
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEMSIZES}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+def is_known(sizes: Iterable[int]) -> bool:
+    """Whether none is symbolic. A branch on one that is would make `torch.compile` compile again for other sizes."""
+    return all(isinstance(size, int) for size in sizes)
+
+
+def have_memory(tensors: Iterable[torch.Tensor]) -> bool:
+    """Unlike fake tensors, those that wrap others, and those of `torch.func`."""
+    try:
+        for tensor in tensors:
+            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                return False
+            tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+def may_need_grad(tensor: torch.Tensor) -> bool:
+    """Under `torch.func`, a tensor does not show what the outer levels need."""
+    return (tensor.requires_grad and torch.is_grad_enabled()) or torch_internals.is_transforming()
+
+
+def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """With its values in its memory, where a kernel expects them."""
+    if torch_internals.is_zero_tensor(tensor):
+        return torch.zeros_like(tensor)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise SpecError(f"{name}'s memory has been freed, as by sharding or offloading. Restore it before the call.")
+    return tensor.resolve_neg()
+
+
+def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """As autocast does for PyTorch's convolutions."""
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
+
+
+def without_autocast(place: torch.device) -> AbstractContextManager[Any]:
+    """Only where it is on, since a tracer records the block, and its graph may later run under autocast."""
+    is_on = place.type in ("cpu", "cuda") and torch.is_autocast_enabled(place.type)
+    return torch.autocast(place.type, enabled=False) if is_on else nullcontext()
+
+
+def view_of(buffer: str, tensor: torch.Tensor) -> View:
+    return View.of(buffer, tensor.shape, tensor.stride(), DTYPE_NAMES[tensor.dtype], is_aligned(tensor))
+
+
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def widened(tensor: torch.Tensor, least: torch.dtype = torch.float32) -> torch.Tensor:
+    """In the type of its sums. An export would record `torch.promote_types`, which Dynamo then cannot trace."""
+    return tensor if tensor.dtype == torch.float64 or tensor.is_complex() else tensor.to(least)
+
+
+def in_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    """Dense in that layout, at any rank, and copied only if it is not."""
+    if not channels_last:
+        return tensor.contiguous()
+    if tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last):
+        return tensor
+    moved = tensor.movedim(1, -1)
+    return tensor if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
+
+
+def allocate(view: View, device: torch.device) -> torch.Tensor:
+    """Uninitialised memory that lies as `view` says, misaligned if it is."""
+    offset = 0 if view.aligned else 1
+    memory = torch.empty(view.span + offset, dtype=TORCH_DTYPES[view.dtype], device=device)
+    usual = dense_strides(view.shape, len(view.shape) > 1 and is_channels_last(view.shape, view.strides))
+    strides = [own if size > 1 else other for size, own, other in zip(view.shape, view.strides, usual, strict=True)]
+    return memory.as_strided(view.shape, strides, offset)
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Everything from its first element to its last, gaps included."""
+    return tensor.as_strided((View("", tuple(tensor.shape), tensor.stride(), "").span,), (1,))

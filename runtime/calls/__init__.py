@@ -1,0 +1,1 @@
+"""A call of each dense family, checked and resolved."""

@@ -1,0 +1,1 @@
+"""Runs one pass of a call, and records it for autograd."""

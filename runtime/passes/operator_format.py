@@ -1,0 +1,155 @@
+"""A pass as the arguments of a PyTorch operator. Exported programs store them, so the text carries a version."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.planning.view import dense_strides
+from convgen.codegen.specs import geometry, specfile
+from convgen.codegen.specs.geometry import Shape
+from convgen.codegen.specs.spec import Spec
+from convgen.runtime.base import settings
+from convgen.runtime.base.tensors import Tensors, is_known
+from convgen.runtime.call import Facts, Job, Pass
+from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.passes import dispatch
+
+FORMAT = 1
+SCHEMA = (
+    "(Tensor first, Tensor? second, Tensor? bias, Tensor? residual, Tensor? prefix, SymInt[] input_shape, "
+    "SymInt[] result_shape, str call, bool activate, bool with_extra) -> (Tensor, Tensor)"
+)
+# What the shapes and the tensors say for themselves.
+_IMPLIED = ("in_channels", "out_channels", "dtype", "layout", "weight_layout", "shapes")
+
+packages: dict[str, Path] = {}  # those that this process has imported, by name: a graph must not hold a path
+
+
+class Arguments(NamedTuple):
+    """As in the schema. The shapes are those of the op's own input and result, whichever pass this is."""
+
+    first: Tensor
+    second: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+    prefix: Tensor | None
+    input_shape: Shape
+    result_shape: Shape
+    call: str
+    activate: bool
+    with_extra: bool
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self[:5]
+
+
+def write(one: Pass, tensors: Tensors) -> Arguments:
+    call = one.job.call
+    first, second, bias, residual, prefix, *_ = (*map(tensors.get, call.operand_names(one.name)), None, None, None)
+    assert first is not None
+    shapes, activate = (call.geometry.input_shape, call.geometry.result_shape), one.epilogue.activation is not None
+    return Arguments(first, second, bias, residual, prefix, *shapes, text(one.job), activate, one.with_extra)
+
+
+def dense_call(job: Job) -> DenseCall:
+    """Only those have operators."""
+    assert isinstance(job.call, DenseCall)
+    return job.call
+
+
+def text(job: Job) -> str:
+    call, key = dense_call(job), ("text", job.backend)
+    known: str = call.memo.get(key) or call.memo.setdefault(key, _text(call, job.backend))
+    return known
+
+
+def _text(call: DenseCall, backend: str) -> str:
+    table = {key: value for key, value in call.spec.table().items() if key not in _IMPLIED}
+    table |= {"output_size": 1} if call.spec.output_size else {}  # the result's shape holds the sizes
+    layouts = {"input": call.input_last, "weight": call.is_channels_last("weight"), "result": call.channels_last}
+    last = [name for name, is_last in layouts.items() if is_last]
+    package = call.package and call.package.name
+    return json.dumps({"format": FORMAT, "spec": table, "backend": backend, "channels_last": last, "package": package})
+
+
+def with_groups(call: str, factor: int) -> str:
+    """The same call on `factor` times the groups."""
+    table = json.loads(call)
+    if table["spec"]["op"].startswith("conv") and (groups := table["spec"].get("groups", 1)) != "depthwise":
+        table["spec"]["groups"] = groups * int(factor)
+    return json.dumps(table)
+
+
+def read(
+    make: Callable[..., DenseCall],
+    call: str,
+    input_shape: Shape,
+    result_shape: Shape,
+    dtype: torch.dtype,
+    place: torch.device,
+) -> Job:
+    """`make` takes the arguments of `Call`."""
+    table = parse(call)[1]
+    build = _known_call if is_known(input_shape + result_shape) else _call
+    made = build(make, call, input_shape, result_shape, dtype, place, packages.get(table["package"]))
+    return Job(made, table["backend"], made.may_use_tf32 and dispatch.tf32_allowed())
+
+
+@lru_cache(maxsize=4096)
+def parse(call: str) -> tuple[Spec, dict[str, Any]]:
+    try:
+        table = json.loads(call)
+        known = table["format"] == FORMAT and table["backend"] in settings.BACKENDS
+        if known and isinstance(table["channels_last"], list) and isinstance(table["package"], str | None):
+            return replace(specfile.from_table("call", table["spec"], "an operator"), name=None, source=None), table
+    except (json.JSONDecodeError, KeyError, TypeError):
+        pass
+    raise SpecError(
+        f"an operator's call is not in format {FORMAT}. Upgrade convgen, or export the program again with this one."
+    )
+
+
+def _call(
+    make: Callable[..., DenseCall],
+    call: str,
+    input_shape: Shape,
+    result_shape: Shape,
+    dtype: torch.dtype,
+    place: torch.device,
+    package: Path | None,
+) -> DenseCall:
+    spec, table = parse(call)
+    if not len(input_shape) == len(result_shape) == spec.dims + 2:
+        raise SpecError(f"{spec.op}: shapes {input_shape} and {result_shape} do not have {spec.dims} spatial axes.")
+    sizes = result_shape[2:] if spec.output_size else None
+    if sizes and is_known(sizes):
+        spec = replace(spec, output_size=sizes)
+
+    def dense(shape: Shape, name: str = "", dtype: torch.dtype = dtype) -> Facts:
+        return torch.Size(shape), dense_strides(shape, name in table["channels_last"]), dtype, place
+
+    given = {"x": dense(input_shape, "input")}
+    if spec.op == "max_unpool":
+        given["indices"] = dense(input_shape, dtype=torch.int64)
+    elif not spec.pool:
+        given["weight"] = dense(geometry.weight_shape(spec, input_shape[1], result_shape[1]), "weight")
+        prefix = (*input_shape[:2], spec.prefix, *input_shape[3:])
+        optional = {"bias": result_shape[1:2], "residual": result_shape, "prefix": prefix}
+        given |= {name: dense(shape) for name, shape in optional.items() if getattr(spec, name)}
+    made = make(spec, package, 1, given, "result" in table["channels_last"], sizes)
+    with blame(spec.op):
+        if made.geometry.result_shape != result_shape:
+            raise SpecError(f"input {input_shape} gives {made.geometry.result_shape}, not {result_shape}. Use that.")
+    return made
+
+
+_known_call = lru_cache(maxsize=4096)(_call)
+forget = _known_call.cache_clear

@@ -1,0 +1,1 @@
+"""How convgen shows itself to PyTorch's operators, compiler and distributed tensors."""
