@@ -12,7 +12,7 @@ from convgen.codegen.planning.plan import MAX_PROGRAMS, Config, Plan
 from convgen.codegen.planning.problem import Problem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
-from convgen.codegen.schedules.helpers import helpers
+from convgen.codegen.schedules.helpers import epilogue_grad as dense
 from convgen.codegen.schedules.registry import for_task
 from convgen.codegen.schedules.sparse import tables
 from convgen.codegen.specs.epilogue import Activation
@@ -87,5 +87,5 @@ def epilogue_grad(
     grad: View, saved: View | None, activation: Activation | None, bias: View | None, target: Target
 ) -> Plan:
     """The helper that starts a backward pass. Only a sparse tensor's features have no spatial axis."""
-    helper = tables.epilogue_grad if len(grad.shape) == 2 else helpers.epilogue_grad
+    helper = tables.epilogue_grad if len(grad.shape) == 2 else dense.epilogue_grad
     return helper(grad, saved, activation, bias, target)

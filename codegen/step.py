@@ -12,7 +12,7 @@ from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import ConvProblem, PoolProblem, Problem, Task, sum_dtype
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View, dense_strides, is_channels_last
-from convgen.codegen.schedules.helpers import helpers
+from convgen.codegen.schedules.helpers import epilogue_grad
 from convgen.codegen.specs import geometry, values
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.geometry import Geometry
@@ -141,7 +141,7 @@ def kernels(spec: Spec) -> Iterator[Kernel]:
             task = Task(pass_name, spec.window, epilogue, _channels(spec), prefix, spec.pool, spec.sparse)
             yield from planner.kernels(task)
     if spec.activation or spec.bias:
-        yield helpers.epilogue_grad_kernel(spec.activation)
+        yield epilogue_grad.epilogue_grad_kernel(spec.activation)
 
 
 def _channels(spec: Spec) -> tuple[int | None, int | None, int | None]:

@@ -27,6 +27,10 @@ class Task:
     pool: Pool | None = None  # None for a convolution
     sparse: bool = False
 
+    @property
+    def family(self) -> str:
+        return "sparse " * self.sparse + ("pool" if self.pool else "convolution")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Problem(ABC):

@@ -1,35 +1,19 @@
-"""What a schedule is, and the arguments that most kernels share."""
+"""The arguments that most kernels share."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
 
-from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.emit.walk import axis_names
-from convgen.codegen.planning.plan import Argument, Plan, Type
-from convgen.codegen.planning.problem import ConvProblem, Problem, Task
+from convgen.codegen.planning.plan import Argument, Type
+from convgen.codegen.planning.problem import ConvProblem, Problem
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
+from convgen.codegen.schedules import schedule
 
 Arguments = dict[str, Argument]
+Schedule = schedule.Schedule  # the manual of 0.1.0 has it here
 
 # Positions run past a tensor's end by up to a tile before they are masked, and must not wrap on the way.
 INDEX_LIMIT = 2**31 - 2**21
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """One way to run passes. Both functions yield nothing where it does not apply."""
-
-    plans: Callable[[Any, Target], Iterable[Plan]]  # every config worth ranking, for a problem of its own kind
-    kernels: Callable[[Task], Iterable[Kernel]]  # every kernel that those plans can launch, for a package
-
-
-def any_of(*schedules: Schedule) -> Schedule:
-    return Schedule(
-        plans=lambda problem, target: (plan for one in schedules for plan in one.plans(problem, target)),
-        kernels=lambda task: (kernel for one in schedules for kernel in one.kernels(task)),
-    )
 
 
 def prefix_context(prefix: bool) -> dict[str, bool]:

@@ -1,41 +1,48 @@
-"""The ways to run a pass. A schedule is one template and one small module, listed here."""
+"""Every schedule. Each says what it supports, so a new one needs only its line here."""
 
-from convgen.codegen.planning.problem import Task
-from convgen.codegen.schedules.base import Schedule, any_of
+from convgen.codegen.planning.problem import Problem, Task
+from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules.depthwise import banded, direct, rolling
 from convgen.codegen.schedules.gemm import pointers, pointers_weight, rewrites, shifted, tma
-from convgen.codegen.schedules.helpers import around, turns
+from convgen.codegen.schedules.helpers import epilogue_grad, folding, turns
 from convgen.codegen.schedules.pool import small, wide
+from convgen.codegen.schedules.schedule import Schedule, any_of
 from convgen.codegen.schedules.sparse import products, rows
 
-_POINTERS = any_of(pointers.SCHEDULE, pointers_weight.SCHEDULE)
-_PRODUCTS = any_of(_POINTERS, tma.SCHEDULE)
-_DIRECT = any_of(_PRODUCTS, direct.SCHEDULE)
+_PRODUCTS = (pointers.SCHEDULE, pointers_weight.SCHEDULE, tma.SCHEDULE)
+_SHIFTED = shifted.shifted(any_of(*_PRODUCTS))
 
-# Where the model of time ties, the earlier schedule wins.
-_DENSE = any_of(
-    rewrites.pointwise(_PRODUCTS),
-    rewrites.patches(_PRODUCTS),
-    rewrites.single_window(_DIRECT),
-    _DIRECT,
-    rewrites.grouped(_PRODUCTS),
-    shifted.shifted(_PRODUCTS),
+# Where the model of time ties, the earlier one wins.
+SCHEDULES = (
+    rewrites.pointwise(any_of(*_PRODUCTS)),
+    rewrites.patches(any_of(*_PRODUCTS)),
+    rewrites.single_window(any_of(*_PRODUCTS, direct.SCHEDULE)),
+    *_PRODUCTS,
+    direct.SCHEDULE,
+    rewrites.grouped(any_of(*_PRODUCTS)),
+    _SHIFTED,
     banded.SCHEDULE,
     rolling.SCHEDULE,
+    wide.SCHEDULE,
+    small.SCHEDULE,
+    products.SCHEDULE,
+    rows.SCHEDULE,
+    rows.POOL_SCHEDULE,
 )
-_WITH_PREFIX = any_of(_POINTERS, direct.SCHEDULE, rewrites.grouped(_POINTERS))
-_SPARSE = any_of(products.SCHEDULE, rows.SCHEDULE)
-_POOLS = any_of(wide.SCHEDULE, small.SCHEDULE)
 
 
 def for_task(task: Task) -> Schedule:
-    """All that can run it, as one."""
-    if task.sparse:
-        return rows.POOL_SCHEDULE if task.pool else _SPARSE
-    if task.pool:
-        return _POOLS
-    if task.pass_name == "grad_input" and task.window.has_modes:
-        return turns.in_turns(around.with_fold(_DENSE))
-    if task.pass_name != "grad_weight" and not task.prefix and shifted.applies(task):
-        return turns.in_turns(_DENSE)
-    return around.with_bias_sum(_WITH_PREFIX if task.prefix else _DENSE)
+    """All of them as one, with the helpers that the task needs around any. Turns go where scratch can be large."""
+    every = any_of(*SCHEDULES)
+    if folding.is_needed(task):
+        return turns.in_turns(folding.with_fold(every))
+    if task.pass_name == "grad_weight":
+        return epilogue_grad.with_bias_sum(every)
+    return turns.in_turns(every) if _SHIFTED.takes(task) else every
+
+
+def ruled_out(problem: Problem, target: Target) -> dict[str, str]:
+    """The schedules of the problem's family that do not support it, each with its reason."""
+    seen = folding.unfolded(problem) if folding.is_needed(problem.task) else problem
+    asked = {one.name: one.supports(seen, target) for one in SCHEDULES if one.family == problem.task.family}
+    return {name: answer.why_not for name, answer in asked.items() if answer.why_not}

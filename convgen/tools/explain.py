@@ -7,6 +7,7 @@ from convgen.codegen import planner
 from convgen.codegen.errors import blame
 from convgen.codegen.planning import cost
 from convgen.codegen.planning.target import Target
+from convgen.codegen.schedules import registry
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import SparseStep, Step, step_of
@@ -78,6 +79,7 @@ def _pass(step: Step, pass_name: str, training: bool, target: Target) -> dict[st
         "schedule": candidates[0].schedule,
         "config": dict(candidates[0].config),
         "candidates": len(candidates),
+        "ruled_out": registry.ruled_out(problem, target),
         "helpers": [launch.kernel.template for plan in plans for launch in plan.launches if launch.role == "helper"],
         "scratch_bytes": sum(plan.scratch_bytes for plan in plans),
         "modelled_seconds": seconds,

@@ -6,6 +6,7 @@ from convgen import Spec
 from convgen.codegen import planner, step
 from convgen.codegen.planning import cost
 from convgen.codegen.planning.target import TARGETS, describe
+from convgen.codegen.schedules import registry
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, steps
@@ -113,3 +114,34 @@ def test_the_model_of_time_follows_its_formula():
     arithmetic = 29_595_009_024 / (800e12 * (784 / 792) * (18 / 20))
     assert cost.launch_seconds(launch, H100, issue=0.3) == pytest.approx(arithmetic + 2e-6)
     assert cost.launch_seconds(launch, H100, issue=2) == pytest.approx(2 * arithmetic + 2e-6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "pass_name", "schedule", "why"),
+    [
+        ({"stride": 2}, "forward", "tma", "it needs a stride of 1"),
+        ({"stride": 2}, "grad_input", "tma", None),
+        ({"padding": 1, "padding_mode": "reflect"}, "forward", "tma", "it needs padding with zeros"),
+        ({"padding": 1, "padding_mode": "reflect"}, "grad_input", "tma", None),
+        ({"padding": "causal", "prefix": True}, "forward", "tma", "it needs an input without a prefix"),
+        ({"dtype": "float64"}, "forward", "tma", "it needs a 16-bit type or TF32"),
+        ({"in_channels": 17}, "forward", "tma", "no config of it suits these sizes and strides"),
+        ({}, "grad_weight", "gemm", "it needs a forward pass or an input gradient"),
+        ({"groups": 64}, "forward", "banded", "it needs 5 taps on the last axis"),
+    ],
+)
+def test_a_schedule_says_why_it_does_not_support_a_problem(keys, pass_name, schedule, why):
+    keys = {"in_channels": 64, "out_channels": 64, "dtype": "bfloat16", "layout": "channels_last"} | keys
+    problem = Step(Spec(dims=2, kernel_size=3, **keys), (8, keys["in_channels"], 32, 32)).problem(pass_name)
+    assert registry.ruled_out(problem, H100).get(schedule) == why
+    launched = {plan.main.kernel.template for plan in planner.plans(problem, H100)}
+    assert (schedule in launched) == (why is None)
+
+
+def test_a_schedule_of_another_family_has_no_plan_and_no_kernel():
+    problem = Step(Spec("max_pool", dims=2, kernel_size=3), (8, 64, 32, 32)).problem("forward")
+    for schedule in registry.SCHEDULES:
+        answer = schedule.supports(problem, H100)
+        assert bool(answer) == bool(list(schedule.plans(problem, H100))) == (schedule.name == "pool")
+        if schedule.family != "pool":
+            assert answer.why_not == f"it needs a {schedule.family}" and not list(schedule.kernels(problem.task))

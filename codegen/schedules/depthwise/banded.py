@@ -11,38 +11,30 @@ from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
-from convgen.codegen.schedules.depthwise.direct import is_depthwise
+from convgen.codegen.schedules.base import cdiv, power_of_two
+from convgen.codegen.schedules.depthwise.direct import NARROW_GROUPS
 from convgen.codegen.schedules.gemm.pointers import window_kernel
 from convgen.codegen.schedules.gemm.pointers_weight import box_arguments, weight_kernel
 from convgen.codegen.schedules.gemm.tiles import Tile, box_counts, summed_box
-from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.helpers import copies, partials, staging
 from convgen.codegen.schedules.helpers.splits import splits
+from convgen.codegen.schedules.schedule import Schedule
+from convgen.codegen.specs.window import Axis
 
 _LEAST_TAPS = 5  # along the last axis; a narrower band is nearly all zeros
 _MOST_ROWS = 256
 BAND = Kernel.of("band")
 
 
-def _applies(task: Task) -> bool:
-    *outer, last = task.window.axes
-    band = last.size >= _LEAST_TAPS and last.stride == last.dilation == 1 and last.mode == "zeros"
-    unphased = task.pass_name != "grad_input" or all(axis.stride == 1 for axis in outer)
-    return is_depthwise(task) and band and last.before is not None and unphased
-
-
 def kernels(task: Task) -> Iterator[Kernel]:
-    if _applies(task):
-        yield from staging.staging_kernels(task)
-        if task.pass_name == "grad_weight":
-            yield from (weight_kernel("banded_weight", task.window), helpers.REDUCE)
-        else:
-            yield from (window_kernel("banded", task.pass_name, task.window, task.epilogue), BAND)
+    yield from staging.staging_kernels(task)
+    if task.pass_name == "grad_weight":
+        yield from (weight_kernel("banded_weight", task.window), partials.REDUCE)
+    else:
+        yield from (window_kernel("banded", task.pass_name, task.window, task.epilogue), BAND)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-    if not _applies(problem.task) or problem.matrix_unit not in ("tensor", "tf32"):
-        return
     if staged := _channels_first(problem):
         inner, before, after = staged
         for plan in (_weight_plans if problem.pass_name == "grad_weight" else _window_plans)(inner, target):
@@ -60,12 +52,12 @@ def _channels_first(problem: ConvProblem) -> tuple[ConvProblem, list[Launch], li
         if flat is None or (problem.with_extra and view == result):
             return None
         if view == result:
-            after.append(helpers.repack(planar, view.buffer)[1])
+            after.append(copies.repack(planar, view.buffer)[1])
         else:
             # A result that is itself repacked is free until then, which halves the scratch.
             if result.channels_last and problem.pass_name != "grad_weight" and planar.span <= result.span:
                 planar = planar.renamed(result.buffer)
-            before.append(helpers.repack(flat.swapped(1, 2), planar.buffer)[1])
+            before.append(copies.repack(flat.swapped(1, 2), planar.buffer)[1])
         problem = problem.replacing(**{name: planar})
     return problem, before, after
 
@@ -206,7 +198,7 @@ def _weight_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
                 if tile is None or (loads := tile.loads(m, vectors[0]) + tile.loads(chunk, vectors[1])) > 40:
                     continue
                 for split in splits(problem, target, blocks, steps, waves=(2, 4)):
-                    bias_sums, bias_finish = helpers.bias_sums(split.count, problem.extra)
+                    bias_sums, bias_finish = partials.bias_sums(split.count, problem.extra)
                     writes = (split.sums, bias_sums) if bias_sums else (split.sums,)
                     arguments = {
                         **base.window_arguments(problem, split.sums, 2 * steps, overhang=k * chunk + _MOST_ROWS),
@@ -233,4 +225,20 @@ def _weight_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
                     yield Plan("banded", (main, *split.finish, *bias_finish), {**tile.config, "waves": split.waves})
 
 
-SCHEDULE = Schedule(plans, kernels)
+def is_plain(axis: Axis) -> bool:
+    """Whether its taps can form a band."""
+    return axis.stride == axis.dilation == 1 and axis.mode == "zeros" and axis.before is not None
+
+
+SCHEDULE = Schedule(
+    plans,
+    kernels,
+    "banded",
+    needs={
+        **NARROW_GROUPS,
+        f"{_LEAST_TAPS} taps on the last axis": lambda task: task.window.sizes[-1] >= _LEAST_TAPS,
+        "no stride, dilation or padding mode there": lambda task: is_plain(task.window.axes[-1]),
+        "a stride of 1": lambda task: task.pass_name != "grad_input" or all(a.stride == 1 for a in task.window.axes),
+    },
+    problem_needs={"a 16-bit type or TF32": lambda problem, _: problem.matrix_unit in ("tensor", "tf32")},
+)

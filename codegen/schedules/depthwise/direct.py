@@ -12,9 +12,10 @@ from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
-from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.base import cdiv, power_of_two
+from convgen.codegen.schedules.helpers import partials, staging
 from convgen.codegen.schedules.helpers.splits import splits
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.window import Window
 
 MAX_GROUP = 16  # channels on one side of a group that has a single one on the other
@@ -86,16 +87,19 @@ def _kernel(task: Task, run: Run) -> Kernel:
     return Kernel.of("depthwise", *words, **context, backwards=backwards, epilogue=task.epilogue)
 
 
+def _run_of(task: Task) -> Run | None:
+    return choose_run(task.window, task.pass_name == "grad_input")
+
+
 def kernels(task: Task) -> Iterator[Kernel]:
-    if is_depthwise(task) and (run := choose_run(task.window, task.pass_name == "grad_input")):
-        yield from (_kernel(task, run), helpers.REDUCE)
+    if run := _run_of(task):
+        yield from (_kernel(task, run), partials.REDUCE)
         yield from staging.staging_kernels(task)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-    run = choose_run(problem.window, problem.transposed)
-    if run is None or not is_depthwise(problem.task):
-        return
+    run = _run_of(problem.task)
+    assert run is not None
     if problem.pass_name == "grad_weight":
         yield from _weight_plans(problem, target, run)
         return
@@ -236,7 +240,7 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
             loads = (cells * columns + length) * _load_instructions(x, lanes, vector) + 25 * len(window.axes)
             loads -= 2 * cells * (columns - 1)  # neighbouring taps share an address
             for split in splits(problem, target, blocks, steps, waves=(3, 6, 12)):
-                bias_sums, bias_finish = helpers.bias_sums(split.count, problem.extra)
+                bias_sums, bias_finish = partials.bias_sums(split.count, problem.extra)
                 writes = (split.sums, bias_sums) if bias_sums else (split.sums,)
                 arguments = {
                     **base.window_arguments(
@@ -275,4 +279,6 @@ def _pair_block(pairs: int, lanes: int) -> int:
     return min(best, max(power_of_two(pairs), lanes))
 
 
-SCHEDULE = Schedule(plans, kernels)
+NARROW_GROUPS = {f"groups with 1 channel on one side, and at most {MAX_GROUP} on the other": is_depthwise}
+_NEEDS = {**NARROW_GROUPS, f"an axis of at most {_MAX_UNROLLED} taps, not both strided and dilated": _run_of}
+SCHEDULE = Schedule(plans, kernels, "depthwise", reads_prefix=True, needs=_NEEDS)

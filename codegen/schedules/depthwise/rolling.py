@@ -10,11 +10,12 @@ from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Arguments, Schedule, cdiv, power_of_two
+from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
 from convgen.codegen.schedules.depthwise import banded
 from convgen.codegen.schedules.gemm.pointers import window_kernel
 from convgen.codegen.schedules.gemm.pointers_weight import weight_kernel
-from convgen.codegen.schedules.helpers import helpers
+from convgen.codegen.schedules.helpers import partials
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.window import Window
 
 _CHANNELS = 8  # per program: one channels-last load's worth, and a warp for each
@@ -27,30 +28,21 @@ _REGISTERS = 165  # of a thread's 255, for the rows that it holds
 _MOST_CELLS = 128  # that a chunk reads
 
 
-def _restated(task: Task) -> Window | None:
+def _restated(task: Task) -> Window:
     """The window with its longer axis last, since the band lies along that one."""
-    axes, (groups, *channels) = task.window.axes, task.channels
-    plain = all(a.stride == a.dilation == 1 and a.mode == "zeros" and a.before is not None for a in axes)
-    depthwise = all(count in (1, None) for count in channels) and (groups or _CHANNELS) % _CHANNELS == 0
-    if len(axes) != 2 or not (plain and depthwise) or task.window.taps < _LEAST_TAPS:
-        return None
-    down, across = sorted(axes, key=lambda axis: axis.size)
-    fits = down.size <= _MOST_ROWS and across.size < _MOST_CELLS
-    return replace(task.window, axes=(down, across)) if fits else None
+    return replace(task.window, axes=tuple(sorted(task.window.axes, key=lambda axis: axis.size)))
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
-    if window := _restated(task):
-        if task.pass_name == "grad_weight":
-            yield from (weight_kernel("rolling_weight", window), helpers.REDUCE)
-        else:
-            yield from (window_kernel("rolling", task.pass_name, window, task.epilogue), banded.BAND)
+    window = _restated(task)
+    if task.pass_name == "grad_weight":
+        yield from (weight_kernel("rolling_weight", window), partials.REDUCE)
+    else:
+        yield from (window_kernel("rolling", task.pass_name, window, task.epilogue), banded.BAND)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     window, weight = _restated(problem.task), problem.weight
-    if window is None or problem.matrix_unit != "tensor" or target.amd:
-        return
     if window != problem.window:
         views = {name: getattr(problem, name) for name in ("x", "weight", "y", "residual")}
         turned = {name: view.swapped(2, 3) for name, view in views.items() if view}
@@ -124,8 +116,8 @@ def _weight_plans(problem: ConvProblem, target: Target, weight: View) -> Iterato
         flops = 2 * _CHANNELS * down * depth * chunk * width
         for each in {cdiv(blocks, max(waves * target.multiprocessors // per_split, 1)) for waves in (1, 2, 3, 4)}:
             splits = cdiv(blocks, each) * segments
-            sums = helpers.partial_sums(splits, weight.shape, problem.dtype)
-            bias_sums, bias_finish = helpers.bias_sums(splits, problem.extra)
+            sums = partials.partial_sums(splits, weight.shape, problem.dtype)
+            bias_sums, bias_finish = partials.bias_sums(splits, problem.extra)
             programs, steps = (
                 channels // _CHANNELS * splits,
                 each * (length + (down - 1 if segments > 1 else down // 2)),
@@ -156,7 +148,7 @@ def _weight_plans(problem: ConvProblem, target: Target, weight: View) -> Iterato
             }
             writes = (sums, bias_sums) if bias_sums else (sums,)
             main = Launch(kernel, programs, arguments, writes, work, _CHANNELS, 1, "main")
-            launches = (main, helpers.reduce(sums, weight), *bias_finish)
+            launches = (main, partials.reduce(sums, weight), *bias_finish)
             yield _plan(problem, launches, {**config, "waves": splits})
 
 
@@ -202,4 +194,20 @@ def _walk(columns: int, chunks: int, segments: int, length: int, lead: int, cell
     return {**counts, "LEAD": lead, "CELLS": cells, "BLOCK_C": _CHANNELS}
 
 
-SCHEDULE = Schedule(plans, kernels)
+SCHEDULE = Schedule(
+    plans,
+    kernels,
+    "rolling",
+    needs={
+        "1 channel per group": lambda task: all(count in (1, None) for count in task.channels[1:]),
+        f"a multiple of {_CHANNELS} channels": lambda task: (task.channels[0] or _CHANNELS) % _CHANNELS == 0,
+        f"2 axes with {_LEAST_TAPS} taps": lambda task: len(task.window.axes) == 2 and task.window.taps >= _LEAST_TAPS,
+        "no stride, dilation or padding mode": lambda task: all(map(banded.is_plain, task.window.axes)),
+        f"at most {_MOST_ROWS} taps on one axis": lambda task: min(task.window.sizes) <= _MOST_ROWS,
+        f"under {_MOST_CELLS} on the other": lambda task: max(task.window.sizes) < _MOST_CELLS,
+    },
+    problem_needs={
+        "a 16-bit type": lambda problem, _: problem.matrix_unit == "tensor",
+        "an NVIDIA GPU": lambda _, target: not target.amd,
+    },
+)

@@ -12,9 +12,10 @@ from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import VECTOR_BYTES
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.schedules.gemm.tiles import Tile, tiles
 from convgen.codegen.schedules.helpers import staging
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.window import Window
 
@@ -41,14 +42,11 @@ def taps_by_phase(problem: ConvProblem) -> Counter[int]:
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
-    if task.pass_name != "grad_weight":
-        yield window_kernel("gemm", task.pass_name, task.window, task.epilogue, task.prefix)
-        yield from staging.staging_kernels(task)
+    yield window_kernel("gemm", task.pass_name, task.window, task.epilogue, task.prefix)
+    yield from staging.staging_kernels(task)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-    if problem.pass_name == "grad_weight":
-        return
     for staged in staging.stagings(problem):
         yield from _staged_plans(staged, target)
 
@@ -128,4 +126,5 @@ def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_v
     return (60 if masked or mapped else 48) + 10 * sum(axis.taps > 1 for axis in axes) + loads
 
 
-SCHEDULE = Schedule(plans, kernels)
+_NEEDS = {"a forward pass or an input gradient": lambda task: task.pass_name != "grad_weight"}
+SCHEDULE = Schedule(plans, kernels, "gemm", reads_prefix=True, needs=_NEEDS)

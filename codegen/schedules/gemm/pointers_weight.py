@@ -10,10 +10,11 @@ from convgen.codegen.planning.plan import Launch, Plan
 from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Arguments, Schedule, cdiv
+from convgen.codegen.schedules.base import Arguments, cdiv
 from convgen.codegen.schedules.gemm.tiles import Tile, box_counts, summed_box, tiles
-from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.helpers import partials, staging
 from convgen.codegen.schedules.helpers.splits import splits
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.window import Window
 
 
@@ -41,18 +42,12 @@ def box_arguments(sizes: tuple[int, ...], shape: tuple[int, ...]) -> Arguments:
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
-    if task.pass_name == "grad_weight":
-        yield from (
-            weight_kernel("gemm_weight", task.window, task.prefix),
-            helpers.REDUCE,
-            *staging.staging_kernels(task),
-        )
+    yield from (weight_kernel("gemm_weight", task.window, task.prefix), partials.REDUCE, *staging.staging_kernels(task))
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-    if problem.pass_name == "grad_weight":
-        for staged in staging.stagings(problem):
-            yield from _staged_plans(staged, target)
+    for staged in staging.stagings(problem):
+        yield from _staged_plans(staged, target)
 
 
 def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
@@ -107,4 +102,5 @@ def _instructions(
     return 55 + 14 * len(axes) + tile.loads(tile.m, vectors[0]) * each[0] + tile.loads(tile.n, vectors[1]) * each[1]
 
 
-SCHEDULE = Schedule(plans, kernels)
+_NEEDS = {"a weight gradient": lambda task: task.pass_name == "grad_weight"}
+SCHEDULE = Schedule(plans, kernels, "gemm_weight", reads_prefix=True, needs=_NEEDS)

@@ -9,9 +9,10 @@ from convgen.codegen.planning.plan import SCRATCH, Launch, Plan
 from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
-from convgen.codegen.schedules.base import Schedule, cdiv
-from convgen.codegen.schedules.helpers import helpers, staging
-from convgen.codegen.schedules.helpers.helpers import Embedding
+from convgen.codegen.schedules.base import cdiv
+from convgen.codegen.schedules.helpers import copies, partials, staging
+from convgen.codegen.schedules.helpers.copies import Embedding
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.window import Axis, Window
 
 _POINT = Window((Axis(),))
@@ -27,12 +28,9 @@ def pointwise(inner: Schedule) -> Schedule:
     """1x1: with all positions on one axis, the convolution is a plain matrix product."""
 
     def kernels(task: Task) -> Iterator[Kernel]:
-        if is_pointwise(task.window):
-            yield from inner.kernels(replace(task, window=_POINT))
+        yield from inner.kernels(replace(task, window=_POINT))
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-        if not is_pointwise(problem.window):
-            return
         weight = problem.weight.merged(2)
         views = _all_or_none(view.merged(2) for view in (problem.x, problem.y, problem.residual or problem.y))
         if weight and views:
@@ -41,7 +39,8 @@ def pointwise(inner: Schedule) -> Schedule:
             for plan in inner.plans(replace(flat, residual=problem.residual and residual), target):
                 yield _named("matmul", plan)
 
-    return Schedule(plans, kernels)
+    needs = {"a single tap, with no stride and no padding": lambda task: is_pointwise(task.window)}
+    return Schedule(plans, kernels, "matmul", needs=needs)
 
 
 def patches(inner: Schedule) -> Schedule:
@@ -74,7 +73,7 @@ def patches(inner: Schedule) -> Schedule:
 
     def kernels(task: Task) -> Iterator[Kernel]:
         if found := restated(task):
-            yield from (*inner.kernels(found[0]), *staging.staging_kernels(task), helpers.SPREAD)
+            yield from (*inner.kernels(found[0]), *staging.staging_kernels(task), copies.SPREAD)
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         found, stride = restated(problem.task), problem.window.axes[-1].stride
@@ -83,11 +82,11 @@ def patches(inner: Schedule) -> Schedule:
         task, embedding = found
         x, before, after = problem.x, list[Launch](), list[Launch]()
         if _last_axis_as_channels(x, stride) is None:
-            x, launch = helpers.repack(x, SCRATCH + "cells")
+            x, launch = copies.repack(x, SCRATCH + "cells")
             if not problem.transposed:
                 before.append(launch)
             elif not problem.with_extra and (flat := x.merged(2)):
-                after.append(helpers.repack(flat.swapped(1, 2), problem.x.buffer)[1])
+                after.append(copies.repack(flat.swapped(1, 2), problem.x.buffer)[1])
             else:
                 return
         weight = _embedded_weight(problem, embedding, before)
@@ -106,7 +105,8 @@ def patches(inner: Schedule) -> Schedule:
         for plan in inner.plans(wider, target):
             yield _named("patches", _embedded(plan, problem, embedding), before, after)
 
-    return Schedule(plans, kernels)
+    needs = {"one group, and a last stride that is the window's size or meets few channels": restated}
+    return Schedule(plans, kernels, "patches", needs=needs)
 
 
 def grouped(inner: Schedule) -> Schedule:
@@ -117,11 +117,10 @@ def grouped(inner: Schedule) -> Schedule:
         return groups != 1 and 1 not in channels and all(n is None or n < _GROUPED_BELOW for n in channels)
 
     def kernels(task: Task) -> Iterator[Kernel]:
-        if applies(task):
-            yield from (helpers.SPREAD, *inner.kernels(replace(task, channels=(None, None, None))))
+        yield from (copies.SPREAD, *inner.kernels(replace(task, channels=(None, None, None))))
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-        if not applies(problem.task) or problem.weight.merged(2) is None:
+        if problem.weight.merged(2) is None:
             return
         width = max(problem.in_per_group, problem.out_per_group)
         for merge in [merge for merge in range(2, 64 // width + 1) if problem.groups % merge == 0][-3:]:
@@ -133,34 +132,41 @@ def grouped(inner: Schedule) -> Schedule:
                 plan = replace(plan, config={**plan.config, "merge": merge})
                 yield _named("grouped", _embedded(plan, problem, embedding), before)
 
-    return Schedule(plans, kernels)
+    needs = {f"groups of 2 to {_GROUPED_BELOW - 1} channels": applies}
+    return Schedule(plans, kernels, "grouped", reads_prefix=True, needs=needs)
 
 
 def single_window(inner: Schedule) -> Schedule:
     """An axis with one output may have any stride. With the window's size as stride, its input gradient tries one tap
     per cell instead of all."""
 
-    def restated(task: Task) -> Window | None:
-        axes = tuple(
+    def restated(window: Window) -> Window:
+        axes = (
             replace(axis, stride=axis.size)
             if axis.size >= 4 and axis.stride == axis.dilation == 1 and (axis.before, axis.after) == (0, 0)
             else axis
-            for axis in task.window.axes
+            for axis in window.axes
         )
-        return replace(task.window, axes=axes) if task.pass_name == "grad_input" and axes != task.window.axes else None
+        return replace(window, axes=tuple(axes))
 
-    def kernels(task: Task) -> Iterator[Kernel]:
-        if window := restated(task):
-            yield from inner.kernels(replace(task, window=window))
+    def has_one_output(problem: ConvProblem, _: Target) -> bool:
+        axes = zip(restated(problem.window).axes, problem.window.axes, problem.y.shape[2:], strict=True)
+        return all(new == old or outputs == 1 for new, old, outputs in axes)
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-        if window := restated(problem.task):
-            axes = zip(window.axes, problem.window.axes, problem.y.shape[2:], strict=True)
-            if all(new == old or outputs == 1 for new, old, outputs in axes):
-                for plan in inner.plans(replace(problem, window=window), target):
-                    yield replace(plan, config={**plan.config, "single_window": 1})
+        for plan in inner.plans(replace(problem, window=restated(problem.window)), target):
+            yield replace(plan, config={**plan.config, "single_window": 1})
 
-    return Schedule(plans, kernels)
+    return Schedule(
+        plans,
+        lambda task: inner.kernels(replace(task, window=restated(task.window))),
+        "single_window",
+        needs={
+            "an input gradient": lambda task: task.pass_name == "grad_input",
+            "a plain axis of 4 taps or more": lambda task: restated(task.window) != task.window,
+        },
+        problem_needs={"one output on such an axis": has_one_output},
+    )
 
 
 def _named(name: str, plan: Plan, before: Sequence[Launch] = (), after: Sequence[Launch] = ()) -> Plan:
@@ -192,7 +198,7 @@ def _embedded_weight(problem: ConvProblem, embedding: Embedding, before: list[La
         return weight
     weight = weight.renamed(SCRATCH + "wide")
     if problem.pass_name != "grad_weight":
-        before.append(helpers.spread(problem.weight, weight, embedding))
+        before.append(copies.spread(problem.weight, weight, embedding))
     return weight
 
 
@@ -200,7 +206,7 @@ def _embedded(plan: Plan, problem: ConvProblem, embedding: Embedding) -> Plan:
     """A restated problem's plan for the true one: with its needed arithmetic, and sums reduced into the true weight."""
     main = replace(plan.main, work=replace(plan.main.work, flops=problem.flops))
     launches = [main if launch is plan.main else launch for launch in plan.launches]
-    if launches[-1].kernel == helpers.REDUCE:
-        launches[-1] = helpers.reduce(main.writes[0], problem.weight, embedding)
+    if launches[-1].kernel == partials.REDUCE:
+        launches[-1] = partials.reduce(main.writes[0], problem.weight, embedding)
     zeros = embedding.wide_shape(problem.weight) != problem.weight.shape and problem.pass_name != "grad_weight"
     return replace(plan, launches=tuple(launches), multiplies_zeros=zeros)

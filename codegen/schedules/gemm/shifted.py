@@ -14,10 +14,11 @@ from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View, dense_strides
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
+from convgen.codegen.schedules.base import cdiv, power_of_two
 from convgen.codegen.schedules.gemm import rewrites
 from convgen.codegen.schedules.gemm.pointers import window_kernel
-from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.helpers import copies, partials, staging
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.window import Axis, Window
@@ -94,24 +95,21 @@ def _splits(task: Task) -> Iterator[_Split]:
                     yield split
 
 
-def applies(task: Task) -> bool:
-    return any(_splits(task))
-
-
 def shifted(products: Schedule) -> Schedule:
     def inner(split: _Split) -> Schedule:
         return rewrites.pointwise(products) if rewrites.is_pointwise(split.product.window) else products
 
     def kernels(task: Task) -> Iterator[Kernel]:
         for split in _splits(task):
-            yield from (split.kernel, helpers.SPREAD, *staging.staging_kernels(task))
+            yield from (split.kernel, copies.SPREAD, *staging.staging_kernels(task))
             yield from inner(split).kernels(split.product)
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         for split in _splits(problem.task):
             yield from _plans(problem, split, inner(split), target)
 
-    return Schedule(plans, kernels)
+    need = f"one group, {_LEAST_TAPS} taps or more, no stride, and under {_LOAD} channels at one end only"
+    return Schedule(plans, kernels, "shifted", needs={need: lambda task: any(_splits(task))})
 
 
 def _plans(problem: ConvProblem, split: _Split, inner: Schedule, target: Target) -> Iterator[Plan]:
@@ -127,8 +125,8 @@ def _plans(problem: ConvProblem, split: _Split, inner: Schedule, target: Target)
         )
         main = replace(_storing(plan.main, stored) if split.adds else plan.main, work=work)
         launches = [main if launch is plan.main else launch for launch in plan.launches]
-        if launches[-1].kernel == helpers.REDUCE:
-            launches[-1] = helpers.reduce(main.writes[0], weight.rows, weight.embedding)
+        if launches[-1].kernel == partials.REDUCE:
+            launches[-1] = partials.reduce(main.writes[0], weight.rows, weight.embedding)
         yield Plan(
             "shifted" + "_tma" * plan.schedule.endswith("tma"),
             (*weight.before, *before, *launches, *after, *weight.after),
@@ -188,7 +186,7 @@ def _shift(step: ConvProblem, split: _Split) -> Launch:
 class _Weight:
     view: View  # the product's
     rows: View  # the true one, channels last, in rows that end where the product's has zeros
-    embedding: helpers.Embedding
+    embedding: copies.Embedding
     before: tuple[Launch, ...] = ()
     after: tuple[Launch, ...] = ()
 
@@ -198,21 +196,21 @@ def _weight(problem: ConvProblem, split: _Split, channels: int) -> _Weight:
     true, launches = problem.weight, []
     (outs, ins, *_), taps, window = true.shape, problem.window.taps, split.product.window
     if true != _dense(true, true.shape):
-        true, launch = helpers.repack(true, SCRATCH + "taps")
+        true, launch = copies.repack(true, SCRATCH + "taps")
         launches.append(launch)
     if split.end == "y":
         shape, rows = (channels, ins), _dense(true, (1, ins, outs * taps))
-        embedding = helpers.Embedding(trail=(channels - outs * split.taps) * window.taps)
+        embedding = copies.Embedding(trail=(channels - outs * split.taps) * window.taps)
     else:
         shape, rows = (outs, channels), _dense(true, (outs * window.taps, 1, ins * split.taps))
-        embedding = helpers.Embedding(trail=channels - ins * split.taps)
+        embedding = copies.Embedding(trail=channels - ins * split.taps)
     view = _dense(true, (*shape, *window.sizes))
     if embedding.trail:
         view = View.dense(SCRATCH + "wide", view.shape, view.dtype, channels_last=True)
-        launches.append(helpers.spread(rows, view, embedding))
+        launches.append(copies.spread(rows, view, embedding))
     if problem.pass_name != "grad_weight":
         return _Weight(view, rows, embedding, before=tuple(launches))
-    _, unpack = helpers.repack(_dense(true, (outs, ins, taps)).swapped(1, 2), problem.weight.buffer)
+    _, unpack = copies.repack(_dense(true, (outs, ins, taps)).swapped(1, 2), problem.weight.buffer)
     return _Weight(view, rows, embedding, after=() if true == problem.weight else (unpack,))
 
 

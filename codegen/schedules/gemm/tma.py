@@ -10,41 +10,29 @@ from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import VECTOR_BYTES, View
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
+from convgen.codegen.schedules.base import cdiv, power_of_two
 from convgen.codegen.schedules.gemm import left_box
 from convgen.codegen.schedules.gemm.pointers import halvings, taps_by_phase, window_kernel
 from convgen.codegen.schedules.gemm.pointers_weight import box_arguments, weight_kernel
 from convgen.codegen.schedules.gemm.tiles import Tile, box, box_counts, summed_box, tiles
-from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.helpers import partials, staging
 from convgen.codegen.schedules.helpers.splits import splits
+from convgen.codegen.schedules.schedule import Schedule
 
 _MAX_DIMS = 3  # a descriptor has five axes
 _LEAST_CHANNELS = 16  # per group; below that, folding taps into the sum wastes less
 _MAX_COORDINATE = 2**30  # they are 32 bits wide
 
 
-def _applies(task: Task) -> bool:
-    axes, (_, ins, outs) = task.window.axes, task.channels
-    channels = {"forward": [ins], "grad_input": [outs], "grad_weight": [ins, outs]}[task.pass_name]  # read in boxes
-    at_stride_1 = task.pass_name == "grad_input" or all(axis.stride == 1 for axis in axes)
-    wide = all(count is None or count >= _LEAST_CHANNELS for count in channels)
-    return len(axes) <= _MAX_DIMS and at_stride_1 and wide and not task.window.has_modes
-
-
 def kernels(task: Task) -> Iterator[Kernel]:
-    if _applies(task):
-        yield from staging.staging_kernels(task)
-        if task.pass_name == "grad_weight":
-            yield from (weight_kernel("tma_weight", task.window), helpers.REDUCE)
-        else:
-            yield window_kernel("tma", task.pass_name, task.window, task.epilogue)
+    yield from staging.staging_kernels(task)
+    if task.pass_name == "grad_weight":
+        yield from (weight_kernel("tma_weight", task.window), partials.REDUCE)
+    else:
+        yield window_kernel("tma", task.pass_name, task.window, task.epilogue)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-    if not (target.tma and _applies(problem.task) and problem.matrix_unit in ("tensor", "tf32")):
-        return
-    if max(problem.x.shape[0], *base.reaches(problem, overhang=256)) > _MAX_COORDINATE:
-        return
     for staged in staging.stagings(problem):
         yield from (_weight_plans if problem.pass_name == "grad_weight" else _window_plans)(staged, target)
 
@@ -193,4 +181,25 @@ def _instructions(problem: ConvProblem) -> float:
     return 70 + 8 * len(problem.window.axes)
 
 
-SCHEDULE = Schedule(plans, kernels)
+def _is_wide(task: Task) -> bool:
+    _, ins, outs = task.channels
+    in_boxes = {"forward": [ins], "grad_input": [outs], "grad_weight": [ins, outs]}[task.pass_name]
+    return all(count is None or count >= _LEAST_CHANNELS for count in in_boxes)
+
+
+SCHEDULE = Schedule(
+    plans,
+    kernels,
+    "tma",
+    needs={
+        f"at most {_MAX_DIMS} axes": lambda task: len(task.window.axes) <= _MAX_DIMS,
+        "a stride of 1": lambda task: task.pass_name == "grad_input" or all(a.stride == 1 for a in task.window.axes),
+        f"{_LEAST_CHANNELS} channels per group": _is_wide,
+        "padding with zeros": lambda task: not task.window.has_modes,
+    },
+    problem_needs={
+        "a GPU with TMA": lambda _, target: target.tma,
+        "a 16-bit type or TF32": lambda problem, _: problem.matrix_unit in ("tensor", "tf32"),
+        "shorter axes": lambda problem, _: max(problem.x.shape[0], *base.reaches(problem, 256)) <= _MAX_COORDINATE,
+    },
+)

@@ -8,7 +8,7 @@ from convgen.codegen.planning.problem import ConvProblem
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.base import cdiv
-from convgen.codegen.schedules.helpers import helpers
+from convgen.codegen.schedules.helpers import partials
 from convgen.codegen.specs.values import DTYPES
 
 _SUMS_FLOOR = 32 * 2**20  # bytes of partial sums that any problem may have
@@ -50,5 +50,5 @@ def splits(problem: ConvProblem, target: Target, tiles: int, steps: int, waves: 
         if count == 1 and weight == View.dense("weight", weight.shape, weight.dtype, channels_last=True):
             yield Split(wave_count, 1, each, weight, ())
         else:
-            sums = helpers.partial_sums(count, weight.shape, problem.dtype)
-            yield Split(wave_count, count, each, sums, (helpers.reduce(sums, weight),))
+            sums = partials.partial_sums(count, weight.shape, problem.dtype)
+            yield Split(wave_count, count, each, sums, (partials.reduce(sums, weight),))

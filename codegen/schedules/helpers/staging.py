@@ -7,7 +7,7 @@ from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.planning.plan import SCRATCH, Config, Launch
 from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.view import View
-from convgen.codegen.schedules.helpers.helpers import repack, repack_kernel
+from convgen.codegen.schedules.helpers.copies import repack, repack_kernel
 from convgen.codegen.specs.geometry import OPERANDS_OF
 
 

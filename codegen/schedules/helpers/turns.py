@@ -8,7 +8,8 @@ from convgen.codegen.planning.plan import Part, Plan
 from convgen.codegen.planning.problem import ConvProblem
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import VECTOR_BYTES, View
-from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules.base import cdiv
+from convgen.codegen.schedules.schedule import Schedule, relaying
 
 _MOST_TURNS = 16  # each has launches of its own
 
@@ -29,7 +30,7 @@ def in_turns(inner: Schedule) -> Schedule:
             if all(launch.kernel in packaged for launch in launches):
                 yield replace(alike[0], launches=launches, parts=parts, config={**alike[0].config, "turns": len(turns)})
 
-    return Schedule(plans, inner.kernels)
+    return relaying(plans, inner.kernels)
 
 
 def _cut(problem: ConvProblem, least: int) -> list[list[Part]]:

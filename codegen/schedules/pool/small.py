@@ -11,8 +11,9 @@ from convgen.codegen.planning.plan import Launch, Plan, Work
 from convgen.codegen.planning.problem import PoolProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Arguments, Schedule, cdiv
+from convgen.codegen.schedules.base import Arguments, cdiv
 from convgen.codegen.schedules.depthwise.direct import slab_size
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.pooling import Pool
 from convgen.codegen.specs.window import Window
 
@@ -30,10 +31,10 @@ def _kernel(pass_name: str, window: Window, pool: Pool) -> Kernel:
 
 def kernels(task: Task) -> Iterator[Kernel]:
     pool = task.pool
-    if pool and pool.is_small(task.window):
-        yield _kernel(task.pass_name, task.window, pool)
-        if task.pass_name == "grad_input" and pool.selects:  # PyTorch's forward pass leaves indices
-            yield _kernel(task.pass_name, task.window, replace(pool, returns_indices=True))
+    assert pool is not None
+    yield _kernel(task.pass_name, task.window, pool)
+    if task.pass_name == "grad_input" and pool.selects:  # PyTorch's forward pass leaves indices
+        yield _kernel(task.pass_name, task.window, replace(pool, returns_indices=True))
 
 
 def pool_arguments(problem: PoolProblem, *counts: int) -> Arguments:
@@ -59,8 +60,6 @@ def pool_arguments(problem: PoolProblem, *counts: int) -> Arguments:
 
 def plans(problem: PoolProblem, _: Target) -> Iterator[Plan]:
     pool, window, source, result = problem.pool, problem.window, problem.source, problem.result
-    if not pool.is_small(window):
-        return
     if problem.choices:
         pool = replace(pool, returns_indices=problem.choices.dtype == "int64")
     last, outer = window.axes[-1], len(window.axes) - 1
@@ -127,4 +126,5 @@ def plans(problem: PoolProblem, _: Target) -> Iterator[Plan]:
         yield Plan("pool", (main,), {"RUN": length, "BLOCK": block})
 
 
-SCHEDULE = Schedule(plans, kernels)
+_NEEDS = {"a window that fits a thread's registers": lambda task: task.pool.is_small(task.window)}
+SCHEDULE = Schedule(plans, kernels, "pool", "pool", needs=_NEEDS)

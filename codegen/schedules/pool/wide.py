@@ -12,8 +12,9 @@ from convgen.codegen.planning.problem import PoolProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Schedule, cdiv, power_of_two
+from convgen.codegen.schedules.base import cdiv, power_of_two
 from convgen.codegen.schedules.pool.small import pool_arguments
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.pooling import Pool
 from convgen.codegen.specs.window import Axis, Window
 
@@ -55,7 +56,7 @@ def plans(problem: PoolProblem, target: Target) -> Iterator[Plan]:
         yield _unpool(problem)
     elif flat := _as_global(problem):
         yield from [_global_grad(flat, problem)] if problem.transposed else _forward(flat, problem, target, whole=True)
-    elif not problem.pool.is_small(problem.window):
+    else:
         yield from [_grad(problem)] if problem.transposed else _forward(problem, problem, target, whole=False)
 
 
@@ -189,4 +190,5 @@ def _unpool(problem: PoolProblem) -> Plan:
     return Plan("unpool", (Launch(_CLEAR, cdiv(large.span, 2 * _TILE), zeros, (large,), Work(large.nbytes)), main))
 
 
-SCHEDULE = Schedule(plans, kernels)
+_NEEDS = {"a large or global window": lambda one, _: _as_global(one) or not one.pool.is_small(one.window)}
+SCHEDULE = Schedule(plans, kernels, "pool_wide", "pool", problem_needs=_NEEDS)

@@ -10,9 +10,10 @@ from convgen.codegen.planning.problem import Task
 from convgen.codegen.planning.sparse import TILE, SparseConvProblem, capacity
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Schedule, cdiv
+from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.schedules.gemm.tiles import Tile, tiles
-from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.helpers import copies, partials, staging
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.schedules.sparse import tables
 
 _WEIGHT_KERNEL = Kernel.of("sparse_gemm_weight")
@@ -20,9 +21,9 @@ _WEIGHT_KERNEL = Kernel.of("sparse_gemm_weight")
 
 def kernels(task: Task) -> Iterator[Kernel]:
     if task.pass_name == "grad_weight":
-        yield from (_WEIGHT_KERNEL, helpers.REDUCE)
+        yield from (_WEIGHT_KERNEL, partials.REDUCE)
     else:
-        yield from (tables.epilogue_kernel("sparse_gemm", task.epilogue), helpers.repack_kernel(1))
+        yield from (tables.epilogue_kernel("sparse_gemm", task.epilogue), copies.repack_kernel(1))
 
 
 def plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
@@ -99,4 +100,4 @@ def _stages(tile: Tile) -> int:
     return 2 * tile.stages - 1
 
 
-SCHEDULE = Schedule(plans, kernels)
+SCHEDULE = Schedule(plans, kernels, "sparse_gemm", "sparse convolution")

@@ -11,28 +11,27 @@ from convgen.codegen.planning.sparse import TILE, SparseConvProblem, SparsePoolP
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import Arguments, Schedule, cdiv, power_of_two
-from convgen.codegen.schedules.helpers import helpers, staging
+from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
+from convgen.codegen.schedules.helpers import copies, partials, staging
+from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.schedules.sparse import tables
 
 _WEIGHT_KERNEL = Kernel.of("sparse_depthwise_weight")
 _MOST_ENTRIES = 16  # of one group's weight at one tap
 
 
-def _applies(task: Task) -> bool:
+def _is_small(task: Task) -> bool:
     return math.prod(count or 1 for count in task.channels[1:]) <= _MOST_ENTRIES
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
-    if _applies(task) and task.pass_name == "grad_weight":
-        yield from (_WEIGHT_KERNEL, helpers.REDUCE)
-    elif _applies(task):
-        yield from (tables.epilogue_kernel("sparse_depthwise", task.epilogue), helpers.repack_kernel(1))
+    if task.pass_name == "grad_weight":
+        yield from (_WEIGHT_KERNEL, partials.REDUCE)
+    else:
+        yield from (tables.epilogue_kernel("sparse_depthwise", task.epilogue), copies.repack_kernel(1))
 
 
 def plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
-    if not _applies(problem.task):
-        return
     if problem.pass_name == "grad_weight":
         yield from _weight_plans(problem, target)
         return
@@ -103,5 +102,6 @@ def _work(problem: SparseProblem, operations: float, block: int, loaded: float) 
     )
 
 
-SCHEDULE = Schedule(plans, kernels)
-POOL_SCHEDULE = Schedule(_pool_plans, lambda task: [_pool_kernel(task)])
+_NEEDS = {f"at most {_MOST_ENTRIES} weights per group and tap": _is_small}
+SCHEDULE = Schedule(plans, kernels, "sparse_depthwise", "sparse convolution", needs=_NEEDS)
+POOL_SCHEDULE = Schedule(_pool_plans, lambda task: [_pool_kernel(task)], "sparse_pool", "sparse pool")

@@ -10,7 +10,7 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import Arguments, cdiv
-from convgen.codegen.schedules.helpers import helpers
+from convgen.codegen.schedules.helpers import epilogue_grad as dense
 from convgen.codegen.schedules.helpers.splits import Split, splits
 from convgen.codegen.specs.epilogue import Activation, Epilogue
 
@@ -78,6 +78,6 @@ def epilogue_grad(
     shape = (capacity(grad.shape[0]), grad.shape[1])
     roomy, kept = (view and view.reshaped(shape, (shape[1], 1)) for view in (grad, saved))
     assert roomy is not None
-    plan = helpers.epilogue_grad(roomy, kept, activation, bias, target)
+    plan = dense.epilogue_grad(roomy, kept, activation, bias, target)
     first, *rest = plan.launches
     return replace(plan, launches=(replace(first, arguments={**first.arguments, "batch": RowsOf("grad")}), *rest))
