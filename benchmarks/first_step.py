@@ -23,7 +23,7 @@ from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.specs import specfile
 from convgen.codegen.step import steps
-from convgen.runtime.call import Call
+from convgen.runtime.calls.call import Call
 from convgen.runtime.gpu import device, launcher
 from convgen.runtime.gpu.cross_compiler import CrossCompiler
 from convgen.runtime.tuning import cache, race, tuner

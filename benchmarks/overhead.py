@@ -54,7 +54,7 @@ def through_the_stand_in(x: torch.Tensor, weight: torch.Tensor) -> None:
             {
                 "whole": lambda: convgen.conv(x, weight),
                 "triton": lambda: [launch.through_triton(values) for launch, values in launches],
-                "binary": lambda: [launch._binary(*values) for launch, values in launches],
+                "binary": lambda: [launch.binary(*values) for launch, values in launches],
                 "result": lambda: x.new_empty_strided(result.shape, result.stride()),
             }
         )

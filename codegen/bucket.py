@@ -38,7 +38,8 @@ def bucket(problem: Problem) -> dict[str, Any]:
         own: dict[str, Any] = {"pool": problem.pool, "outputs": problem.pool.adaptive and outputs}
     else:
         assert isinstance(problem, ConvProblem)
-        own = {"groups": problem.groups, "weight": problem.weight, "bias": problem.bias}
+        per_channel = {view.buffer: view for view in problem.operands if len(view.shape) == 1}
+        own = {"groups": problem.groups, "weight": problem.weight, "bias": None} | per_channel
     return (
         _how(problem) | own | {"window": problem.window, "sizes": sizes, "tensors": tensors, "whole_rows": whole_rows}
     )
@@ -47,7 +48,7 @@ def bucket(problem: Problem) -> dict[str, Any]:
 def plain(value: Any) -> Any:
     """As JSON holds it. A field at its default is left out, so that a new field changes no earlier bucket."""
     if is_dataclass(value):
-        given = ((one, getattr(value, one.name)) for one in fields(value))
+        given = ((one, getattr(value, one.name)) for one in fields(value) if one.compare)
         return {one.name: plain(part) for one, part in given if part != one.default}
     if isinstance(value, dict):
         return {name: plain(part) for name, part in value.items()}
@@ -61,9 +62,8 @@ def _how(problem: Problem) -> dict[str, Any]:
 def _sparse_bucket(problem: SparseProblem) -> dict[str, Any]:
     """Where the sites lie is left out, and with it the padding and the dilation."""
     window = [(axis.size, axis.stride) for axis in problem.window.axes]
-    rows = ("x", "y", "residual", "extra", "choices")
     tensors = [
-        (one.buffer, one.shape[1], one.dtype, one.aligned) if one.buffer in rows else one for one in problem.views
+        (one.buffer, one.shape[1], one.dtype, one.aligned) if len(one.shape) == 2 else one for one in problem.views
     ]
     sizes = {"window": window, "taps": problem.taps, "rows": size_class(problem.input_rows, (1024, 4096))}
     return _how(problem) | {"kind": "sparse", "pool": getattr(problem, "pool", None), "tensors": tensors} | sizes

@@ -133,7 +133,11 @@ def _read(path: Path) -> str | None:
 
 
 def _literal(value: object) -> str:
-    """A checked spec holds only flags, numbers, known words and lists of them, so none of it can become code."""
+    """A checked spec holds only flags, numbers, checked text and collections of them, so none of it can become code."""
+    if isinstance(value, dict):
+        return "{\n" + "".join(f"    {_literal(name)}: {_literal(entry)},\n" for name, entry in value.items()) + "}"
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, list) and len(json.dumps(value)) > 80:
         return "[\n" + "".join(f"    {json.dumps(entry)},\n" for entry in value) + "]"
     text = repr(value) if isinstance(value, bool) else json.dumps(value)

@@ -11,11 +11,7 @@ from convgen.codegen.planning import cost
 from convgen.codegen.planning.plan import MAX_PROGRAMS, Config, Plan
 from convgen.codegen.planning.problem import Problem, Task
 from convgen.codegen.planning.target import Target
-from convgen.codegen.planning.view import View
-from convgen.codegen.schedules.helpers import epilogue_grad as dense
 from convgen.codegen.schedules.registry import for_task
-from convgen.codegen.schedules.sparse import tables
-from convgen.codegen.specs.epilogue import Activation
 
 MAX_CANDIDATES = 8
 _VARIETY = 1.15
@@ -81,11 +77,3 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
 def kernels(task: Task) -> Iterable[Kernel]:
     """Every kernel that a plan for this task can launch, whatever the shapes, strides, dtype and target."""
     return for_task(task).kernels(task)
-
-
-def epilogue_grad(
-    grad: View, saved: View | None, activation: Activation | None, bias: View | None, target: Target
-) -> Plan:
-    """The helper that starts a backward pass. Only a sparse tensor's features have no spatial axis."""
-    helper = tables.epilogue_grad if len(grad.shape) == 2 else dense.epilogue_grad
-    return helper(grad, saved, activation, bias, target)

@@ -14,9 +14,10 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View, dense_strides, is_channels_last
 from convgen.codegen.schedules.helpers import epilogue_grad
 from convgen.codegen.specs import geometry, values
-from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.epilogue import PLAIN, SAVED
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.specs.pointwise import GRAD
 from convgen.codegen.specs.spec import Spec
 
 _USUAL_ROWS = 100_000
@@ -61,7 +62,14 @@ class Step:
         ).with_prefix(sizes.prefix)
         if pass_name == "grad_weight":
             return replace(problem, with_extra=self.spec.sums_bias_with_weight)
-        return problem.with_epilogue(self.spec.epilogue, training) if pass_name == "forward" else problem
+        return self._with_epilogue(problem, training) if pass_name == "forward" else problem
+
+    def _with_epilogue(self, problem: ConvProblem, training: bool) -> Problem:
+        shapes = list(self.spec.operand_shapes(problem.result.shape).values())
+        if problem.sparse:  # its kernels read whole rows
+            pairs = zip(self.spec.epilogue.operands, shapes, strict=True)
+            shapes = [shape if one.per_channel else problem.result.shape for one, shape in pairs]
+        return problem.with_epilogue(self.spec.epilogue, shapes, training)
 
     def problems(self, pass_name: str, training: bool = True) -> list[Problem]:
         """`problem`, and then the other forms in which calls can meet that pass."""
@@ -85,16 +93,15 @@ class Step:
 
     def epilogue_grad(self, pass_name: str, target: Target) -> Plan | None:
         """The helper that starts the backward pass, if it counts towards `pass_name`: the first pass that needs it."""
-        spec = self.spec
-        needed = spec.activation or (spec.bias and not spec.sums_bias_with_weight)
-        if not needed or pass_name != (
-            "grad_input" if spec.activation and "grad_input" in spec.runs else "grad_weight"
-        ):
+        spec, epilogue, forward = self.spec, self.spec.epilogue, self.problem("forward")
+        first = "grad_input" if not epilogue.only_adds and "grad_input" in spec.runs else "grad_weight"
+        if pass_name != first or not isinstance(forward, ConvProblem) or spec.sums_bias_with_weight:
             return None
-        result = self.problem("forward").result
-        saved = result.renamed("saved") if spec.activation else None
-        bias = View.dense("grad_bias", result.shape[1:2], self.dtype) if spec.bias else None
-        return planner.epilogue_grad(result.renamed("grad"), saved, spec.activation, bias, target)
+        tensors = {name: forward.result.renamed(name) for name in (GRAD, SAVED)} | forward.named_operands
+        given = {name: tensors[name] for name in (GRAD, *epilogue.derivative.reads)}
+        written = epilogue_grad.results(epilogue, given, dict.fromkeys(forward.named_operands, self.dtype))
+        has_work = any(view != given[GRAD] for view in written.values())
+        return epilogue_grad.plan_for(epilogue, given, written, target) if has_work else None
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,7 @@ class SparseStep(Step):
         if pass_name != "forward":
             return problem
         if isinstance(problem, ConvProblem):
-            return problem.with_epilogue(spec.epilogue, training)
+            return self._with_epilogue(problem, training)
         return replace(problem, with_extra=bool(spec.pool and spec.pool.selects and (training or spec.return_indices)))
 
 
@@ -135,13 +142,13 @@ def kernels(spec: Spec) -> Iterator[Kernel]:
     for pass_name in spec.passes:
         own = pass_name == ("grad_input" if spec.transposed else "forward")
         # Second derivatives run the op's own pass without its epilogue, and on a prefix and x that are one tensor.
-        epilogues = {Epilogue(), spec.epilogue if own else Epilogue()}
+        epilogues = {PLAIN, spec.epilogue if own else PLAIN}
         prefixes = {False, bool(spec.prefix) and pass_name != "grad_input"}
         for epilogue, prefix in product(epilogues, prefixes):
             task = Task(pass_name, spec.window, epilogue, _channels(spec), prefix, spec.pool, spec.sparse)
             yield from planner.kernels(task)
-    if spec.activation or spec.bias:
-        yield epilogue_grad.epilogue_grad_kernel(spec.activation)
+    if spec.bias or not spec.epilogue.only_adds:
+        yield epilogue_grad.kernel_for(spec.epilogue)
 
 
 def _channels(spec: Spec) -> tuple[int | None, int | None, int | None]:

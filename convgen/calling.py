@@ -1,5 +1,6 @@
 """From a public function's arguments to a spec and a call."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import SymFloat, SymInt
@@ -7,9 +8,10 @@ from torch.compiler import is_dynamo_compiling
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import values
+from convgen.codegen.specs.epilogue import argument, varying
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
-from convgen.runtime.call import Facts
+from convgen.runtime.calls.call import Facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.pytorch import graphs
 
@@ -31,6 +33,14 @@ def operands(x: Any, weight: Any, bias: Any, residual: Any = None, prefix: Any =
     if prefix is not None:
         tensors["prefix"] = prefix
     return tensors
+
+
+def fused(op: str, tensors: dict[str, Any], keys: dict[str, Any], epilogue: Any, own: Any) -> None:
+    """Adds an epilogue to a call's `keys`, and its `own` operands to the `tensors`."""
+    if not isinstance(own, Mapping | None):
+        raise SpecError(f'{op}: operands is a {type(own).__name__}. Pass tensors by name, as in {{"gain": gain}}.')
+    keys |= {"epilogue": epilogue, "operands": list(own or ())}
+    tensors |= {argument(name): tensor for name, tensor in (own or {}).items()}
 
 
 def resolve(
@@ -55,6 +65,10 @@ def resolve(
                 "if it has none."
             )
         keys = {**keys, "kernel_size": weight[2:], "bias": "bias" in given, "residual": "residual" in given}
+    if "operands" in keys:
+        keys["operands"] = {
+            name: varying(given[argument(name)][0], dims, channel_axis == -1) for name in keys["operands"]
+        }
     if "prefix" in given:
         keys["prefix"] = given["prefix"][0][2 if channel_axis == 1 else 1] if len(given["prefix"][0]) > 2 else 0
     wanted: Any = keys.get("output_size")

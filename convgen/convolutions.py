@@ -1,11 +1,11 @@
 """The convolutions, of any rank."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from convgen.calling import call, operands
+from convgen import calling
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | str | Sequence[int]]
@@ -29,8 +29,10 @@ def conv(
     prefix: Tensor | None = None,
     residual: Tensor | None = None,
     activation: Activation = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, Tensor] | None = None,
 ) -> Tensor:
-    """activation(convolution + bias + residual), over 1 to 6 spatial axes.
+    """activation(epilogue(convolution + bias + residual)), over 1 to 6 spatial axes.
 
     Args:
         x: (batch, channels, *spatial), or (batch, *spatial, channels) with `channel_axis=-1`. Any strides.
@@ -46,6 +48,8 @@ def conv(
         prefix: For streaming: the cells just before x on the first spatial axis. They replace that much padding.
         residual: Of the result's shape and dtype.
         activation: A name such as "relu" or "silu", or a pair such as ("leaky_relu", 0.2).
+        epilogue: An expression in `y` and the operands' names, such as "y * gain + skip".
+        operands: Its tensors by name. Each broadcasts against the result, and may be float32 beside 16-bit ones.
 
     Raises:
         SpecError: The arguments do not fit together.
@@ -53,7 +57,10 @@ def conv(
     keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if padding_mode is not _ZEROS or flip is not False or activation is not None:  # the usual call has a shorter key
         keys |= {"padding_mode": padding_mode, "flip": flip, "activation": activation}
-    result: Tensor = call("conv", operands(x, weight, bias, residual, prefix), channel_axis, keys)
+    tensors = calling.operands(x, weight, bias, residual, prefix)
+    if epilogue is not None or operands is not None:
+        calling.fused("conv", tensors, keys, epilogue, operands)
+    result: Tensor = calling.call("conv", tensors, channel_axis, keys)
     return result
 
 
@@ -72,6 +79,8 @@ def conv_transpose(
     channel_axis: int = 1,
     residual: Tensor | None = None,
     activation: Activation = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, Tensor] | None = None,
 ) -> Tensor:
     """The transpose of `conv`, with which it shares its other arguments.
 
@@ -84,5 +93,8 @@ def conv_transpose(
     """
     keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     keys |= {"output_padding": output_padding, "output_size": output_size, "flip": flip, "activation": activation}
-    result: Tensor = call("conv_transpose", operands(x, weight, bias, residual), channel_axis, keys)
+    tensors = calling.operands(x, weight, bias, residual)
+    if epilogue is not None or operands is not None:
+        calling.fused("conv_transpose", tensors, keys, epilogue, operands)
+    result: Tensor = calling.call("conv_transpose", tensors, channel_axis, keys)
     return result

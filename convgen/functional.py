@@ -17,7 +17,7 @@ from convgen.codegen.specs import values
 from convgen.codegen.specs.padding import crop
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
-from convgen.runtime.call import Facts
+from convgen.runtime.calls.call import Facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.pool import PoolCall
 from convgen.runtime.pytorch import graphs

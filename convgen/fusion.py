@@ -149,7 +149,8 @@ def _fold_pad(convolution: _Convolution, node: fx.Node) -> Iterator[tuple[_Convo
 
 def _fold_add(convolution: _Convolution, node: fx.Node) -> Iterator[tuple[_Convolution, fx.Node]]:
     user = _only_user(node)
-    is_free = convolution.tensors.get("residual") is None and convolution.keys.get("activation") is None
+    is_free = all(convolution.keys.get(key) is None for key in ("epilogue", "activation"))
+    is_free &= convolution.tensors.get("residual") is None
     if user and is_free and user.target in _ADDS and len(user.args) == 2 and not user.kwargs:
         first, second = user.args
         other = second if first is node else first

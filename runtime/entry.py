@@ -11,17 +11,22 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.planning.view import VECTOR_BYTES
+from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.runtime import tracing
-from convgen.runtime.base import scopes, subclasses, torch_internals
+from convgen.runtime.base import scopes, settings, subclasses, torch_internals
 from convgen.runtime.base.memo import Memo, key_of
 from convgen.runtime.base.tensors import Tensors, autocast, have_memory
-from convgen.runtime.call import Job, facts
+from convgen.runtime.calls.call import Pass, facts
 from convgen.runtime.calls.dense import DenseCall
-from convgen.runtime.passes import dispatch, operator_format, routing
-from convgen.runtime.pytorch import distributed
-from convgen.runtime.pytorch.operators import make_call
+from convgen.runtime.calls.families import make_call
+from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing
+from convgen.runtime.pytorch import (
+    distributed,
+    operators,  # noqa: F401 - a pass that is watched runs as one of them
+)
 
-__all__ = ["forget", "make_call", "run"]
+__all__ = ["forget", "make_call", "run", "run_call"]
 
 Resolver = Callable[..., DenseCall]
 
@@ -49,8 +54,8 @@ def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tens
     except ValueError:
         key = (resolve, None)
     try:
-        for name, one in given.items():
-            key += (name, type(one), one.shape, one.stride(), one.dtype, one.device, one.layout)
+        for name, each in given.items():
+            key += (name, type(each), each.shape, each.stride(), each.dtype, each.device, each.layout)
         call = _calls.get(key)
     except (AttributeError, RuntimeError, TypeError):  # no dense tensor, or a symbolic size
         call = key = None
@@ -70,22 +75,54 @@ def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tens
         if has_own_rules:
             given = subclasses.passed_on(given)
 
-    chooses = backend == "triton" or tracing.active or (backend == "auto" and call.can_race)
-    job = _job(call, backend, given) if chooses else None
-    results = call.run(given, job) if call.channel_axis == 1 else _run_moved(call, given, job)
-    if job is None and tracing.active:
+    one = None
+    if backend == "triton" or tracing.active or (backend == "auto" and call.can_race):
+        state, (earlier, one) = _state(backend, given), call.latest
+        if state != earlier or not (one is None or one.ready):
+            one = _own_pass(call, backend, given)
+            if state is not None:
+                call.latest = state, one
+    run_family = pool.run if call.spec.pool else conv.run
+    results = run_family(call, given, one) if call.channel_axis == 1 else run_call(call, given, one)
+    if one is None and tracing.active:
         dispatch.record_on_torch(call, given, results[0])
     return results if len(results) > 1 else results[0]
 
 
-def _run_moved(call: DenseCall, given: Tensors, job: Job | None) -> tuple[Tensor, ...]:
-    moved = {name: one if name in ("weight", "bias") else one.movedim(-1, 1) for name, one in given.items()}
-    return tuple(result.movedim(1, -1) for result in call.run(moved, job))
+def run_call(call: DenseCall, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:
+    """On tensors as the caller has them. With no pass, straight on PyTorch's operators."""
+    run_family = pool.run if call.spec.pool else conv.run
+    if call.channel_axis == 1:
+        return run_family(call, given, one)
+    moved = {
+        name: each if name in ("weight", "bias") else each[(None,) * (given["x"].ndim - each.ndim)].movedim(-1, 1)
+        for name, each in given.items()
+    }
+    return tuple(result.movedim(1, -1) for result in run_family(call, moved, one))
+
+
+def _state(backend: str, given: Tensors) -> tuple[object, ...] | None:
+    """All that decides how a call runs, and that its key lacks. None where it must be decided afresh."""
+    state = torch_internals.unwatched_settings()
+    if state is None or tracing.active:
+        return None
+    state += (backend, settings.tuning_state())
+    try:
+        for one in given.values():
+            if type(one).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                return None
+            address = one.data_ptr()
+            if not address or one.is_neg() or not one.untyped_storage().nbytes():  # see `Call.readable`
+                return None
+            state += (address % VECTOR_BYTES, one.requires_grad)
+    except RuntimeError:  # it has no memory
+        return None
+    return state
 
 
 def _by_own_rules(call: DenseCall, given: Tensors, kinds: list[type]) -> tuple[Tensor, ...]:
     """Through PyTorch's function, which is what a subclass can override. Empty if no subclass is left to ask."""
-    on_torch = partial(call.run, given, None) if call.channel_axis == 1 else partial(_run_moved, call, given, None)
+    on_torch = partial(run_call, call, given, None)
     if subclasses.must_see_call(kinds):
         # What the subclass passes on comes back here. The mode belongs to the layer above, so it is found by name.
         with scopes.own_operators.raised(False), pkgutil.resolve_name("convgen.rerouting:Rerouting")():
@@ -120,27 +157,28 @@ def under_autocast(given: Tensors) -> Tensors:
     if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
         return given
     dtype = torch.get_autocast_dtype(kind)
-    return {name: autocast(one, dtype) if isinstance(one, Tensor) else one for name, one in given.items()}
+    cast = (name for name, one in given.items() if isinstance(one, Tensor) and not name.startswith(OPERANDS))
+    return given | {name: autocast(given[name], dtype) for name in cast}
 
 
-def _job(call: DenseCall, backend: str, given: Tensors) -> Job | None:
+def _own_pass(call: DenseCall, backend: str, given: Tensors) -> Pass | None:
     """None where there is nothing to choose, so that PyTorch runs and differentiates its own operators."""
     if call.on_meta or (backend == "auto" and not call.can_race):
         backend = "torch"
     # Only convgen's operator can tell a trace that compiled code has run it.
     if backend == "torch" and not (tracing.active and scopes.for_dynamo.is_raised()):
         return None
-    job = Job(call, backend, call.may_use_tf32 and dispatch.tf32_allowed())
+    one = call.own_pass(backend)
     if backend == "triton" and not call.memo and not routing.are_traced(given.values()):
         call.check_kernels_run()
     if backend != "auto":
-        return job
+        return one
     if torch_internals.is_transforming() or not (have_memory(given.values()) or routing.are_traced(given.values())):
         return None
     # A recomputation must save what the first run saved, and a trace wants to know why PyTorch ran.
     if not call.lost_passes or tracing.active or torch_internals.saved_tensor_hook() is not None:
-        return job
-    return None if dispatch.torch_keeps_all(job, given) else job
+        return one
+    return None if dispatch.torch_keeps_all(one, given) else one
 
 
 def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any) -> DenseCall:

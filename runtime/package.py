@@ -11,9 +11,10 @@ from torch import Tensor
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import specfile
+from convgen.codegen.specs.epilogue import argument
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
-from convgen.runtime.call import Facts
+from convgen.runtime.calls.call import Facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.passes import operator_format
 from convgen.runtime.pytorch import graphs
@@ -37,10 +38,15 @@ def _bound(spec: Spec, folder: Path) -> Callable[..., Any]:
     op = SparseOp(spec, folder)
 
     def call(x: Any, weight: Any = None, sites: Any = None, **declared: Any) -> Any:
-        given = {name: tensor for name, tensor in declared.items() if tensor is not None}
+        given = _given(**declared)
         return op(x, given if spec.pool else {"weight": weight} | given, sites)
 
     return call
+
+
+def _given(operands: Mapping[str, Any] = {}, **others: Any) -> dict[str, Any]:
+    named = others | {argument(name): tensor for name, tensor in operands.items()}
+    return {name: tensor for name, tensor in named.items() if tensor is not None}
 
 
 class BoundOp:
@@ -51,10 +57,10 @@ class BoundOp:
         self._text = json.dumps([spec.table(), spec.name, package and package.name])
         self._second = "indices" if spec.op == "max_unpool" else None if spec.pool else "weight"
 
-    def __call__(self, x: Tensor, second: Tensor | None = None, **declared: Tensor | None) -> Any:
+    def __call__(self, x: Tensor, second: Tensor | None = None, **declared: Any) -> Any:
         """`second` is a convolution's weight, or max_unpool's indices."""
         given: dict[str, Any] = {"x": x, self._second: second} if self._second else {"x": x}
-        return self.on(given | {name: tensor for name, tensor in declared.items() if tensor is not None})
+        return self.on(given | _given(**declared))
 
     def on(self, given: dict[str, Tensor]) -> Any:
         if torch.compiler.is_dynamo_compiling():

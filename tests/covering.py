@@ -3,6 +3,7 @@
 from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.emit import kernel
+from convgen.codegen.specs.epilogue import AXES
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, steps
 
@@ -65,3 +66,16 @@ def covering_plans(target):
         for name in PASSES:
             plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]
             yield from filter(None, [*plans[-1:], step.epilogue_grad(name, target)])
+
+
+# An epilogue with an operand of each kind, which no schedule knows of.
+FUSED = {
+    "epilogue": "silu(y * gain + sample) * gate + sin(place) * scale",
+    "operands": {
+        "gain": "channel",
+        "sample": ["batch", "channel"],
+        "gate": list(AXES),
+        "place": "spatial",
+        "scale": [],
+    },
+}

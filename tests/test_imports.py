@@ -21,7 +21,7 @@ ALLOWED = {
 LAYERS = [
     *(f"codegen.{name}" for name in ("errors", "files", "specs", "emit", "planning", "schedules")),
     *(f"codegen.{name}" for name in ("planner", "bucket", "step", "package")),
-    *(f"runtime.{name}" for name in ("base", "tracing", "gpu", "torch_backend", "call", "tuning", "passes", "calls")),
+    *(f"runtime.{name}" for name in ("base", "tracing", "gpu", "torch_backend", "calls", "tuning", "passes")),
     *(f"runtime.{name}" for name in ("pytorch", "entry", "sparse", "package")),
 ]
 # What other libraries do not promise is used in one file each.

@@ -1,32 +1,40 @@
 """The function that a built package offers for a spec."""
 
+from convgen.codegen.errors import SpecError
 from convgen.codegen.specs.spec import Spec
 
 
 def parameters(spec: Spec) -> str:
-    return ", ".join(_operands(spec) + _keywords(spec))
+    fixed, own = _tensors(spec) + _keywords(spec), [name for name, _ in spec.operands]
+    if taken := [name for name in own if name in (*fixed, "__ops__")]:
+        raise SpecError(f"{spec.subject}: the built function already has a {taken[0]}. Give that operand another name.")
+    return ", ".join(fixed + ["*"] * bool(own) + own)
 
 
 def arguments(spec: Spec) -> str:
-    return ", ".join([*_operands(spec), *(f"{name}={name}" for name in _keywords(spec))])
+    own = ", ".join(f'"{name}": {name}' for name, _ in spec.operands)
+    keywords = [f"{name}={name}" for name in _keywords(spec)] + [f"operands={{{own}}}"] * bool(own)
+    return ", ".join(_tensors(spec) + keywords)
 
 
 def summary(spec: Spec) -> str:
-    total = " + ".join([f"{spec.op}({', '.join(_operands(spec))})", *_addends(spec)])
+    total = " + ".join([f"{spec.op}({', '.join(_tensors(spec))})", *_addends(spec)])
+    value = spec.epilogue.formula.text if spec.epilogue.formula else total
     size = "x".join(map(str, spec.kernel_size or spec.output_size or ()))
     facts = [
-        f"{spec.activation.name}({total})" if spec.activation else total,
+        f"{spec.activation.name}({value})" if spec.activation else value,
+        *[f"for y = {total}"] * bool(spec.epilogue.formula),
         f"with a {size} window" if spec.kernel_size else f"to {size}",
     ]
     return ", ".join(facts + ["after a prefix"] * bool(spec.prefix))
 
 
-def _operands(spec: Spec) -> list[str]:
+def _tensors(spec: Spec) -> list[str]:
     return ["x", "indices"] if spec.op == "max_unpool" else ["x"] if spec.pool else ["x", "weight"]
 
 
 def _addends(spec: Spec) -> list[str]:
-    return ["bias"] * spec.bias + ["residual"] * spec.residual
+    return [one.name for one in spec.epilogue.addends]
 
 
 def _keywords(spec: Spec) -> list[str]:

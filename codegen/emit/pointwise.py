@@ -1,74 +1,77 @@
-"""Activations and their derivatives. Comparisons let NaN pass through, which tl.maximum would drop."""
+"""Prints `Pointwise` expressions as Triton, one function to a statement."""
 
-from dataclasses import dataclass
+import ast
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 
-from convgen.codegen.specs.epilogue import Activation
+from convgen.codegen.emit.text import lines
+from convgen.codegen.specs import pointwise
+from convgen.codegen.specs.functions import FUNCTIONS
+from convgen.codegen.specs.pointwise import CONSTANT, PARAMETER, Pointwise, Term
 
+Load = Callable[[str], tuple[str, str]]  # for an operand: the statements that locate it, and the load itself
 
-@dataclass(frozen=True)
-class _Function:
-    forward: str  # replaces {z}
-    backward: str  # replaces `grad`, given `saved`: the input if the activation needs that, and else the result
-    backward_from_input: str | None = None  # where its number decides which of the two is saved
-
-
-_FUNCTIONS = {
-    "relu": _Function("{z} = tl.where({z} < 0, 0.0, {z})", "grad = tl.where(saved <= 0, 0.0, grad)"),
-    "relu6": _Function(
-        "{z} = tl.where({z} < 0, 0.0, tl.where({z} > 6, 6.0, {z}))",
-        "grad = tl.where((saved <= 0) | (saved >= 6), 0.0, grad)",
-    ),
-    "leaky_relu": _Function(
-        "{z} = tl.where({z} < 0, {z} * {number}, {z})", "grad = tl.where(saved > 0, grad, grad * {number})"
-    ),
-    "elu": _Function(
-        "# Near zero, exp(z) - 1 cancels its digits away, and the series keeps them.\n"
-        "series = {z} * (1 + {z} * (1 / 2 + {z} * (1 / 6 + {z} * (1 / 24 + {z} * (1 / 120 + {z} / 720)))))\n"
-        "negative = tl.where({z} > -1 / 128, series, tl.exp({z}) - 1)\n"
-        "{z} = tl.where({z} < 0, negative{times_number}, {z})",
-        "grad = tl.where(saved > 0, grad, grad * (saved + {number}))",
-        "grad = tl.where(saved > 0, grad, grad * tl.exp(saved) * {number})",
-    ),
-    "gelu": _Function(
-        "{z} *= 0.5 + 0.5 * tl.erf({z} * 0.7071067811865476)",
-        "density = 0.3989422804014327 * tl.exp(-0.5 * saved * saved)\n"
-        "grad *= 0.5 + 0.5 * tl.erf(saved * 0.7071067811865476) + saved * density",
-    ),
-    "gelu_tanh": _Function(
-        "{z} *= tl.sigmoid({z} * (1.5957691216057308 + 0.07135481627260025 * {z} * {z}))",
-        "gate = tl.sigmoid(saved * (1.5957691216057308 + 0.07135481627260025 * saved * saved))\n"
-        "grad *= gate + saved * gate * (1 - gate) * (1.5957691216057308 + 0.21406444881780073 * saved * saved)",
-    ),
-    "silu": _Function("{z} *= tl.sigmoid({z})", "gate = tl.sigmoid(saved)\ngrad *= gate * (1 + saved * (1 - gate))"),
-    "hardswish": _Function(
-        "{z} *= tl.minimum(tl.maximum({z} + 3, 0.0), 6.0) * (1 / 6)",
-        "grad = tl.where(saved <= -3, 0.0, tl.where(saved >= 3, grad, grad * (saved * (1 / 3) + 0.5)))",
-    ),
-    "sigmoid": _Function("{z} = tl.sigmoid({z})", "grad *= saved * (1 - saved)"),
-    "tanh": _Function(
-        "# Near zero, the sigmoid form cancels its digits away, and the series keeps them.\n"
-        "square = {z} * {z}\n"
-        "series = {z} * (1 - square * (1 / 3 - square * (2 / 15 - square * (17 / 315))))\n"
-        "{z} = tl.where(square < 1 / 4096, series, 2 * tl.sigmoid(2 * {z}) - 1)",
-        "grad *= 1 - saved * saved",
-    ),
-}
+_IN_PLACE = {ast.Add: "+=", ast.Sub: "-=", ast.Mult: "*=", ast.Div: "/="}
 
 
-def forward(activation: Activation, z: str) -> str:
-    """Replaces `z` by activation(z)."""
-    number = _literal(activation.parameter)
-    times_number = "" if activation.parameter == 1 else f" * {number}"
-    return _FUNCTIONS[activation.name].forward.format(z=z, number=number, times_number=times_number)
+class Printer:
+    """Each part is computed once. A variable is used again as soon as nothing needs its value."""
+
+    def __init__(self, roots: Iterable[Term], variables: Mapping[str, str], load: Load, spare: str) -> None:
+        """`variables` hold tensors that are there already. Of those, only the variable `spare` may be overwritten."""
+        listed = list(roots)
+        nodes = [term for term in pointwise.terms(*listed) if isinstance(term, Pointwise)]
+        self._uses = Counter([*listed, *(argument for node in nodes for argument in node.arguments)])
+        self._held: dict[Term, str] = dict(variables.items())
+        self._load, self._writable = load, {spare}
+        self._statements: list[str] = []
+
+    def add(self, *statements: str) -> None:
+        self._statements += statements
+
+    def text(self) -> str:
+        return lines(*self._statements)
+
+    def value(self, term: Term, inline: bool = False) -> str:
+        """The variable that now holds it. With `inline`, an operand that nothing else needs is its load."""
+        if isinstance(term, float):
+            return str(term).replace("e+", "e")  # as the formatter spells it
+        if term in self._held:
+            return self._held[term]
+        if isinstance(term, Pointwise):
+            return self._held.setdefault(term, self._compute(term))
+        locate, load = self._load(term)
+        self.add(locate)
+        if inline and self._uses[term] == 1:
+            return load
+        self.add(f"{term} = {load}")
+        return self._held.setdefault(term, term)
+
+    def _compute(self, node: Pointwise) -> str:
+        if node.function == CONSTANT:
+            return f"tl.full((), {self.value(node.arguments[0])}, SUM)"
+        formula = node.slope or FUNCTIONS[node.function].triton
+        texts = {
+            name: self.value(argument, inline=PARAMETER.findall(formula).count(name) == 1)
+            for name, argument in zip(node.parameters, node.arguments, strict=True)
+        }
+        self._uses.subtract(node.arguments)
+        free = (self._held.get(one) for one in node.arguments if not self._uses[one])
+        target = next((name for name in free if name in self._writable), f"term{len(self._writable)}")
+        self._writable.add(target)
+        *before, last = (_filled(line, texts) for line in formula.split("\n"))
+        self.add(*before, _assignment(target, last))
+        return target
 
 
-def backward(activation: Activation) -> str:
-    """Takes `grad` back through the activation."""
-    function = _FUNCTIONS[activation.name]
-    from_input = function.backward_from_input if activation.needs_input else None
-    return (from_input or function.backward).format(number=_literal(activation.parameter))
+def _filled(line: str, texts: Mapping[str, str]) -> str:
+    code, mark, comment = line.partition("#")
+    return re.sub(r" \* 1\.0(?![\de])", "", PARAMETER.sub(lambda found: texts[found[0]], code)) + mark + comment
 
 
-def _literal(number: float | None) -> str:
-    """As the formatter spells it."""
-    return str(number).replace("e+", "e")
+def _assignment(target: str, value: str) -> str:
+    match ast.parse(value, mode="eval").body:
+        case ast.BinOp(ast.Name(name), sign, right) if name == target and type(sign) in _IN_PLACE:
+            return f"{target} {_IN_PLACE[type(sign)]} {ast.get_source_segment(value, right)}"
+    return "" if value == target else f"{target} = {value}"

@@ -1,36 +1,27 @@
-"""How a kernel writes its result: it adds the epilogue's operands to `acc`, applies the activation, and stores."""
+"""How a kernel writes its result: it takes `acc` through the epilogue, and stores."""
 
 from dataclasses import dataclass
 
-from convgen.codegen.emit import pointwise, registers
+from convgen.codegen.emit import registers
 from convgen.codegen.emit.access import Access
+from convgen.codegen.emit.pointwise import Printer
 from convgen.codegen.emit.text import block, lines
-from convgen.codegen.specs.epilogue import Activation
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A tensor that the epilogue reads. It has one value per channel, or else the result's shape."""
-
-    name: str
-    per_channel: bool = False
+from convgen.codegen.specs.epilogue import PLAIN, SUM, Epilogue
 
 
 @dataclass(frozen=True)
 class Result(Access):
-    addends: tuple[Operand, ...] = ()
-    activation: Activation | None = None
+    epilogue: Epilogue = PLAIN
 
     def store(self, channel_ok: str | None = "channel_ok") -> str:
         """`n`, the positions, `channel` and `mask` must broadcast against `acc`."""
-        return lines(*(self._add(operand, channel_ok) for operand in self.addends), self.locate(), self._write())
+        return self._finish(self.locate(), channel_ok)
 
     def store_rows(self) -> str:
         """`store` for a sparse result, at the rows `target`. Its operands lie as it does."""
         return lines(
             "y_offsets, mask = target * (GROUPS * OUT) + channel, (target >= 0) & channel_ok",
-            *(self._add(operand, "channel_ok", offsets="y_offsets") for operand in self.addends),
-            self._write(),
+            self._finish("", "channel_ok", offsets="y_offsets"),
         )
 
     def store_tile(self) -> str:
@@ -59,25 +50,26 @@ class Result(Access):
         """Sets `y_offsets`."""
         return lines(self.rows("y_rows"), f"y_offsets = {self.element('y_rows', 'channel')}")
 
-    def _add(self, operand: Operand, channel_ok: str | None, offsets: str | None = None) -> str:
-        """`offsets` are those of the operand's elements, where they are already known."""
-        name, finding = operand.name, ""
-        if operand.per_channel:
-            arguments = [f"{name}_ptr + channel * {name.upper()}_STRIDE", channel_ok]
-        elif offsets:
-            arguments = [f"{name}_ptr + {offsets}", "mask"]
-        else:
-            access = Access(name, self.axes)
-            finding, arguments = access.rows(f"{name}_rows"), [access.pointers(f"{name}_rows", "channel"), "mask"]
-        return lines(finding, f"acc += tl.load({', '.join(filter(None, arguments))}).to(SUM)")
+    def _finish(self, locate: str, channel_ok: str | None, offsets: str | None = None) -> str:
+        """`offsets` are those of an operand's elements, where they are already known."""
+        epilogue = self.epilogue
 
-    def _write(self) -> str:
-        keep = block(
-            "if preactivation_ptr is not None:  # a backward pass will follow",
-            "tl.store(preactivation_ptr + y_offsets, acc, mask)",
-        )
-        return lines(
-            keep if self.activation and self.activation.needs_input else "",
-            pointwise.forward(self.activation, "acc") if self.activation else "",
-            "tl.store(y_ptr + y_offsets, acc, mask)",
-        )
+        def load(name: str) -> tuple[str, str]:
+            finding = ""
+            if epilogue.operand(name).per_channel:
+                arguments = [f"{name}_ptr + channel * {name.upper()}_STRIDE", channel_ok]
+            elif offsets:
+                arguments = [f"{name}_ptr + {offsets}", "mask"]
+            else:
+                access = Access(name, self.axes)
+                finding, arguments = access.rows(f"{name}_rows"), [access.pointers(f"{name}_rows", "channel"), "mask"]
+            return finding, f"tl.load({', '.join(filter(None, arguments))}).to(SUM)"
+
+        printer = Printer([epilogue.expression], {SUM: "acc"}, load, "acc")
+        printer.value(epilogue.total)  # first, so that the addends' addresses and the result's need not both be held
+        printer.add(locate)
+        if epilogue.has_extra and (saved := epilogue.derivative.saved):
+            keep = f"tl.store(preactivation_ptr + y_offsets, {printer.value(saved)}, mask)"
+            printer.add(block("if preactivation_ptr is not None:  # a backward pass will follow", keep))
+        printer.add(f"tl.store(y_ptr + y_offsets, {printer.value(epilogue.expression)}, mask)")
+        return printer.text()

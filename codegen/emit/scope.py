@@ -3,17 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from convgen.codegen.emit import pointwise, registers, table, text
+from convgen.codegen.emit import registers, table, text
 from convgen.codegen.emit.access import Access, Streamed, Weight
 from convgen.codegen.emit.axes import Axes
 from convgen.codegen.emit.axis import Axis
 from convgen.codegen.emit.boxes import Boxes
 from convgen.codegen.emit.gather import Gather
+from convgen.codegen.emit.gradient import Gradient
 from convgen.codegen.emit.lanes import Lanes
 from convgen.codegen.emit.reduction import Reduction
-from convgen.codegen.emit.result import Operand, Result
+from convgen.codegen.emit.result import Result
 from convgen.codegen.emit.runs import Run
-from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.epilogue import PLAIN, Epilogue
 
 # A kernel without a window gives only each axis's name and mode.
 _POINT = Axis("w", 1, 1, 1, 0, "zeros", step=1, tap_step=1, origin=0, taps=1, bounded=False)
@@ -23,7 +24,7 @@ _FUNCTIONS = {
     "divided": text.divided,
     "bracketed": text.bracketed,
 }
-_MODULES = {"pointwise": pointwise, "registers": registers, "table": table}
+_MODULES = {"registers": registers, "table": table}
 
 
 def names(context: dict[str, Any]) -> dict[str, Any]:
@@ -33,7 +34,8 @@ def names(context: dict[str, Any]) -> dict[str, Any]:
         "axes": axes,
         "x": x,
         "weight": Weight("weight", axes),
-        "y": _result(axes, context.get("epilogue", Epilogue())),
+        "y": Result("y", axes, context.get("epilogue", PLAIN)),
+        "gradient": Gradient(Epilogue(activation=context.get("activation"), formula=context.get("formula"))),
         "choices": Access("choices", axes),
         "operand": lambda name: Access(name, axes),
         "boxes": Boxes(axes),
@@ -54,8 +56,3 @@ def _source(axes: Axes, context: dict[str, Any]) -> Access:
         return Access("x", axes)
     runs_along_it = "run" in context and context["run"].index == 0
     return Streamed("x", axes, sized=runs_along_it or axes.first in axes.padded)
-
-
-def _result(axes: Axes, epilogue: Epilogue) -> Result:
-    addends = (Operand("bias", per_channel=True),) * epilogue.bias + (Operand("residual"),) * epilogue.residual
-    return Result("y", axes, addends, epilogue.activation)

@@ -98,7 +98,5 @@ def label(window: Window, epilogue: Epilogue | None = None, prefix: bool = False
         if max(numbers) > 1:
             words.append(letter + "x".join(map(str, numbers if len(set(numbers)) > 1 else numbers[:1])))
     words += ["prefix"] * prefix
-    if epilogue:
-        words += ["bias"] * epilogue.bias + ["residual"] * epilogue.residual
-        words += [epilogue.activation.name] if epilogue.activation else []
+    words += epilogue.words if epilogue else []
     return "_".join(words)

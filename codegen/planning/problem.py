@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -86,8 +87,8 @@ class Problem(ABC):
     def sum_dtype(self) -> str:
         return sum_dtype(self.dtype)
 
-    def replacing(self, **views: Any) -> Self:
-        return replace(self, **views)
+    def replacing(self, **changes: Any) -> Self:
+        return replace(self, **changes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,8 +97,7 @@ class ConvProblem(Problem):
 
     groups: int
     weight: View
-    bias: View | None = None
-    residual: View | None = None
+    operands: tuple[View, ...] = field(default=(), repr=False)  # the epilogue's, in its order
     # Cells before x's on the first axis. The window and pads are then those of the two joined.
     prefix: View | None = field(default=None, repr=False)  # the repr is the key of cache entries in format 1
 
@@ -117,15 +117,34 @@ class ConvProblem(Problem):
 
     @property
     def extra(self) -> View | None:
-        """The value before an activation whose derivative needs it. Or, with the weight's gradient, the bias's."""
+        """The value that the epilogue's derivative needs. Or, with the weight's gradient, the bias's."""
         if self.with_extra and self.pass_name == "grad_weight":
             return View.dense("extra", self.y.shape[1:2], self.dtype)
         return self.result.renamed("extra") if self.with_extra else None
 
     @property
     def views(self) -> tuple[View, ...]:
-        optional = (self.bias, self.residual, self.prefix, self.extra)
-        return (self.x, self.weight, self.y, *(view for view in optional if view))
+        return (self.x, self.weight, self.y, *self.operands, *(view for view in (self.prefix, self.extra) if view))
+
+    @cached_property
+    def named_operands(self) -> dict[str, View]:
+        return {one.name: view for one, view in zip(self.epilogue.operands, self.operands, strict=True)}
+
+    @property
+    def like_result(self) -> dict[str, View]:
+        """The operands that have the result's shape. Whatever restates its axes must restate theirs."""
+        return {name: view for name, view in self.named_operands.items() if len(view.shape) > 1}
+
+    @property
+    def residual(self) -> View | None:
+        """For the schedule in the manual of 0.1.0."""
+        return self.named_operands.get("residual")
+
+    def replacing(self, **changes: Any) -> Self:
+        """An operand is replaced by its name, like a field."""
+        names = [one.name for one in changes.get("epilogue", self.epilogue).operands]
+        operands = tuple(changes.pop(name) if name in changes else self.named_operands[name] for name in names)
+        return replace(self, operands=operands, **changes)
 
     @property
     def in_per_group(self) -> int:
@@ -155,15 +174,18 @@ class ConvProblem(Problem):
         )
         return replace(self, x=x, prefix=prefix)
 
-    def with_epilogue(self, epilogue: Epilogue, training: bool) -> Self:
-        """With a dense bias, and a residual that lies like the result."""
-        return replace(
-            self,
-            epilogue=epilogue,
-            bias=View.dense("bias", self.result.shape[1:2], self.dtype) if epilogue.bias else None,
-            residual=self.result.renamed("residual") if epilogue.residual else None,
-            with_extra=training and epilogue.activation is not None and epilogue.activation.needs_input,
-        )
+    def with_epilogue(self, epilogue: Epilogue, shapes: Iterable[tuple[int, ...]], training: bool) -> Self:
+        """With operands of those shapes, each dense and in the result's layout."""
+        result, operands = self.result, []
+        for one, shape in zip(epilogue.operands, shapes, strict=True):
+            view = View.dense(one.name, shape, self.dtype, len(shape) > 1 and result.channels_last)
+            if one.per_channel:
+                operands.append(View.of(one.name, result.shape[1:2], (int(math.prod(shape) > 1),), self.dtype))
+            else:
+                operands.append(
+                    result.renamed(one.name) if shape == result.shape else replace(view, shape=result.shape)
+                )
+        return replace(self, epilogue=epilogue, operands=tuple(operands), with_extra=training and epilogue.has_extra)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """The arguments that most kernels share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from convgen.codegen.emit.walk import axis_names
 from convgen.codegen.planning.plan import Argument, Type
@@ -97,15 +97,24 @@ def result_arguments(problem: ConvProblem) -> Arguments:
     return {
         **strided("x", problem.source),
         **strided("y", result),
-        **(strided("residual", problem.residual) if problem.residual else {}),
+        **epilogue_arguments(problem),
         **per_axis("phases_{}", phases(problem)),
-        "bias_ptr": problem.bias,
-        "BIAS_STRIDE": problem.bias.strides[0] if problem.bias else None,
-        "preactivation_ptr": problem.extra,
         "Y_CHANNELS_FIRST": not result.channels_last,
         "IN": problem.source.shape[1] // problem.groups,
         "OUT": result.shape[1] // problem.groups,
     }
+
+
+def operand_arguments(operands: Mapping[str, View]) -> Arguments:
+    arguments: Arguments = {}
+    for name, view in operands.items():
+        per_channel: Arguments = {f"{name}_ptr": view, f"{name.upper()}_STRIDE": view.strides[0]}
+        arguments |= strided(name, view) if len(view.shape) > 2 else per_channel  # sparse rows lie as the result's do
+    return arguments
+
+
+def epilogue_arguments(problem: ConvProblem) -> Arguments:
+    return {**operand_arguments(problem.named_operands), "preactivation_ptr": problem.extra}
 
 
 def weight_arguments(problem: ConvProblem) -> Arguments:

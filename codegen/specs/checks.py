@@ -8,7 +8,7 @@ from typing import Any
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import geometry, padding, slips, values
 from convgen.codegen.specs.description import Description
-from convgen.codegen.specs.epilogue import read_activation
+from convgen.codegen.specs.epilogue import Epilogue, read_activation, read_formula, read_operands
 from convgen.codegen.specs.ops import KEYS, LAYOUTS, MAX_SHAPES, OPS, SITES
 from convgen.codegen.specs.window import extent
 
@@ -61,6 +61,9 @@ def _read_options(spec: Description) -> None:
         _convert(spec, key, values.flag)
     _convert(spec, "prefix", partial(_read_prefix, spec))
     _convert(spec, "activation", lambda _, value: read_activation(value))
+    _convert(spec, "operands", read_operands)
+    formula = read_formula("epilogue", spec.epilogue, spec.operands)
+    object.__setattr__(spec, "epilogue", Epilogue(spec.bias, spec.residual, spec.activation, formula))
     _convert(spec, "divisor_override", values.divisor, optional=True)
     _convert(spec, "p", values.power)
     _convert(spec, "dtype", values.dtype, optional=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from convgen.codegen.specs import padding, values
-from convgen.codegen.specs.epilogue import Activation, Epilogue
+from convgen.codegen.specs.epilogue import Activation, Epilogue, Operand, argument
 from convgen.codegen.specs.ops import ALL_KEYS, KEYS, OPS, PASSES
 from convgen.codegen.specs.pooling import Pool
 from convgen.codegen.specs.use import Use
@@ -33,6 +33,8 @@ class Description:
     residual: bool = False
     prefix: int = 0  # its cells; true is all of the first axis's padding before
     activation: Any = None
+    epilogue: Any = None  # given as text, and stored as the `Epilogue` with the three above in it
+    operands: Any = ()
     ceil_mode: bool = False
     return_indices: bool = False
     count_include_pad: bool = True
@@ -71,13 +73,25 @@ class Description:
         return self.op.removeprefix("sparse_")
 
     @property
-    def epilogue(self) -> Epilogue:
-        return Epilogue(self.bias, self.residual, self.activation)
-
-    @property
     def sums_bias_with_weight(self) -> bool:
         """Whether the weight-gradient pass has the bias's gradient as the sum of its own y."""
-        return self.bias and self.activation is None and self.op == "conv"
+        return self.bias and self.epilogue.only_adds and self.op == "conv"
+
+    @cached_property
+    def arguments(self) -> dict[str, Operand]:
+        """The epilogue's operands, by the names that a call gives them."""
+        names = [*(one.name for one in self.epilogue.addends), *(argument(name) for name, _ in self.operands)]
+        return dict(zip(names, self.epilogue.operands, strict=True))
+
+    def operand_shapes(self, result: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """Of `arguments`, for a result of that shape. A user's own have one cell on each axis that they do not list."""
+        # A sparse result is (rows, channels), and its rows go through the samples and the space.
+        axes = [{"batch", "spatial"} if self.sparse else {"batch"}, {"channel"}, *[{"spatial"}] * (len(result) - 2)]
+        shapes = {one.name: result[1:2] if one.per_channel else result for one in self.epilogue.addends}
+        for name, varies in self.operands:
+            sizes = zip(axes, result, strict=True)
+            shapes[argument(name)] = tuple(size if own & set(varies) else 1 for own, size in sizes)
+        return shapes
 
     @cached_property
     def pool(self) -> Pool | None:
@@ -122,6 +136,10 @@ class Description:
                 value = None
             if isinstance(value, Activation):
                 value = value.plain
+            elif isinstance(value, Epilogue):
+                value = value.formula and value.formula.text
+            elif key.name == "operands":
+                value = {name: list(axes) for name, axes in value} or ()
             elif isinstance(value, tuple) and key.name != "shapes" and len(set(value)) == 1:
                 value = value if isinstance(value[0], tuple) else value[0]
             if value != key.default and key.name in ALL_KEYS:

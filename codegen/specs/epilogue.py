@@ -1,15 +1,28 @@
-"""What follows the sum inside a kernel: activation(sum + bias + residual)."""
+"""What follows the sum inside a kernel: one expression over named operands, and its derivative.
 
+Only this file knows that a bias, a residual and an activation are parts of it. All else reads `expression`.
+"""
+
+import keyword
 import math
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from convgen.codegen.errors import SpecError
-from convgen.codegen.specs import values
+from convgen.codegen.specs import expressions, pointwise, values
+from convgen.codegen.specs.functions import FUNCTIONS
+from convgen.codegen.specs.pointwise import GRAD, Pointwise, Term
 
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "gelu", "gelu_tanh", "silu", "hardswish", "sigmoid", "tanh")
-# The activations that take a number, with PyTorch's default for it.
-_PARAMETERS = {"leaky_relu": 0.01, "elu": 1.0}
+ACTIVATIONS = tuple(name for name, row in FUNCTIONS.items() if row.is_activation)
+AXES = ("batch", "channel", "spatial")
+MAX_OPERANDS = 16
+OPERANDS = "operands."
+SUM, SAVED = "y", "saved"  # in expressions: the convolution's own value, and what the forward pass kept
+
+Declared = tuple[tuple[str, tuple[str, ...]], ...]  # a user's operands by name, with the axes along which each varies
 
 
 @dataclass(frozen=True)
@@ -18,25 +31,142 @@ class Activation:
     parameter: float | None = None
 
     @property
-    def needs_input(self) -> bool:
-        """Whether the derivative needs the value before the activation. The others get it from the result."""
-        if self.parameter is not None:
-            return self.parameter < 0  # the result's sign no longer tells the input's
-        return self.name in ("gelu", "gelu_tanh", "silu", "hardswish")
-
-    @property
     def plain(self) -> str | list[str | float]:
         """As a spec file writes it."""
-        if self.parameter is None or self.parameter == _PARAMETERS[self.name]:
+        if self.parameter is None or self.parameter == FUNCTIONS[self.name].number:
             return self.name
         return [self.name, self.parameter]
 
 
 @dataclass(frozen=True)
+class Operand:
+    """A tensor that the epilogue reads. Passes get it as (channels,), or else broadcast to the result's shape."""
+
+    name: str
+    per_channel: bool = False
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A user's own expression. Its operands are numbered, so that no name of a user's gets into a kernel."""
+
+    expression: Term
+    operands: tuple[Operand, ...]
+    text: str = field(default="", repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """In `GRAD`, `SAVED` and the operands."""
+
+    saved: Term | None  # the one part of the expression that the forward pass must keep
+    gradients: Mapping[str, Term]  # of `SUM` and of each operand
+    of_saved: Mapping[str, Term]  # the same, for a gradient that arrives at the saved value
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return [name for name in pointwise.names(*self.gradients.values(), *self.of_saved.values()) if name != GRAD]
+
+    def source(self, name: str) -> str:
+        """The first that has the same gradient. What is only added shares the sum's."""
+        return next(other for other in (SUM, *self.gradients) if self.gradients[other] == self.gradients[name])
+
+
+@dataclass(frozen=True, repr=False)
 class Epilogue:
+    """activation(formula(sum + bias + residual))."""
+
     bias: bool = False
     residual: bool = False
     activation: Activation | None = None
+    formula: Formula | None = None
+
+    def __repr__(self) -> str:
+        """Tuning keys of 0.1.0 hash this text, and knew no formula."""
+        formula = f", formula={self.formula}" if self.formula else ""
+        return f"Epilogue(bias={self.bias}, residual={self.residual}, activation={self.activation}{formula})"
+
+    @cached_property
+    def addends(self) -> tuple[Operand, ...]:
+        return (Operand("bias", per_channel=True),) * self.bias + (Operand("residual"),) * self.residual
+
+    @cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.addends + (self.formula.operands if self.formula else ())
+
+    def operand(self, name: str) -> Operand:
+        return next(one for one in self.operands if one.name == name)
+
+    @cached_property
+    def total(self) -> Term:
+        """The sum with the addends: what a formula calls y."""
+        total: Term = SUM
+        for operand in self.addends:
+            total = pointwise.apply("+", total, operand.name)
+        return total
+
+    @cached_property
+    def expression(self) -> Term:
+        value = pointwise.substituted(self.formula.expression, {SUM: self.total}) if self.formula else self.total
+        if not self.activation:
+            return value
+        number = () if self.activation.parameter is None else (self.activation.parameter,)
+        return pointwise.apply(self.activation.name, value, *number)
+
+    @property
+    def only_adds(self) -> bool:
+        return not (self.activation or self.formula)
+
+    @cached_property
+    def derivative(self) -> Derivative:
+        """It keeps the last value from which all else that it needs follows. The result itself costs nothing."""
+        gradients = pointwise.gradients(self.expression)
+        if SUM not in pointwise.names(*gradients.values()):
+            return Derivative(None, gradients, {})
+        for saved in self._bottlenecks():
+            first, second = (
+                {name: pointwise.substituted(term, {saved: SAVED}) for name, term in found.items()}
+                for found in (gradients, pointwise.gradients(saved))
+            )
+            if SUM not in pointwise.names(*first.values(), *second.values()):
+                break
+        return Derivative(saved, first, second)
+
+    def _bottlenecks(self) -> Iterator[Term]:
+        """Values through which alone the sum reaches the result, last first. The total always serves a derivative."""
+        term = self.expression
+        while isinstance(term, Pointwise) and term != self.total:
+            if not term.is_test:
+                yield term
+            carriers = {argument for argument in term.arguments if SUM in pointwise.names(argument)}
+            term = carriers.pop() if len(carriers) == 1 else self.total
+        yield self.total
+
+    @cached_property
+    def has_extra(self) -> bool:
+        """Whether a backward pass needs a value besides the result."""
+        return self.derivative.saved not in (None, self.expression)
+
+    @property
+    def words(self) -> list[str]:
+        """For a kernel's name."""
+        return [*(one.name for one in self.addends), *["fused"] * bool(self.formula)] + (
+            [self.activation.name] if self.activation else []
+        )
+
+
+PLAIN = Epilogue()
+
+
+def argument(name: object) -> str:
+    """A user's operand among a call's tensors, where it must not meet "bias" or "weight"."""
+    return f"{OPERANDS}{name}"
+
+
+def varying(shape: Sequence[int], dims: int, last: bool = False) -> list[str]:
+    """The axes along which a tensor varies, once it is broadcast. With `last`, channels are its last axis."""
+    axes = ["batch", *["spatial"] * dims, "channel"] if last else ["batch", "channel", *["spatial"] * dims]
+    return [axis for axis, size in zip(axes[::-1], shape[::-1], strict=False) if not isinstance(size, int) or size != 1]
 
 
 def read_activation(value: Any) -> Activation | None:
@@ -46,10 +176,50 @@ def read_activation(value: Any) -> Activation | None:
         raise SpecError(f'activation = {values.show(value)} is not known. Use "silu", which is the same function.')
     if not (values.is_sequence(value) and len(value) == 2):
         name = values.word("activation", value, ACTIVATIONS)
-        return Activation(name, _PARAMETERS.get(name))
+        return Activation(name, FUNCTIONS[name].number)
     name, number = values.word("activation", value[0], ACTIVATIONS), value[1]
-    if name not in _PARAMETERS:
+    if FUNCTIONS[name].number is None:
         raise SpecError(f'activation = {values.show(value)}: {name} takes no number. Write "{name}" alone.')
     if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < 1e38 or math.isnan(number):
         raise SpecError(f'activation = {values.show(value)} needs a finite number, as in ("{name}", 0.2).')
     return Activation(name, float(number))
+
+
+def read_operands(key: str, value: Any) -> Declared:
+    if isinstance(value, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value):
+        value = dict(value)  # as a spec stores them
+    if not isinstance(value, Mapping):
+        raise SpecError(f'{key} = {values.show(value)} is not a table. Write it as in {{ gain = ["channel"] }}.')
+    if len(value) > MAX_OPERANDS:
+        raise SpecError(f"{key} has {len(value)} entries. Use at most {MAX_OPERANDS}.")
+    declared = []
+    for name, axes in value.items():
+        is_name = isinstance(name, str) and name.isidentifier() and unicodedata.normalize("NFKC", name) == name
+        if not is_name or keyword.iskeyword(name) or name in ("x", SUM, *expressions.NAMED):
+            raise SpecError(
+                f"{key} has one named {values.show(name)}. Use a Python name, but not x, y or a function's."
+            )
+        words = {values.word(f"{key}.{name}", axis, AXES) for axis in (axes if values.is_sequence(axes) else [axes])}
+        declared.append((name, tuple(axis for axis in AXES if axis in words)))
+    return tuple(declared)
+
+
+def read_formula(key: str, value: Any, declared: Declared) -> Formula | None:
+    if isinstance(value, Epilogue):  # as a spec stores it
+        value = value.formula and value.formula.text
+    if not isinstance(value, str | None):
+        raise SpecError(f'{key} = {values.show(value)} is not text. Write an expression, as in "y * gain".')
+    text = SUM if value is None else " ".join(value.split())
+    names = {name: f"operand{index}" for index, (name, _) in enumerate(declared)}
+    expression = expressions.read(key, text, {SUM: SUM} | names)
+    used = pointwise.names(expression)
+    if SUM not in used:
+        raise SpecError(
+            f"{key} = {values.show(text)} does not use y, the convolution's result. Write it in terms of y."
+        )
+    if unused := [name for name, own in names.items() if own not in used]:
+        raise SpecError(
+            f"operands has {values.show(unused[0])}, which no expression names. Use it in {key}, or remove it."
+        )
+    operands = tuple(Operand(names[name], set(axes) <= {"channel"}) for name, axes in declared)
+    return None if expression == SUM else Formula(expression, operands, text)

@@ -2,7 +2,8 @@
 
 _COMMON = ("op", "dims", "in_channels", "dtype", "layout", "shapes")
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
-_CONV = (*_WINDOW, "groups", "flip", "bias", "residual", "activation", "out_channels", "weight_layout")
+_EPILOGUE = ("bias", "residual", "activation", "epilogue", "operands")
+_CONV = (*_WINDOW, "groups", "flip", *_EPILOGUE, "out_channels", "weight_layout")
 _POOL = (*_WINDOW, "ceil_mode")
 KEYS = {
     op: (*_COMMON, *keys)

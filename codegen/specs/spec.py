@@ -1,10 +1,12 @@
 """A spec: everything about an op that is known before it is called, checked once and frozen."""
 
 from dataclasses import KW_ONLY, InitVar, dataclass
+from typing import Any
 
 from convgen.codegen.errors import blame
 from convgen.codegen.specs import checks, geometry
 from convgen.codegen.specs.description import Description
+from convgen.codegen.specs.epilogue import Epilogue
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Spec(Description):
     def __post_init__(self, _channel_axis: int) -> None:
         with blame(self.subject):
             checks.settle(self, _channel_axis)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of 0.1.0 holds only the epilogue's parts."""
+        vars(self).update({"epilogue": Epilogue(state["bias"], state["residual"], state["activation"])} | state)
 
     @property
     def weight_shape(self) -> tuple[int, ...] | None:

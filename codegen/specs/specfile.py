@@ -94,9 +94,15 @@ def dumps(specs: Iterable[Spec]) -> str:
         table, modules = spec.table() | (spec.use.table() if spec.use else {}), spec.use.modules if spec.use else ()
         # As JSON, a module's name cannot end its comment.
         lines += ["", *([f"# In {json.dumps(modules[:8])[1:-1]}{', ...' * (len(modules) > 8)}"] if modules else [])]
-        # A spec holds only numbers, flags, plain words and lists, which JSON and TOML write alike.
-        lines += [f"[ops.{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
+        lines += [f"[ops.{name}]", *(f"{key} = {_written(value)}" for key, value in table.items())]
     return "\n".join(lines) + "\n"
+
+
+def _written(value: Any) -> str:
+    """A spec's numbers, flags, checked text and lists are alike in JSON and TOML. Only its tables are not."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_written(name)} = {_written(entry)}" for name, entry in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _read_text(path: Path) -> str:

@@ -5,11 +5,14 @@
 - A sparse tensor: that one's, in its order.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from convgen import calling
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.specs.epilogue import argument, varying
 from convgen.codegen.specs.spec import Spec
 from convgen.convolutions import Activation, Padding, PerAxis
 from convgen.runtime.base.memo import Memo, key_of
@@ -34,11 +37,13 @@ def conv(
     flip: bool = False,
     residual: SparseTensor | None = None,
     activation: Activation = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, Tensor | SparseTensor] | None = None,
     sites: Sites = "window",
 ) -> SparseTensor:
-    """activation(convolution + bias + residual), at the result's sites. `weight` is (out, in / groups, *kernel)."""
+    """`convgen.conv` at the result's sites. Operands broadcast against its features, which are (rows, channels)."""
     keys = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
-    return _convolve("conv", x, weight, bias, residual, sites, keys | {"activation": activation})
+    return _convolve("conv", x, weight, bias, residual, sites, keys | {"activation": activation}, epilogue, operands)
 
 
 def conv_transpose(
@@ -55,6 +60,8 @@ def conv_transpose(
     flip: bool = False,
     residual: SparseTensor | None = None,
     activation: Activation = None,
+    epilogue: str | None = None,
+    operands: Mapping[str, Tensor | SparseTensor] | None = None,
     sites: Sites = "window",
 ) -> SparseTensor:
     """The transpose of `conv`. `weight` is (in, out / groups, *kernel).
@@ -63,7 +70,17 @@ def conv_transpose(
     """
     keys = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
     sizes = {"output_padding": output_padding, "output_size": output_size}
-    return _convolve("conv_transpose", x, weight, bias, residual, sites, keys | sizes | {"activation": activation})
+    return _convolve(
+        "conv_transpose",
+        x,
+        weight,
+        bias,
+        residual,
+        sites,
+        keys | sizes | {"activation": activation},
+        epilogue,
+        operands,
+    )
 
 
 def max_pool(
@@ -150,7 +167,9 @@ def op_for(op: str, **keys: Any) -> SparseOp:
 
 
 @untraced
-def _convolve(op: str, x: Any, weight: Any, bias: Any, residual: Any, sites: Any, keys: dict[str, Any]) -> SparseTensor:
+def _convolve(
+    op: str, x: Any, weight: Any, bias: Any, residual: Any, sites: Any, keys: dict[str, Any], *fused: Any
+) -> SparseTensor:
     dims = _dims(op, x)
     if not isinstance(weight, Tensor) or weight.ndim != dims + 2 or 0 in weight.shape:
         found = f"has shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else f"is a {type(weight).__name__}"
@@ -159,6 +178,10 @@ def _convolve(op: str, x: Any, weight: Any, bias: Any, residual: Any, sites: Any
         )
     given = {name: one for name, one in (("weight", weight), ("bias", bias), ("residual", residual)) if one is not None}
     keys |= {"kernel_size": tuple(weight.shape[2:]), "bias": "bias" in given, "residual": "residual" in given}
+    if any(one is not None for one in fused):
+        calling.fused(f"sparse_{op}", given, keys, *fused)
+        shapes = (getattr(given[argument(name)], "shape", ())[:2] for name in keys["operands"])
+        keys["operands"] = {name: varying(shape, 0) for name, shape in zip(keys["operands"], shapes, strict=True)}
     result: SparseTensor = _run(op, x, given, sites, keys)
     return result
 

@@ -35,12 +35,11 @@ from convgen.tools.stopwatch import Runs, Stopwatch
 KIND = "convgen bench 1"
 RUNS_PER_ROUND = 8
 _SLACK = 2  # PyTorch rounds between the convolution and each step of the epilogue
-# What requires a gradient in each timed part. "step" is forward plus backward, as in training.
+# What requires a gradient in each timed part. A further one, "step", is forward plus backward, as in training.
 _PARTS = {
     "forward": (),
     "grad_input": ("x",),
     "grad_weight": ("weight", "bias"),
-    "step": ("x", "weight", "bias", "residual", "prefix"),
 }
 
 
@@ -122,7 +121,9 @@ def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inducto
 
     # A step has the gradients that the model needs, and in inference none.
     skipped = {name for part in step.spec.passes if part not in parts for name in _PARTS[part]}
-    leaves = _PARTS | {"step": tuple(name for name in _PARTS["step"] if step.trains() and name not in skipped)}
+    leaves = _PARTS | {
+        "step": tuple(name for name in inputs[0] if name != "indices" and step.trains() and name not in skipped)
+    }
     for name, contender in contenders.contenders(step, watch.place, inductor).items():
         for part, row in parts.items():
             prepare = partial(_runs, contender, part, leaves[part], inputs, grads)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.step import Step
+from convgen.runtime import entry
 from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.calls.dense import DenseCall
@@ -44,7 +45,7 @@ def on_torch(step: Step, place: torch.device) -> Contender:
         op = samples.bound(step, place)
         return scopes.backend("torch")(lambda tensors: samples.result(op(tensors)))
     call.keeps_layout = False  # PyTorch's users pay for no such copy
-    return lambda tensors: call.run(tensors, None)[0]
+    return lambda tensors: entry.run_call(call, tensors, None)[0]
 
 
 def calls_library(run: Callable[[], object]) -> bool:

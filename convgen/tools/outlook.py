@@ -39,8 +39,8 @@ def _saved_bytes(step: Step, pass_name: str) -> dict[str, int]:
     copies = not spec.transposed and (spec.window.has_modes or spec.prefix or any(a != b for a, b in pads))
     saved = {"padding": 2 * x * bool(copies and pass_name != "grad_weight")}
     if pass_name == "forward":
-        saved |= {"bias": 2 * y * spec.bias, "residual": 2 * y * spec.residual}
-        saved["activation"] = 2 * y * (spec.activation is not None)
+        saved |= dict.fromkeys((one.name for one in spec.epilogue.addends), 2 * y)
+        saved |= {"epilogue": 2 * y * bool(spec.epilogue.formula), "activation": 2 * y * bool(spec.activation)}
     elif pass_name == "grad_weight":
         saved["bias's sum"] = y * spec.sums_bias_with_weight
     return {name: count for name, count in saved.items() if count}

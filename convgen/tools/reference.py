@@ -3,16 +3,18 @@
 It shares no code with them, not even the padding rules, and calls none of PyTorch's convolutions or pools.
 """
 
+import ast
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+_SIGNS = {"Mult": "mul", "LtE": "le", "GtE": "ge", "NotEq": "ne"}
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "relu": lambda z: z.clamp(min=0),
     "relu6": lambda z: z.clamp(0, 6),
     "leaky_relu": lambda z, slope=0.01: torch.where(z > 0, z, z * slope),
@@ -21,8 +23,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "gelu_tanh": lambda z: z / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (z + 0.044715 * z**3))),
     "silu": lambda z: z * z.sigmoid(),
     "hardswish": lambda z: z * (z + 3).clamp(0, 6) / 6,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
+    "where": lambda test, first, second: torch.where(test != 0, first, second),
 }
 
 
@@ -34,6 +35,8 @@ def evaluate(
     residual: Tensor | None = None,
     *,
     activation: Any = None,
+    epilogue: str = "y",
+    operands: Mapping[str, Tensor] = {},
     **options: Any,
 ) -> Any:
     """`op` with the public function's arguments, channels first. PyTorch's autograd gives its gradients."""
@@ -45,12 +48,38 @@ def evaluate(
         total = total + bias.double().reshape(-1, *[1] * (x.ndim - 2))
     if residual is not None:
         total = total + residual.double()
+    total = compute(epilogue, total, operands)
     return total if activation is None else activate(activation, total)
 
 
 def activate(activation: Any, z: Tensor) -> Tensor:
     name, *number = [activation] if isinstance(activation, str) else activation
-    return _ACTIVATIONS[name](z, *number)
+    return _function(name)(z, *number)
+
+
+def compute(expression: str, y: Tensor, operands: Mapping[str, Tensor]) -> Tensor:
+    """An epilogue that a spec has checked."""
+
+    def value(node: Any) -> Any:
+        match node:
+            case ast.Constant(number):
+                return y.new_tensor(number)
+            case ast.Name(name):
+                return y if name == "y" else operands[name].double()
+            case ast.UnaryOp(sign, operand):
+                return -value(operand) if isinstance(sign, ast.USub) else value(operand)
+            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+                name = type(sign).__name__
+                return getattr(torch, _SIGNS.get(name, name.lower()))(value(left), value(right)).double()
+        return _function(node.func.id)(*map(value, node.args))
+
+    result: Tensor = value(ast.parse(expression, mode="eval").body)
+    return result
+
+
+def _function(name: str) -> Callable[..., Tensor]:
+    """One with no definition here is PyTorch's own."""
+    return _FUNCTIONS.get(name) or getattr(torch, name, None) or getattr(torch.nn.functional, name)
 
 
 def _conv(

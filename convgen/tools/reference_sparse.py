@@ -33,9 +33,11 @@ def evaluate(
 
     if "weight" in options:
         residual, activation = options.pop("residual", None), options.pop("activation", None)
+        epilogue, operands = options.pop("epilogue", "y"), options.pop("operands", {})
         total = read(reference.evaluate(op, dense(features), **options)) + (
             0 if residual is None else residual.double()
         )
+        total = reference.compute(epilogue, total, operands)
         return where, total if activation is None else reference.activate(activation, total)
     if op in ("max_pool", "min_pool"):
         absent = -math.inf if op == "max_pool" else math.inf

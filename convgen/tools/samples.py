@@ -8,16 +8,19 @@ from typing import Any
 import torch
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.planning.view import View
+from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import SparseStep, Step
 from convgen.runtime import entry
 from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors, allocate
-from convgen.runtime.call import Call
+from convgen.runtime.calls.call import Call
 from convgen.runtime.package import BoundOp
 from convgen.runtime.tuning.trial import random_operands
 from convgen.tools import sparse_samples
 
 _POSITIONS = 100  # per sample: more than the smaller tiles hold
+_NEAR = 0.05
 _KINKS = {"relu": (0,), "relu6": (0, 6), "leaky_relu": (0,), "elu": (0,), "hardswish": (-3, 3)}
 
 
@@ -112,10 +115,17 @@ def within(step: Step, elements: int) -> Step:
 
 def arguments(step: Step, place: torch.device, seed: int = 0) -> Tensors:
     """The op's tensors, by the names of its arguments."""
-    operands = random_operands(call(step, place), realised(step, place).problem("forward"), seed)
+    problem = realised(step, place).problem("forward")
+    operands = random_operands(call(step, place), problem, seed)
     x = operands.pop("y" if step.spec.transposed else "x")
     if step.spec.dense_op == "lp_pool":  # a power of a negative number need not exist
         x = (x.abs() + 0.5).to(TORCH_DTYPES[step.dtype])
+    shapes = step.spec.operand_shapes(problem.result.shape)
+    for name, own in step.spec.arguments.items():
+        if name != own.name:  # a pass has it broadcast
+            tensor, shape = operands.pop(own.name), shapes[name]
+            cells = tensor[: math.prod(shape)].view(shape) if own.per_channel else tensor[tuple(map(slice, shape))]
+            operands[name] = cells.clone()
     return {"x": x} | {"indices" if name == "choices" else name: tensor for name, tensor in operands.items()}
 
 
@@ -125,7 +135,7 @@ def result_grad(step: Step, total: torch.Tensor) -> torch.Tensor:
     grad.normal_(generator=torch.Generator(total.device).manual_seed(1))
     # Within rounding of a kink, either one-sided derivative is right, so no gradient is sent there.
     for kink in _KINKS.get(step.spec.activation.name, ()) if step.spec.activation else ():
-        grad.masked_fill_((total - kink).abs() < 0.05, 0)
+        grad.masked_fill_((total - kink).abs() < _NEAR, 0)
     return grad
 
 
@@ -160,6 +170,8 @@ def call(step: Step, place: torch.device) -> Call:
     views = {{"choices": "indices"}.get(view.buffer, view.buffer): view for view in problem.views}
     views = {name: view for name, view in views.items() if name not in ("y", "extra")}
     views["x"] = replace(problem.source, dtype=step.dtype)
+    for name, shape in step.spec.operand_shapes(problem.result.shape).items():
+        views[name] = View.dense(name, shape, views.pop(step.spec.arguments[name].name).dtype)
     given = {name: (torch.Size(v.shape), v.strides, TORCH_DTYPES[v.dtype], place) for name, v in views.items()}
     return entry.make_call(step.spec, None, 1, given, step.spec.weight_layout == "channels_last" or None)
 
@@ -167,9 +179,29 @@ def call(step: Step, place: torch.device) -> Call:
 def options(spec: Spec) -> dict[str, Any]:
     """The spec as keyword arguments of its public function, or of the reference."""
     implied = {"op", "dims", "in_channels", "out_channels", "dtype", "layout", "shapes", "bias", "residual"}
-    implied |= {"sites", "rows"}
+    implied |= {"sites", "rows", "operands"}
     implied |= set() if spec.pool else {"kernel_size", "weight_layout", "prefix"}
     return {key: value for key, value in spec.table().items() if key not in implied}
+
+
+def keywords(tensors: Tensors) -> dict[str, Any]:
+    """`arguments` as the public function or the reference takes them."""
+    own = {name.removeprefix(OPERANDS): one for name, one in tensors.items() if name.startswith(OPERANDS)}
+    return {name: one for name, one in tensors.items() if not name.startswith(OPERANDS)} | (
+        {"operands": own} if own else {}
+    )
+
+
+def is_steady(epilogue: Callable[[torch.Tensor], torch.Tensor], total: torch.Tensor) -> torch.Tensor:
+    """Where no jump, kink or pole of the epilogue lies so near that rounding could cross it."""
+    points = [(total.detach() + step).requires_grad_() for step in (-_NEAR, 0, _NEAR)]
+    below, at, above = values = [epilogue(point) for point in points]
+    slopes = torch.autograd.grad(
+        [value.sum() + 0 * point.sum() for value, point in zip(values, points, strict=True)], points
+    )
+    bends = (slopes[0] - 2 * slopes[1] + slopes[2]).abs() / (1 + slopes[1].abs())
+    jumps = (above - below - 2 * _NEAR * slopes[1]).abs() / (1 + at.abs())
+    return (bends < 0.02) & (jumps < 0.005)
 
 
 def result(returned: Any) -> torch.Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,17 +76,30 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     given = samples.arguments(step, place)
     tensors = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor.is_floating_point()}
     wide = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
-    activation = options.pop("activation", None)
+    activation, formula, named = (
+        options.pop("activation", None),
+        options.pop("epilogue", "y"),
+        samples.keywords(given | wide),
+    )
+    epilogue = partial(reference.compute, formula, operands=named.pop("operands", {}))
     if isinstance(step, SparseStep):
-        reference_returned = sparse_samples.expected(step, place, wide, options)
+        reference_returned = sparse_samples.expected(step, place, named, options)
     else:
-        reference_returned = reference.evaluate(spec.op, **given | wide, **options)
-    total = samples.result(reference_returned)
+        reference_returned = reference.evaluate(spec.op, **named, **options)
+    total = epilogue(samples.result(reference_returned))
     expected = total if activation is None else reference.activate(activation, total)
 
     with scopes.backend("triton"), tracing.trace() as calls:
         returned = samples.bound(step, place)(given)
         result, grad = samples.result(returned), samples.result_grad(step, total)
+        if spec.epilogue.formula:
+            steady = samples.is_steady(epilogue, samples.result(reference_returned))
+            if not (expected.isfinite().all() and steady.any()):
+                raise SpecError(
+                    f"{spec.subject}: its epilogue is not finite and smooth on random values, so they cannot check it. "
+                    "Verify it with its argument kept in range, as by abs or clamp."
+                )
+            result, expected = result.where(steady, 0), expected.where(steady, 0)
         grads = torch.autograd.grad(result, list(tensors.values()), grad)
     expected_grads = torch.autograd.grad(expected, list(wide.values()), grad.double())
 

@@ -85,9 +85,13 @@ def allocate(view: View, device: torch.device) -> torch.Tensor:
     """Uninitialised memory that lies as `view` says, misaligned if it is."""
     offset = 0 if view.aligned else 1
     memory = torch.empty(view.span + offset, dtype=TORCH_DTYPES[view.dtype], device=device)
+    return memory.as_strided(view.shape, usual_strides(view), offset)
+
+
+def usual_strides(view: View) -> list[int]:
+    """With PyTorch's usual ones on axes of one cell."""
     usual = dense_strides(view.shape, len(view.shape) > 1 and is_channels_last(view.shape, view.strides))
-    strides = [own if size > 1 else other for size, own, other in zip(view.shape, view.strides, usual, strict=True)]
-    return memory.as_strided(view.shape, strides, offset)
+    return [own if size > 1 else other for size, own, other in zip(view.shape, view.strides, usual, strict=True)]
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -52,6 +52,25 @@ def kernel_settings() -> tuple[bool, bool, bool]:
     return must_repeat, _C._get_cudnn_enabled(), _C._get_cudnn_benchmark()
 
 
+def unwatched_settings() -> tuple[object, ...] | None:
+    """All of PyTorch's settings that decide how a call runs. None while a transform, a mode or a profiler watches.
+
+    It repeats the functions around it, since calling each would take longer than the rest of a repeated call.
+    """
+    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing():
+        return None
+    if _C._len_torch_dispatch_stack() or _python_dispatch._is_in_torch_dispatch_mode or profiler._is_profiler_enabled:
+        return None
+    return (
+        _C.is_grad_enabled(),
+        convolution_precision(),
+        _C._get_deterministic_algorithms() or _C._get_cudnn_deterministic(),
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_benchmark(),
+        _C._autograd._top_saved_tensors_default_hooks(True) is None,
+    )
+
+
 def is_transforming() -> bool:
     """Whether `torch.func`, forward-mode differentiation or `torch.jit.trace` is at work."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()

@@ -1,1 +1,1 @@
-"""A call of each dense family, checked and resolved."""
+"""A call, checked and resolved: its sizes, the layouts of its results, and its passes on PyTorch's operators."""

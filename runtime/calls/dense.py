@@ -6,15 +6,17 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from convgen.codegen.errors import blame
 from convgen.codegen.planning.view import dense_strides, is_channels_last
 from convgen.codegen.specs import geometry
+from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.ops import LAYOUTS
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import DTYPE_NAMES, TORCH_DTYPES, Tensors, in_layout
-from convgen.runtime.call import Call, Facts, Pass, Results, check_types
+from convgen.runtime.calls.call import Call, Facts, Layout, check_types
 
 
 class DenseCall(Call):
@@ -51,20 +53,16 @@ class DenseCall(Call):
         """Checks the tensors other than x, and sets up the rest."""
 
     @abstractmethod
-    def takes(self, pass_name: str, tensors: Tensors) -> bool:
+    def takes(self, pass_name: str, epilogue: Epilogue, tensors: Tensors) -> bool:
         """Whether these are all that the pass needs, with the shapes, dtypes and device that it expects."""
-
-    @abstractmethod
-    def with_tangents(self, one: Pass, tensors: Tensors) -> Results:
-        """The pass on dual tensors, for forward-mode derivatives."""
 
     def check_values(self, tensors: Tensors) -> None:
         """Refuses what no shape can tell."""
 
-    def results(self, pass_name: str, like: Tensor, with_extra: bool) -> Tensors:
-        key = ("results", pass_name, with_extra, like.dtype)
+    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool) -> list[Layout]:
+        key = ("layouts", pass_name, with_extra, dtype)
         if (wanted := self.memo.get(key)) is None:
-            problem = replace(self.dense_problem(pass_name, DTYPE_NAMES[like.dtype], False), with_extra=with_extra)
+            problem = replace(self.dense_problem(pass_name, DTYPE_NAMES[dtype], False), with_extra=with_extra)
             last = self.is_channels_last(geometry.RESULT_OF[pass_name])
             # Axes of one cell get PyTorch's usual strides.
             self.memo[key] = wanted = [
@@ -77,10 +75,9 @@ class DenseCall(Call):
                 for view in (problem.result, problem.extra)
                 if view
             ]
-        return {name: like.new_empty_strided(shape, strides, dtype=dtype) for name, shape, strides, dtype in wanted}
+        return list(wanted)
 
     def laid_out(self, result: Tensor) -> Tensor:
-        """A result of PyTorch's operators, in the layout that convgen promises."""
         return in_layout(result, self.channels_last) if self.keeps_layout else result
 
     def is_channels_last(self, tensor: str) -> bool:  # noqa: ARG002 - a convolution's weight has its own layout

@@ -38,7 +38,10 @@ class Launcher:
         tensors = self._with_scratch(tensors) if self._scratch else tensors
         tensors = self._with_parts(tensors) if self.plan.parts else tensors
         for launch in self._launches:
-            launch(tensors)
+            if launch.binary is None:
+                launch(tensors)
+            else:
+                launch.binary(*launch.values(tensors))
 
     def compile(self, tensors: Tensors) -> list[Any]:
         """Launches through Triton's own lookup, and returns its compiled kernels. Parts are given like any buffer."""
@@ -67,12 +70,10 @@ class _Bound:
         self._pointers = [(index, value.buffer) for index, value in enumerate(arguments) if isinstance(value, View)]
         self._boxes = [(index, value) for index, value in enumerate(arguments) if isinstance(value, Boxes)]
         self._rows = [(index, value.buffer) for index, value in enumerate(arguments) if isinstance(value, RowsOf)]
-        self._binary: Callable[..., None] | None = None
+        self.binary: Callable[..., None] | None = None
 
     def __call__(self, tensors: Tensors) -> None:
-        if self._binary is not None:
-            self._binary(*self.values(tensors))
-            return
+        """The first launch, which finds the binary."""
         with _first_launch, triton_internals.users_cache():
             try:
                 compiled = self.through_triton(self.values(tensors))
@@ -82,7 +83,7 @@ class _Bound:
                 with triton_internals.cache_in(_spare_folder().name):
                     compiled = self.through_triton(self.values(tensors))
         # A plan fixes every size and alignment, so Triton need not search for the binary again.
-        self._binary = triton_internals.relaunch(compiled, self.launch.programs)
+        self.binary = triton_internals.relaunch(compiled, self.launch.programs)
 
     def values(self, tensors: Tensors) -> list[Any]:
         values = self._values.copy()

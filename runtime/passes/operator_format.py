@@ -1,7 +1,7 @@
 """A pass as the arguments of a PyTorch operator. Exported programs store them, so the text carries a version."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,19 +13,21 @@ from torch import Tensor
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.planning.view import dense_strides
 from convgen.codegen.specs import geometry, specfile
-from convgen.codegen.specs.geometry import Shape
+from convgen.codegen.specs.geometry import OPERANDS_OF, Shape
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base import settings
 from convgen.runtime.base.tensors import Tensors, is_known
-from convgen.runtime.call import Facts, Job, Pass
+from convgen.runtime.calls.call import Facts, Pass
 from convgen.runtime.calls.dense import DenseCall
-from convgen.runtime.passes import dispatch
+from convgen.runtime.calls.families import make_call
 
 FORMAT = 1
 SCHEMA = (
     "(Tensor first, Tensor? second, Tensor? bias, Tensor? residual, Tensor? prefix, SymInt[] input_shape, "
     "SymInt[] result_shape, str call, bool activate, bool with_extra) -> (Tensor, Tensor)"
 )
+# The overload `fused`, for a formula with operands, of which there can be any number.
+FUSED_SCHEMA = SCHEMA.replace(") ->", ", Tensor[] operands) ->")
 # What the shapes and the tensors say for themselves.
 _IMPLIED = ("in_channels", "out_channels", "dtype", "layout", "weight_layout", "shapes")
 
@@ -43,31 +45,39 @@ class Arguments(NamedTuple):
     input_shape: Shape
     result_shape: Shape
     call: str
-    activate: bool
+    activate: bool  # with the spec's formula and activation
     with_extra: bool
+    operands: Sequence[Tensor] = ()  # a formula's
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[:5]
+        return (*self[:5], *self.operands)
 
 
-def write(one: Pass, tensors: Tensors) -> Arguments:
-    call = one.job.call
-    first, second, bias, residual, prefix, *_ = (*map(tensors.get, call.operand_names(one.name)), None, None, None)
-    assert first is not None
-    shapes, activate = (call.geometry.input_shape, call.geometry.result_shape), one.epilogue.activation is not None
-    return Arguments(first, second, bias, residual, prefix, *shapes, text(one.job), activate, one.with_extra)
+def names(pass_name: str, spec: Spec, formula: bool) -> list[str]:
+    """What the pass calls `Arguments.tensors`."""
+    first, second = OPERANDS_OF[pass_name]
+    own = spec.epilogue.formula.operands if formula and spec.epilogue.formula else ()
+    return [first, "choices" if spec.pool else second, "bias", "residual", "prefix", *(one.name for one in own)]
 
 
-def dense_call(job: Job) -> DenseCall:
+def write(one: Pass, tensors: Tensors) -> tuple[Any, ...]:
+    """The `Arguments`. Operands are left out unless there are some."""
+    sizes, activate = one.call.geometry, not one.epilogue.only_adds
+    listed = [tensors.get(name) for name in names(one.name, one.call.spec, activate)]
+    given = (*listed[:5], sizes.input_shape, sizes.result_shape, text(one), activate, one.with_extra)
+    return (*given, listed[5:]) if listed[5:] else given
+
+
+def dense_call(one: Pass) -> DenseCall:
     """Only those have operators."""
-    assert isinstance(job.call, DenseCall)
-    return job.call
+    assert isinstance(one.call, DenseCall)
+    return one.call
 
 
-def text(job: Job) -> str:
-    call, key = dense_call(job), ("text", job.backend)
-    known: str = call.memo.get(key) or call.memo.setdefault(key, _text(call, job.backend))
+def text(one: Pass) -> str:
+    call, key = dense_call(one), ("text", one.backend)
+    known: str = call.memo.get(key) or call.memo.setdefault(key, _text(call, one.backend))
     return known
 
 
@@ -88,19 +98,12 @@ def with_groups(call: str, factor: int) -> str:
     return json.dumps(table)
 
 
-def read(
-    make: Callable[..., DenseCall],
-    call: str,
-    input_shape: Shape,
-    result_shape: Shape,
-    dtype: torch.dtype,
-    place: torch.device,
-) -> Job:
-    """`make` takes the arguments of `Call`."""
+def read(call: str, input_shape: Shape, result_shape: Shape, dtype: torch.dtype, place: torch.device) -> Pass:
+    """The op's own pass."""
     table = parse(call)[1]
     build = _known_call if is_known(input_shape + result_shape) else _call
-    made = build(make, call, input_shape, result_shape, dtype, place, packages.get(table["package"]))
-    return Job(made, table["backend"], made.may_use_tf32 and dispatch.tf32_allowed())
+    made = build(call, input_shape, result_shape, dtype, place, packages.get(table["package"]))
+    return made.own_pass(table["backend"])
 
 
 @lru_cache(maxsize=4096)
@@ -118,7 +121,6 @@ def parse(call: str) -> tuple[Spec, dict[str, Any]]:
 
 
 def _call(
-    make: Callable[..., DenseCall],
     call: str,
     input_shape: Shape,
     result_shape: Shape,
@@ -141,10 +143,10 @@ def _call(
         given["indices"] = dense(input_shape, dtype=torch.int64)
     elif not spec.pool:
         given["weight"] = dense(geometry.weight_shape(spec, input_shape[1], result_shape[1]), "weight")
-        prefix = (*input_shape[:2], spec.prefix, *input_shape[3:])
-        optional = {"bias": result_shape[1:2], "residual": result_shape, "prefix": prefix}
-        given |= {name: dense(shape) for name, shape in optional.items() if getattr(spec, name)}
-    made = make(spec, package, 1, given, "result" in table["channels_last"], sizes)
+        given |= {name: dense(shape) for name, shape in spec.operand_shapes(result_shape).items()}
+        if spec.prefix:
+            given["prefix"] = dense((*input_shape[:2], spec.prefix, *input_shape[3:]))
+    made = make_call(spec, package, 1, given, "result" in table["channels_last"], sizes)
     with blame(spec.op):
         if made.geometry.result_shape != result_shape:
             raise SpecError(f"input {input_shape} gives {made.geometry.result_shape}, not {result_shape}. Use that.")

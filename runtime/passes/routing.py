@@ -1,7 +1,8 @@
 """Runs a pass so that autograd can differentiate it: by a launch if nothing watches, and else as PyTorch's operator."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from operator import attrgetter
 
 import torch
@@ -12,7 +13,7 @@ from convgen.codegen.planning.view import View
 from convgen.runtime import tracing
 from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, have_memory
-from convgen.runtime.call import Pass, Results
+from convgen.runtime.calls.call import Pass, Results
 from convgen.runtime.passes import dispatch, flop_counting, operator_format
 from convgen.runtime.tuning import tuner
 
@@ -21,28 +22,35 @@ Runner = Callable[[Pass, Tensors], Results]
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
-def run(one: Pass, tensors: Tensors) -> Results:
-    """The extra is there if the pass asks for it, and perhaps if it does not."""
-    if can_launch(tensors.values()) or (one.job.call.spec.sparse and _are_unwrapped(tensors)):
-        if not needs_grad(tensors):
-            return dispatch.run_pass(one, tensors)
-        results: Results = one.job.call.function.apply(*function_arguments(one, dispatch.run_pass, tensors))
-        return results
-    if one.job.call.spec.sparse:  # it has no operators: their shapes would depend on values
-        if one.job.backend != "triton":
+def run(function: type[torch.autograd.Function], one: Pass, tensors: Tensors) -> Results:
+    """`function` records it. The extra is there if the pass asks for it, and perhaps if it does not."""
+    if one.ready or can_launch(tensors.values()) or (one.call.spec.sparse and _are_unwrapped(tensors)):
+        runner = _again if one.ready else dispatch.run_pass
+        if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors.values())):
+            one.with_extra |= one.saves_extra
+            results: Results = function.apply(one, runner, tuple(tensors), *tensors.values())
+            return results
+        return one.ready(tensors) if one.ready else runner(one, tensors)
+    if one.call.spec.sparse:  # it has no operators: their shapes would depend on values
+        if one.backend != "triton":
             return dispatch.run_on_torch(one, tensors)
         raise SpecError(
-            f"{one.job.call.spec.subject}: sparse kernels cannot run under torch.func, forward mode or a tracer. "
+            f"{one.call.spec.subject}: sparse kernels cannot run under torch.func, forward mode or a tracer. "
             'Use the "auto" or the "torch" backend there.'
         )
-    if torch.jit.is_tracing() and one.job.backend == "triton":  # type: ignore[attr-defined]
+    if torch.jit.is_tracing() and one.backend == "triton":  # type: ignore[attr-defined]
         raise SpecError(
-            f"{one.job.call.spec.subject}: torch.jit.trace cannot record generated kernels. "
+            f"{one.call.spec.subject}: torch.jit.trace cannot record generated kernels. "
             'Use torch.export, or the "auto" backend.'
         )
-    if one.job.backend == "auto" and _is_left_to_torch(one, tensors):
+    if one.backend == "auto" and _is_left_to_torch(one, tensors):
         return dispatch.run_on_torch(one, tensors)
     return as_operator(one, tensors)
+
+
+def _again(one: Pass, tensors: Tensors) -> Results:
+    assert one.ready is not None
+    return one.ready(tensors)
 
 
 def can_launch(tensors: Iterable[Tensor]) -> bool:
@@ -64,24 +72,15 @@ def needs_grad(tensors: Tensors) -> bool:
     return torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors.values()))
 
 
-def function_arguments(one: Pass, runner: Runner, tensors: Tensors) -> tuple[object, ...]:
-    call = one.job.call
-    recorded = one._replace(with_extra=True) if call.saves_extra(one) else one
-    return (recorded, runner, *map(tensors.get, call.operand_names(one.name)))
-
-
-def named(one: Pass, inputs: Sequence[Tensor | None]) -> Tensors:
-    names = one.job.call.operand_names(one.name)
-    return {name: tensor for name, tensor in zip(names, inputs, strict=False) if tensor is not None}
-
-
 def as_operator(one: Pass, tensors: Tensors) -> Results:
-    call = one.job.call
-    operator = getattr(torch.ops.convgen, dispatch.operator_name(call.spec.op, call.geometry.swap(one.name))).default
+    call = one.call
+    overloads = getattr(torch.ops.convgen, dispatch.operator_name(call.spec.op, call.geometry.swap(one.name)))
+    arguments = operator_format.write(one, tensors)
+    operator = overloads.fused if operator_format.Arguments(*arguments).operands else overloads.default
     if torch_internals.has_dispatch_mode():
         flop_counting.teach()
     with scopes.for_a_tracer.raised() if torch_internals.is_recording_a_graph() else nullcontext():
-        result, extra = operator(*operator_format.write(one, tensors))
+        result, extra = operator(*arguments)
     return result, extra if one.with_extra else None
 
 
@@ -89,7 +88,7 @@ def _is_left_to_torch(one: Pass, tensors: Tensors) -> bool:
     """A compiler does better with PyTorch's own operator than with convgen's around it."""
     if not are_traced(tensors.values()):
         return not have_memory(tensors.values())
-    if not one.job.call.can_race:
+    if not one.call.can_race:
         return True
     if torch.compiler.is_exporting():  # such a program stays free of convgen unless it is known to gain
         return not kernel_wins(one, tensors)
@@ -98,7 +97,7 @@ def _is_left_to_torch(one: Pass, tensors: Tensors) -> bool:
 
 def kernel_wins(one: Pass, tensors: Tensors) -> bool | None:
     """What `auto` would choose at the sizes for which these tensors were traced, or None if that is open."""
-    geometry = one.job.call.geometry
+    geometry = one.call.geometry
     described = [geometry.input_shape, geometry.result_shape]
     described += [numbers for tensor in tensors.values() for numbers in (tensor.shape, tensor.stride())]
     sizes = [tuple(map(torch_internals.example_size, numbers)) for numbers in described]
@@ -106,16 +105,9 @@ def kernel_wins(one: Pass, tensors: Tensors) -> bool | None:
     if known != sizes or not known[0][0]:
         return None
     like = next(iter(tensors.values()))
-    call = operator_format.read(
-        type(operator_format.dense_call(one.job)),
-        operator_format.text(one.job),
-        known[0],
-        known[1],
-        like.dtype,
-        like.device,
-    ).call
+    call = operator_format.read(operator_format.text(one), known[0], known[1], like.dtype, like.device).call
     views = {
         name: View.of(name, shape, strides, DTYPE_NAMES[tensor.dtype])
         for (name, tensor), shape, strides in zip(tensors.items(), known[2::2], known[3::2], strict=True)
     }
-    return tuner.foresee(call, dispatch.problem(one._replace(job=one.job._replace(call=call)), views))
+    return tuner.foresee(call, dispatch.problem(replace(one, call=call), views))

@@ -7,8 +7,6 @@ from typing import Any
 from convgen.codegen.errors import SpecError
 from convgen.runtime.base.tensors import Tensors
 
-_WHOLE = ("weight", "bias")
-
 
 def has_any(given: Tensors) -> bool:
     return any(map(_is_distributed, given.values()))
@@ -42,7 +40,7 @@ def run(given: dict[str, Any], locally: Callable[[Tensors], Any]) -> Any:
     whole, partial = [Replicate()] * mesh.ndim, [Partial() if place.is_shard() else place for place in split]
     local = {
         name: tensor.redistribute(mesh, whole).to_local(grad_placements=partial)
-        if name in _WHOLE
+        if name == "weight" or (tensor.ndim, *tensor.shape[:1]) != (x.ndim, x.shape[0])  # it has no samples
         else tensor.redistribute(mesh, split).to_local()
         for name, tensor in given.items()
     }

@@ -3,6 +3,7 @@
 Each has its own autograd kernel: `register_autograd` would refuse `torch.func.grad` and give zeros for `jvp`.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,42 +13,37 @@ from torch.autograd.forward_ad import unpack_dual
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.view import dense_strides
-from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.ops import DENSE_OPS, PASSES
-from convgen.codegen.specs.spec import Spec
 from convgen.runtime import tracing
 from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors, autocast
 from convgen.runtime.base.untraced import untraced
-from convgen.runtime.call import Pass, Results
-from convgen.runtime.calls.conv import ConvCall
-from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.calls.call import Pass, Results
 from convgen.runtime.calls.pool import PoolCall
-from convgen.runtime.passes import dispatch, operator_format, routing
+from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing
 from convgen.runtime.passes.operator_format import Arguments, dense_call
 from convgen.runtime.torch_backend.choices import as_taps
 
 Pair = tuple[Tensor, Tensor]  # the second has no element unless the extra is asked for
 
 
-def make_call(spec: Spec, *others: Any) -> DenseCall:
-    return (PoolCall if spec.pool else ConvCall)(spec, *others)
-
-
 def _read(op: str, own_name: str, given: tuple[Any, ...]) -> tuple[Pass, Tensors]:
     arguments = Arguments(*given)
     like, shapes = arguments.first, (tuple(arguments.input_shape), tuple(arguments.result_shape))
-    job = operator_format.read(make_call, arguments.call, *shapes, like.dtype, like.device)
-    call, spec = dense_call(job), job.call.spec
-    activation = spec.activation if arguments.activate else None
-    epilogue = Epilogue(arguments.bias is not None, arguments.residual is not None, activation)
-    one = Pass(job, call.geometry.swap(own_name), epilogue, arguments.with_extra)
-    tensors = routing.named(one, arguments.tensors)
+    own = operator_format.read(arguments.call, *shapes, like.dtype, like.device)
+    call, spec = dense_call(own), own.call.spec
+    addends = {"bias": arguments.bias is not None, "residual": arguments.residual is not None}
+    epilogue = replace(spec.epilogue if arguments.activate else PLAIN, **addends)
+    epilogue = next(one for one in (spec.epilogue, PLAIN, epilogue) if one == epilogue)  # those know their derivatives
+    one = replace(own, name=call.geometry.swap(own_name), epilogue=epilogue, with_extra=arguments.with_extra)
+    names = operator_format.names(one.name, spec, arguments.activate)
+    tensors = {name: tensor for name, tensor in zip(names, arguments.tensors, strict=False) if tensor is not None}
     # A kernel trusts its shapes, and anyone can call an operator.
     fits = spec.op == op and len(tensors) == sum(tensor is not None for tensor in arguments.tensors)
-    fits &= (epilogue == Epilogue() or own_name == "forward") and (call.saves_extra(one) or not one.with_extra)
-    if not (fits and call.takes(one.name, tensors)):
+    fits &= (epilogue == PLAIN or own_name == "forward") and (one.saves_extra or not one.with_extra)
+    if not (fits and call.takes(one.name, epilogue, tensors)):
         described = {name: (tuple(tensor.shape), tensor.dtype, str(tensor.device)) for name, tensor in tensors.items()}
         raise SpecError(f"{op}: {own_name} from {shapes[0]} to {shapes[1]} cannot take {described}. Call convgen.{op}.")
     return one, tensors
@@ -61,9 +57,9 @@ def _pair(results: Results, with_extra: bool) -> Pair:
 @untraced
 def _run(op: str, own_name: str, *given: Any) -> Pair:
     one, tensors = _read(op, own_name, given)
-    call = dense_call(one.job)
-    if one.job.backend == "auto" and not call.can_race:
-        one = one._replace(job=one.job._replace(backend="torch"))
+    call = dense_call(one)
+    if one.backend == "auto" and not call.can_race:
+        one.backend = "torch"
     call.check_values(tensors)
     result, extra = dispatch.run_pass(one, tensors)
     if isinstance(call, PoolCall) and extra is not None and extra.dtype != _extra_dtype(one, result):
@@ -73,7 +69,7 @@ def _run(op: str, own_name: str, *given: Any) -> Pair:
 
 def _as_promised(one: Pass, tensor: Tensor) -> Tensor:
     """With the very strides and offset of the fake result, on which compiled code relies."""
-    strides = dense_strides(tensor.shape, dense_call(one.job).is_channels_last(RESULT_OF[one.name]))
+    strides = dense_strides(tensor.shape, dense_call(one).is_channels_last(RESULT_OF[one.name]))
     if tensor.stride() == strides and not tensor.storage_offset():
         return tensor
     steps = zip(tensor.shape, tensor.stride(), strides, strict=True)
@@ -83,13 +79,13 @@ def _as_promised(one: Pass, tensor: Tensor) -> Tensor:
 
 
 def _extra_dtype(one: Pass, like: Tensor) -> torch.dtype:
-    spec = one.job.call.spec
+    spec = one.call.spec
     return TORCH_DTYPES[spec.pool.choice_dtype(spec.window)] if spec.pool else like.dtype
 
 
 def _fake(op: str, own_name: str, *given: Any) -> Pair:
     (one, _), like = _read(op, own_name, given), given[0]
-    call, name = dense_call(one.job), RESULT_OF[one.name]
+    call, name = dense_call(one), RESULT_OF[one.name]
     if tracing.active and not routing.are_traced([like]):  # compiled code is running on meta tensors
         tracing.record(tracing.Record.on_torch(op, own_name, call.traced_spec))
     shape = call.geometry.shape_of(name)
@@ -100,19 +96,20 @@ def _fake(op: str, own_name: str, *given: Any) -> Pair:
 @untraced
 def _differentiate(op: str, own_name: str, *given: Any) -> Pair:
     one, tensors = _read(op, own_name, given)
-    below = partial(_below_autograd, torch.is_grad_enabled())
+    below, spec = partial(_below_autograd, torch.is_grad_enabled()), one.call.spec
     if any(unpack_dual(tensor).tangent is not None for tensor in tensors.values()):
-        return _pair(dense_call(one.job).with_tangents(one, tensors), one.with_extra)
+        return _pair((pool if spec.pool else conv).with_tangents(one, tensors), one.with_extra)
     if not routing.needs_grad(tensors):
         with torch_internals.below_autograd(torch.is_grad_enabled()):  # `routing.run` has weighed PyTorch already
             return _pair(routing.as_operator(one, tensors), one.with_extra)
-    arguments = routing.function_arguments(one, below, tensors)
-    results = torch_internals.apply_in_operator(one.job.call.function, *arguments)
+    function = pool.Pooling if spec.pool else conv.Convolution
+    recorded = replace(one, with_extra=one.saves_extra)
+    results = torch_internals.apply_in_operator(function, recorded, below, tuple(tensors), *tensors.values())
     return _pair(results, one.with_extra)
 
 
 def _below_autograd(grad_enabled: bool, one: Pass, tensors: Tensors) -> Results:
-    compiling = scopes.for_dynamo.is_raised() and one.job.backend == "auto" and routing.are_traced(tensors.values())
+    compiling = scopes.for_dynamo.is_raised() and one.backend == "auto" and routing.are_traced(tensors.values())
     if compiling and not tracing.active and routing.kernel_wins(one, tensors) is False:
         return dispatch.run_on_torch(one, tensors)
     with torch_internals.below_autograd(grad_enabled):
@@ -123,24 +120,27 @@ def _map(operator: Any, own_name: str, info: Any, in_dims: tuple[Any, ...], *giv
     """The mapped axis joins the batch. Where each entry has a weight of its own, it joins the groups instead."""
     arguments, count = Arguments(*given), info.batch_size
     spec = operator_format.parse(arguments.call)[0]
-    # The positions of the weight and the bias, which have no batch axis.
-    shared = () if spec.pool else (2,) if own_name == "grad_weight" else (1, 2)
-    axis = int(own_name == "grad_weight" or any(in_dims[index] is not None for index in shared))
+    dims = [*in_dims[:5], *(in_dims[10] if arguments.operands else ())]
+    # The positions of the weight, and of the operands with one value per channel. Those have no batch axis.
+    shared = [] if spec.pool else [2] if own_name == "grad_weight" else [1, 2]
+    shared += [index for index, one in enumerate(arguments.operands, 5) if one.ndim - (dims[index] is not None) == 1]
+    axis = int(own_name == "grad_weight" or any(dims[index] is not None for index in shared))
 
     def joined(index: int, tensor: Tensor | None) -> Tensor | None:
         if tensor is None or (index in shared and not axis):
             return tensor
         own = 0 if index in shared else axis
-        if in_dims[index] is None:
+        if dims[index] is None:
             tensor = tensor.unsqueeze(own).expand(*tensor.shape[:own], count, *tensor.shape[own:])
         else:
-            tensor = tensor.movedim(in_dims[index], own)
+            tensor = tensor.movedim(dims[index], own)
         return tensor.flatten(own, own + 1)
 
     shapes = ([size * (count if index == axis else 1) for index, size in enumerate(shape)] for shape in given[5:7])
     call = operator_format.with_groups(arguments.call, count) if axis else arguments.call
-    tensors = (joined(index, tensor) for index, tensor in enumerate(arguments.tensors))
-    result, extra = operator(*tensors, *shapes, call, arguments.activate, arguments.with_extra)
+    tensors = [joined(index, tensor) for index, tensor in enumerate(arguments.tensors)]
+    rest = (arguments.activate, arguments.with_extra, tensors[5:])[: len(given) - 8]
+    result, extra = operator(*tensors[:5], *shapes, call, *rest)
     own = 0 if own_name == "grad_weight" else axis
     split = partial(torch.unflatten, dim=own, sizes=(count, result.shape[own] // max(count, 1)))
     if arguments.with_extra:
@@ -155,15 +155,16 @@ def _cast(operator: Any, kind: str, *given: Any) -> Any:
         return operator(*(autocast(one, dtype) if isinstance(one, Tensor) else one for one in given))
 
 
-def _register(op: str, own_name: str) -> None:
-    name = dispatch.operator_name(op, own_name)
-    _library.define(name + operator_format.SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-    operator = getattr(torch.ops.convgen, name).default
+def _register(op: str, own_name: str, overload: str = "", schema: str = operator_format.SCHEMA) -> None:
+    packet = dispatch.operator_name(op, own_name)
+    name = f"{packet}.{overload}" if overload else packet
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(getattr(torch.ops.convgen, packet), overload or "default")
     _library.impl(name, partial(_run, op, own_name), "CompositeExplicitAutograd")
     _library.impl(name, partial(_differentiate, op, own_name), "Autograd")
     torch.library.register_fake(operator, partial(_fake, op, own_name), lib=_library)
     torch.library.register_vmap(operator, partial(_map, operator, own_name), lib=_library)
-    if name in ("conv", "conv_transpose"):
+    if packet in ("conv", "conv_transpose"):
         _library.impl(name, partial(_cast, operator, "cpu"), "AutocastCPU")
         _library.impl(name, partial(_cast, operator, "cuda"), "AutocastCUDA")
 
@@ -172,3 +173,5 @@ _library = torch.library.Library("convgen", "DEF")
 for _op in DENSE_OPS:
     for _name in PASSES if _op.startswith("conv") else PASSES[:2]:
         _register(_op, _name)
+for _op in ("conv", "conv_transpose"):
+    _register(_op, "forward", "fused", operator_format.FUSED_SCHEMA)

@@ -1,7 +1,7 @@
 """A call of a sparse op: features of (rows, channels), and the table between their sites."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +10,15 @@ from torch import Tensor
 
 from convgen.codegen.planning import sparse
 from convgen.codegen.planning.problem import Problem
-from convgen.codegen.planning.view import View
+from convgen.codegen.planning.view import View, dense_strides
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.geometry import OPERANDS_OF, RESULT_OF, Geometry
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors
-from convgen.runtime.call import Call, Job, Pass
-from convgen.runtime.passes import conv_autograd, pool_autograd, routing
+from convgen.runtime.calls.call import Call, Layout
 from convgen.runtime.sparse import torch_passes
 from convgen.runtime.sparse.table import Table
-from convgen.runtime.torch_backend.convs import activate
+from convgen.runtime.torch_backend.pointwise import TorchEpilogue
 
 
 class SparseCall(Call):
@@ -46,10 +45,7 @@ class SparseCall(Call):
         return False
 
     def readable(self, tensors: Tensors) -> Tensors:
-        return {
-            name: one if name in ("weight", "bias") else one.contiguous()
-            for name, one in super().readable(tensors).items()
-        }
+        return {name: one.contiguous() if one.ndim == 2 else one for name, one in super().readable(tensors).items()}
 
     def tables(self, pass_name: str) -> Tensors:
         if pass_name == "grad_weight":
@@ -57,15 +53,12 @@ class SparseCall(Call):
         tiles, pool = self.table.tiles(pass_name == "grad_input"), self.spec.pool
         return tiles | {"present": self.table.present()} if pool and isinstance(pool.divisor, str) else tiles
 
-    def results(self, pass_name: str, like: Tensor, with_extra: bool) -> Tensors:
+    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool) -> list[Layout]:
         name = RESULT_OF[pass_name]
         shape = self.geometry.shape_of(name)
-        results = {
-            name: like.new_empty_strided(shape, self._weight_strides) if name == "weight" else like.new_empty(shape)
-        }
-        if with_extra:
-            results["extra"] = like.new_empty(shape, dtype=torch.int32 if self.spec.pool else None)
-        return results
+        strides = self._weight_strides if name == "weight" else dense_strides(shape)
+        extra = ("extra", shape, strides, torch.int32 if self.spec.pool else dtype)
+        return [(name, shape, strides, dtype), extra][: 1 + with_extra]
 
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> Problem:
         return sparse.problem(
@@ -91,50 +84,24 @@ class SparseCall(Call):
             rows=rows,
         )
 
-
-class SparseConvCall(SparseCall):
-    function = conv_autograd.Convolution
-
-    def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
-        pass_name = self.geometry.swap("forward")
-        if self.geometry.transposed:
-            tensors = {"y" if name == "x" else name: tensor for name, tensor in tensors.items()}
-        if job is None:
-            return self.on_torch(pass_name, tensors, self.spec.epilogue, False)
-        return routing.run(Pass(job, pass_name, self.spec.epilogue), tensors)[:1]
-
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
-        first, second = (tensors[name] for name in OPERANDS_OF[pass_name])
+        table, backwards, groups = self.table, pass_name == "grad_input", self.geometry.groups
+        source = tensors[OPERANDS_OF[pass_name][0]]
+        if pool := self.spec.pool:
+            return torch_passes.pooled(table, pool, source, backwards, tensors.get("choices"))[: 1 + with_extra]
         if pass_name == "grad_weight":
-            return (torch_passes.weight_gradient(self.table, first, second, self.geometry.groups).to(first.dtype),)
-        total = torch_passes.product(self.table, first, second, self.geometry.groups, pass_name == "grad_input")
-        for name in ("bias", "residual"):
-            total = total + tensors[name] if name in tensors else total
-        result = activate(epilogue.activation, total) if epilogue.activation else total
-        return (result.to(first.dtype), total.to(first.dtype))[: 1 + with_extra]
-
-
-class SparsePoolCall(SparseCall):
-    function = pool_autograd.Pooling
-
-    def run(self, tensors: Tensors, job: Job | None) -> tuple[Tensor, ...]:
-        """With `return_indices`, the second result is the chosen rows."""
-        if job is None:
-            return self.on_torch("forward", tensors, Epilogue(), self.spec.return_indices)
-        result, chosen = routing.run(Pass(job, "forward", with_extra=self.spec.return_indices), tensors)
-        return (result, chosen) if self.spec.return_indices and chosen is not None else (result,)
-
-    def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:  # noqa: ARG002
-        pool, source = self.spec.pool, tensors["x" if pass_name == "forward" else "y"]
-        assert pool is not None
-        if not pool.selects:
-            return (torch_passes.summed(self.table, source, pool.divisor, pass_name == "grad_input").to(source.dtype),)
-        if pass_name == "grad_input":
-            return (torch_passes.routed(self.table, source, tensors["choices"]).to(source.dtype),)
-        choices = torch_passes.choose(self.table, source, pool.kind)
-        return (torch_passes.chosen_values(source, choices, torch_passes.empty_window(pool.kind)), choices)[
-            : 1 + with_extra
-        ]
+            return (torch_passes.weight_gradient(table, source, tensors["y"], groups).to(source.dtype),)
+        total = torch_passes.product(table, source, tensors["weight"], groups, backwards)
+        return tuple(result.to(source.dtype) for result in _finisher(epilogue)(total, tensors, with_extra))
 
     def chosen_values(self, x: Tensor, choices: Tensor) -> Tensor:
         return torch_passes.chosen_values(x, choices, 0.0)
+
+    def as_sums(self, pooled: Tensor) -> Tensor:
+        return pooled
+
+    def scaled_norm(self, x: Tensor) -> Tensor:
+        return torch_passes.norm(self.table, x, self.spec.p)
+
+
+_finisher = lru_cache(maxsize=1024)(TorchEpilogue)

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,12 @@ from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.memo import Memo
 from convgen.runtime.base.tensors import Tensors, have_memory, widened, without_autocast
 from convgen.runtime.base.untraced import untraced
-from convgen.runtime.call import Job, check_types, facts
-from convgen.runtime.calls import lp_pool
-from convgen.runtime.passes.dispatch import record_on_torch, tf32_allowed
-from convgen.runtime.sparse import reach, table, torch_passes
+from convgen.runtime.calls.call import Pass, check_operands, check_types, facts
+from convgen.runtime.passes import conv, pool
+from convgen.runtime.passes.dispatch import record_on_torch
+from convgen.runtime.sparse import reach, table
 from convgen.runtime.sparse.box import Box
-from convgen.runtime.sparse.call import SparseCall, SparseConvCall, SparsePoolCall
+from convgen.runtime.sparse.call import SparseCall
 from convgen.runtime.sparse.sites import Sites
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.sparse.tensor import SparseTensor, check_sparse, check_within, features_on
@@ -39,15 +39,16 @@ class SparseOp:
 
     @untraced
     def __call__(self, x: SparseTensor, given: dict[str, Any], wanted: SparseTensor | None = None) -> Any:
-        """`given` has the weight, bias and residual that the op takes, and `wanted` the result's sites."""
+        """`given` has the weight and the epilogue's operands, and `wanted` the result's sites."""
         spec = self.spec
         with blame(spec.subject):
             check_sparse(x)
             weight = tuple(facts("weight", given.get("weight"))[0]) if not spec.pool else None
             sizes, shape, sites, found = self.prepare(x, weight, wanted)
             tensors = {"x": x.features} | given | ({"weight": given["weight"].flatten(2)} if weight else {})
-            if isinstance(given.get("residual"), SparseTensor):
-                tensors["residual"] = features_on(sites, given["residual"], "residual")
+            for name in spec.arguments:
+                if isinstance(given.get(name), SparseTensor):
+                    tensors[name] = features_on(sites, given[name], name)
         features, *chosen = self.run(sizes, found, tensors)
         result = SparseTensor.on(features, sites, shape, max(x.batch_size, wanted.batch_size if wanted else 0))
         return (result, _flat_indices(x, chosen[0])) if chosen else result
@@ -78,17 +79,12 @@ class SparseOp:
         with blame(spec.subject):
             self._check(sizes, found, tensors)
             backend = scopes.backend_of_call()
-        x, is_norm = tensors["x"], spec.dense_op == "lp_pool"
-        call = self.call(sizes, found, widened(x[:0]) if is_norm else x, tensors.get("weight"))
-        job = self._job(call, backend, tensors)
-        results: tuple[Tensor, ...]
+        like = widened(tensors["x"][:0]) if spec.dense_op == "lp_pool" else tensors["x"]
+        call = self.call(sizes, found, like, tensors.get("weight"))
+        one = self._own_pass(call, backend, tensors)
         with without_autocast(call.place):
-            if is_norm:
-                scaled = partial(torch_passes.norm, found, power=spec.p)
-                results = (lp_pool.run(call, job, x, lambda powers: call.run({"x": powers}, job)[0], scaled),)
-            else:
-                results = call.run(tensors, job)
-        if job is None and tracing.active and found.x_rows and found.y_rows:
+            results = (pool.run if spec.pool else conv.run)(call, tensors, one)
+        if one is None and tracing.active and found.x_rows and found.y_rows:
             record_on_torch(call, tensors, results[0])
         return results
 
@@ -99,10 +95,9 @@ class SparseOp:
         key = (like.device, like.dtype, sizes.x[1], sizes.y[1], strides, found.taps, rows)
         if (memo := self._memos.get(key)) is None:
             memo = self._memos.keep(key, {})
-        kind = SparsePoolCall if self.spec.pool else SparseConvCall
-        return kind(self.spec, self.package, sizes, found, like, memo, strides)
+        return SparseCall(self.spec, self.package, sizes, found, like, memo, strides)
 
-    def _job(self, call: SparseCall, backend: str, tensors: Tensors) -> Job | None:
+    def _own_pass(self, call: SparseCall, backend: str, tensors: Tensors) -> Pass | None:
         """None where PyTorch must differentiate its own operators."""
         backend = "torch" if backend == "auto" and not call.can_race else backend
         if backend == "triton":
@@ -110,7 +105,7 @@ class SparseOp:
         elif torch_internals.is_transforming() or not have_memory(tensors.values()):
             return None
         is_empty = not (call.table.x_rows and call.table.y_rows)
-        return None if is_empty else Job(call, backend, call.may_use_tf32 and tf32_allowed())
+        return None if is_empty else call.own_pass(backend)
 
     def _result_sizes(self, x: SparseTensor, weight: Shape | None, wanted: Any) -> tuple[Geometry, Shape]:
         spec = self.spec
@@ -140,14 +135,11 @@ class SparseOp:
     def _check(self, sizes: Geometry, found: Table, tensors: Tensors) -> None:
         check_types(self.spec, {name: facts(name, tensor) for name, tensor in tensors.items()})
         rows = (found.y_rows, found.x_rows) if sizes.transposed else (found.x_rows, found.y_rows)
-        out = sizes.result_shape[1]
-        shapes = {"x": (rows[0], sizes.input_shape[1]), "bias": (out,), "residual": (rows[1], out)}
-        shapes["weight"] = (*sizes.weight[:2], found.taps)
-        for name, shape in shapes.items():
-            if name not in tensors and getattr(self.spec, name, False):
-                raise SpecError(f"{name} is None, but the spec declares one. Pass a tensor of shape {shape}.")
-            if name in tensors and tensors[name].shape != shape:
-                raise SpecError(f"{name} has shape {tuple(tensors[name].shape)}, unlike the result. Use {shape}.")
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        for name, shape in {"x": (rows[0], sizes.input_shape[1]), "weight": (*sizes.weight[:2], found.taps)}.items():
+            if shapes.get(name, shape) != shape:
+                raise SpecError(f"{name} has shape {shapes[name]}, unlike the result. Use {shape}.")
+        check_operands(self.spec, shapes, (rows[1], sizes.result_shape[1]), last=False)
 
 
 def placed_axes(sizes: Geometry) -> tuple[Axis, ...]:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from convgen.codegen.specs.pooling import Pool
 from convgen.runtime.base.tensors import may_need_grad, widened
 from convgen.runtime.sparse.table import Block, Table
 from convgen.runtime.torch_backend import norms
@@ -46,7 +47,17 @@ def weight_gradient(table: Table, x: Tensor, y: Tensor, groups: int) -> Tensor:
     return torch.stack([of_tap(pairs) for pairs in table.joined()], -1).flatten(0, 1)
 
 
-def summed(table: Table, source: Tensor, divisor: int | str, backwards: bool) -> Tensor:
+def pooled(table: Table, pool: Pool, source: Tensor, backwards: bool, choices: Tensor | None) -> tuple[Tensor, ...]:
+    """A pool, with the rows that a max or min chose. Or `backwards` its gradient."""
+    if not pool.selects:
+        return (_summed(table, source, pool.divisor, backwards).to(source.dtype),)
+    if choices is not None:
+        return (_routed(table, source, choices).to(source.dtype),)
+    chosen = _choose(table, source, pool.kind)
+    return chosen_values(source, chosen, -math.inf if pool.kind == "max" else math.inf), chosen
+
+
+def _summed(table: Table, source: Tensor, divisor: int | str, backwards: bool) -> Tensor:
     """A sum or mean pool, or `backwards` its gradient."""
     share = table.present().clamp(min=1)[:, None] if isinstance(divisor, str) else divisor
     total = _by_blocks(table, widened(source) / share if backwards else source, backwards, lambda _, rows: rows.sum(1))
@@ -66,7 +77,7 @@ def norm(table: Table, x: Tensor, power: float) -> Tensor:
     return _by_blocks(table, norms.precise(x), False, reduce)
 
 
-def choose(table: Table, x: Tensor, kind: str) -> Tensor:
+def _choose(table: Table, x: Tensor, kind: str) -> Tensor:
     """The row of x that wins each window of a max or min pool, or -1."""
 
     def winners(block: Block, rows: Tensor) -> Tensor:
@@ -88,11 +99,7 @@ def chosen_values(x: Tensor, choices: Tensor, missing: float) -> Tensor:
     return torch.cat([rows.new_full((1, x.shape[1]), missing), rows]).gather(0, choices.long() + 1).to(x.dtype)
 
 
-def empty_window(kind: str) -> float:
-    return -math.inf if kind == "max" else math.inf
-
-
-def routed(table: Table, y: Tensor, choices: Tensor) -> Tensor:
+def _routed(table: Table, y: Tensor, choices: Tensor) -> Tensor:
     """A max or min pool's gradient."""
     choices = _by_site(choices, table.y_order, -1)
 

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import grad
 
-from convgen.codegen.specs.epilogue import Activation
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.padding import Pair
 from convgen.codegen.specs.window import Axis, covered_size
@@ -20,15 +19,6 @@ _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _TRANSPOSE: dict[int, Any] = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 _INPUT: dict[int, Any] = {1: grad.conv1d_input, 2: grad.conv2d_input, 3: grad.conv3d_input}
 _WEIGHT: dict[int, Any] = {1: grad.conv1d_weight, 2: grad.conv2d_weight, 3: grad.conv3d_weight}
-
-
-def activate(activation: Activation, z: Tensor) -> Tensor:
-    if activation.name == "gelu_tanh":
-        return F.gelu(z, approximate="tanh")
-    if activation.name == "gelu" and z.is_cpu and may_need_grad(z):
-        return F.gelu(z) * 1  # oneDNN refuses a gradient whose elements overlap, and that of a product is a new tensor
-    function: Callable[..., Tensor] = getattr(F, activation.name)
-    return function(z) if activation.parameter is None else function(z, activation.parameter)
 
 
 class TorchConvs:

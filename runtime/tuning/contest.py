@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from convgen.codegen import planner
 from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem
-from convgen.runtime.call import Call
+from convgen.runtime.calls.call import Call
 from convgen.runtime.tuning import cache, rival
 
 if TYPE_CHECKING:

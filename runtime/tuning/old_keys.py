@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from convgen.codegen import bucket, planner
 from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.planning.plan import Plan
-from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.problem import ConvProblem, Problem
 from convgen.runtime.tuning.entries import digest
 
 TEMPLATES = {
@@ -62,7 +62,11 @@ def keys_of_format_2(problem: Problem, architecture: str, versions: dict[str, st
 def key_of_format_1(problem: Problem, architecture: str, versions: dict[str, str], plans: Sequence[Plan]) -> str:
     """Those entries serve one shape each."""
     sources = _sources(launch.kernel for plan in plans for launch in plan.launches)
-    return digest(repr((1, problem, architecture, sources, tuple(versions.values()))))
+    text = repr((1, problem, architecture, sources, tuple(versions.values())))
+    if isinstance(problem, ConvProblem):  # it had a field for each of these
+        slots = "".join(f", {name}={problem.named_operands.get(name)}" for name in ("bias", "residual"))
+        text = text.replace(f"weight={problem.weight}", f"weight={problem.weight}{slots}")
+    return digest(text)
 
 
 def variant(plan: Plan) -> str:

@@ -15,7 +15,7 @@ from convgen.codegen import planner
 from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem
 from convgen.runtime.base import cache_folder
-from convgen.runtime.call import Call
+from convgen.runtime.calls.call import Call
 from convgen.runtime.gpu import faults
 from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning import budget, cache

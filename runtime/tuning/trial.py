@@ -1,20 +1,21 @@
 """A problem on random tensors, to check a plan's values before its time counts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.planning.view import View
-from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.epilogue import PLAIN, Epilogue
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.pooling import NO_TAP
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import Tensors, allocate, memory_of
-from convgen.runtime.call import Call
+from convgen.runtime.calls.call import Call
 from convgen.runtime.torch_backend.choices import as_indices, as_taps
+from convgen.runtime.torch_backend.pointwise import TorchEpilogue
 
 # The largest error allowed, as a share of the largest expected value. Rounding stays a few times below these.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.2e-2}
@@ -50,12 +51,16 @@ def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
     generator = torch.Generator(call.place).manual_seed(seed)
     terms = problem.flops / 2 / max(math.prod(problem.result.shape), 1)
     scaled = "y" if problem.pass_name == "grad_weight" else "weight"
+    formula = problem.epilogue.formula
 
     def draw(view: View) -> Tensor:
         tensor = allocate(view, call.place)
         if view.buffer == "choices":
             return _fill_choices(call, tensor, generator)
-        memory_of(tensor).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
+        if formula and any(view.buffer == one.name for one in formula.operands):
+            memory_of(tensor).uniform_(0.5, 1.5, generator=generator)  # it may be a divisor, or stand under a root
+        else:
+            memory_of(tensor).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
         return tensor
 
     results = (RESULT_OF[problem.pass_name], "extra")
@@ -70,7 +75,7 @@ def _fill_choices(call: Call, choices: Tensor, generator: torch.Generator) -> Te
         wanted = order.masked_fill(order >= cells, -1).reshape(choices.shape[2:]).expand(choices.shape)
     else:
         x = torch.randn(call.geometry.x, generator=generator, device=call.place)
-        wanted = call.on_torch("forward", {"x": x}, Epilogue(), with_extra=True)[1]
+        wanted = call.on_torch("forward", {"x": x}, PLAIN, with_extra=True)[1]
         wanted = as_taps(call.geometry, wanted) if choices.dtype == torch.uint8 else wanted
     for dim, stride in enumerate(choices.stride()):  # a broadcast axis holds one value
         wanted = wanted if stride else wanted.narrow(dim, 0, 1)
@@ -91,17 +96,36 @@ class Trial:
             name: value.to(wide) if value.is_floating_point() else value for name, value in self.operands.items()
         }
         self._expected = call.on_torch(problem.pass_name, operands, problem.epilogue, problem.with_extra)
+        self._slack = self._spreads(operands) if problem.epilogue.formula else [None, None]
+
+    def _spreads(self, operands: Tensors) -> Sequence[Tensor | None]:
+        """How far the sum's own rounding can move each result. A user's formula may have jumps and poles."""
+        problem, epilogue = self.problem, TorchEpilogue(self.problem.epilogue)
+        (total,) = self.call.on_torch(problem.pass_name, _without(operands, problem.epilogue), PLAIN, False)
+        # PyTorch's float32 may use TF32, which is exact on 16-bit operands.
+        step = tolerance(problem.sum_dtype, problem.tf32) * float(total.abs().max())
+        below, above = (epilogue(total + sign * step, operands, problem.with_extra) for sign in (-1, 1))
+        ends = zip(below, above, self._expected, strict=True)
+        return [torch.maximum((low - at).abs(), (high - at).abs()) for low, high, at in ends]
 
     def error(self, run: Callable[[Tensors], object]) -> float:
         """As a multiple of the tolerance, on poisoned results."""
         for result in self.results.values():
             result.fill_(math.nan if result.is_floating_point() else NO_TAP - 1)
         run(self.tensors)
-        worst = max(map(self._difference, self.results.values(), self._expected))
+        worst = max(map(self._difference, self.results.values(), self._expected, self._slack))
         return worst / tolerance(self.problem.dtype, self.problem.tf32)
 
-    def _difference(self, got: Tensor, expected: Tensor) -> float:
+    def _difference(self, got: Tensor, expected: Tensor, slack: Tensor | None) -> float:
+        if slack is not None:
+            steady = slack < (1 + expected.abs()) / 4  # not where it is NaN or infinite either
+            got = got - (got - expected).clamp(-slack, slack)
+            got, expected = got.where(steady, 0), expected.where(steady, 0)
         if got.is_floating_point():
             return relative_error(got, expected, usual_size(self.call.spec))
         chosen = got if self.problem.sparse else as_indices(self.call.geometry, got)
         return 0.0 if torch.equal(chosen, expected) else math.inf
+
+
+def _without(tensors: Tensors, epilogue: Epilogue) -> Tensors:
+    return {name: one for name, one in tensors.items() if all(name != operand.name for operand in epilogue.operands)}

@@ -16,7 +16,7 @@ from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem
 from convgen.runtime.base import cache_folder, locks, scopes, settings, torch_internals
 from convgen.runtime.base.memo import Memo
-from convgen.runtime.call import Call
+from convgen.runtime.calls.call import Call
 from convgen.runtime.tuning import backlog, budget
 from convgen.runtime.tuning.contest import Contest
 from convgen.runtime.tuning.entries import Entry, digest

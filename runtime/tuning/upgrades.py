@@ -6,13 +6,14 @@ from convgen.codegen import planner
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules.helpers import epilogue_grad
+from convgen.codegen.specs.epilogue import PLAIN
 from convgen.runtime.tuning import old_keys
 from convgen.runtime.tuning.entries import Candidate, Entry, digest
 
 
 def without_changed(entry: Entry, problem: Problem, target: Target) -> Entry:
     """A time or a fault tells of the code that ran. Candidates whose code has changed since are still to race."""
-    bias_sum = epilogue_grad.epilogue_grad_kernel(None)  # an op lists it, and not its passes
+    bias_sum = epilogue_grad.kernel_for(PLAIN)  # an op lists it, and not its passes
     today = {kernel.name: kernel for kernel in (*planner.kernels(problem.task), bias_sum)}
     changed = {name for name, code in entry.kernels.items() if name not in today or today[name].code != code}
     if not changed:

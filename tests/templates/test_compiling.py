@@ -1,5 +1,7 @@
 """The interpreter accepts code that the compiler rejects, so every template is also compiled for every target."""
 
+from dataclasses import replace
+
 import pytest
 
 from convgen import Spec
@@ -8,12 +10,15 @@ from convgen.codegen.emit import kernel
 from convgen.codegen.planning.target import NAMED_TARGETS, TARGETS
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.epilogue import ACTIVATIONS
+from convgen.codegen.specs.expressions import NAMED
+from convgen.codegen.specs.functions import FUNCTIONS
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, steps
 from convgen.tools import hazards
 from tests import random_specs
-from tests.covering import covering_plans, layer, templates_of
+from tests.covering import FUSED, covering_plans, layer, templates_of
 from tests.support import ROOT, WORKLOADS
+from tests.templates.test_values import RAGGED
 
 
 def assert_compile(compiler, plans, target):
@@ -67,6 +72,33 @@ def test_every_activation_compiles(compiler, activation):
         [planner.candidates(step.problem("forward"), target)[0], step.epilogue_grad("grad_input", target)],
         target,
     )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float64", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(one, id=name, marks=[pytest.mark.long] * (name != "sm_90")) for name, one in TARGETS.items()],
+)
+def test_every_function_compiles_with_its_slopes(compiler, target, dtype):
+    calls = (
+        f"{name}({', '.join(['y', 'b', '2'][: len(FUNCTIONS[name].slopes) - bool(FUNCTIONS[name].number)])})"
+        for name in NAMED
+    )
+    text = " + ".join(calls) + " + y ** b / 2 ** y + y ** 2 * y ** 3 * (y < b) * exp(1)"
+    step = layer((1, 8, 9), 8, 1, groups=8, epilogue=text, operands={"b": "channel"}, dtype=dtype)
+    plans = [planner.candidates(step.problem("forward"), target)[-1], step.epilogue_grad("grad_input", target)]
+    assert_compile(compiler, plans, target)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("name", RAGGED)
+def test_each_schedule_compiles_with_operands_of_every_kind(compiler, name, target):
+    step = replace(RAGGED[name], spec=replace(RAGGED[name].spec, **FUSED))
+    plans = [*{plan.schedule: plan for plan in planner.plans(step.problem("forward"), target)}.values()]
+    plans.append(step.epilogue_grad("grad_input", target))
+    for binaries in assert_compile(compiler, plans, target):
+        assert target.name != "sm_90" or not any(hazards.read(binary.code) for binary in binaries)
 
 
 def compile_random_spec(compiler, seed, kind=None):

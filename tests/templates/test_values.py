@@ -21,6 +21,7 @@ from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning import trial
 from convgen.tools import reference, samples
 from tests import random_specs
+from tests.covering import FUSED
 from tests.support import DEVICE, assert_close
 
 pytestmark = pytest.mark.usefixtures("checked")
@@ -31,8 +32,10 @@ def expected(step, pass_name, operands):
     options, (source, result) = samples.options(step.spec), ("y", "x") if step.spec.transposed else ("x", "y")
     given = {name: value.double() for name, value in operands.items()}
     if pass_name == "forward":
-        return reference.evaluate(step.spec.op, given.pop(source), **given, **options)
-    options.pop("activation", None)
+        own = {name: given.pop(f"operand{index}") for index, (name, _) in enumerate(step.spec.operands)}
+        own = {name: one.view(-1, *[1] * step.spec.dims) if one.ndim == 1 else one for name, one in own.items()}
+        return reference.evaluate(step.spec.op, given.pop(source), **given, operands=own, **options)
+    options = {key: value for key, value in options.items() if key not in ("activation", "epilogue")}
     name = source if pass_name == "grad_input" else "weight"
     given[name] = torch.zeros(step.geometry.shape_of(name), dtype=torch.float64, device=DEVICE, requires_grad=True)
     value = reference.evaluate(step.spec.op, given[source], given["weight"], **options)
@@ -55,8 +58,8 @@ def plans_by_schedule(problem):
     return found
 
 
-def check_plans(step, choose):
-    for pass_name in PASSES:
+def check_plans(step, choose, passes=PASSES):
+    for pass_name in passes:
         problem = step.problem(pass_name)
         operands = trial.random_operands(samples.call(step, DEVICE), problem)
         wanted = expected(step, pass_name, operands)
@@ -123,6 +126,16 @@ def test_every_candidate_on_a_ragged_shape(name):
         return own[:: -(-len(own) // 3)] if own else planner.candidates(problem, device.device_for(DEVICE).target)
 
     check_plans(RAGGED[name], choose)
+
+
+@pytest.mark.parametrize("op", ["conv", "conv_transpose"])
+@pytest.mark.parametrize("name", RAGGED)
+def test_each_schedule_with_operands_of_every_kind(name, op):
+    def choose(problem):
+        return [min(plans, key=lambda plan: plan.main.programs) for plans in plans_by_schedule(problem).values()]
+
+    keys = {"op": op, "padding_mode": "zeros"} if op == "conv_transpose" else {}
+    check_plans(replace(RAGGED[name], spec=replace(RAGGED[name].spec, **keys, **FUSED)), choose, ["forward"])
 
 
 @pytest.mark.parametrize(

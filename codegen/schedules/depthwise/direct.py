@@ -138,7 +138,7 @@ def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[
     problem = staged.problem
     source, result = problem.source, problem.result
     channels, summed = result.shape[1], source.shape[1] // problem.groups
-    vector = _vector(problem, source, result, problem.residual or result)
+    vector = _vector(problem, source, result, *problem.like_result.values())
     weight_vector = min(vector, problem.weight.vector(0))
     others = [index for index in range(len(problem.window.axes)) if index != run.index]
     phases = math.prod(base.phases(problem)[index] for index in others)

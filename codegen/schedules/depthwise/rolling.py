@@ -44,8 +44,8 @@ def kernels(task: Task) -> Iterator[Kernel]:
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     window, weight = _restated(problem.task), problem.weight
     if window != problem.window:
-        views = {name: getattr(problem, name) for name in ("x", "weight", "y", "residual")}
-        turned = {name: view.swapped(2, 3) for name, view in views.items() if view}
+        views = {"x": problem.x, "weight": weight, "y": problem.y, **problem.like_result}
+        turned = {name: view.swapped(2, 3) for name, view in views.items()}
         problem = problem.replacing(window=window, pads=problem.pads[::-1], **turned)
     if problem.pass_name == "grad_weight":
         yield from _weight_plans(problem, target, weight)
@@ -69,7 +69,7 @@ def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     for width, (segments, length) in itertools.product((16, 8), _segments(rows)):
         loaded, stored = _Tile(source, depth * width), _Tile(result, chunk * width)
         shared = _CHANNELS * source.itemsize * (down * chunk * depth + 2 * depth * width)  # the bands stay there
-        extras = stored.registers * (1 + problem.epilogue.residual + bool(problem.epilogue.activation))
+        extras = stored.registers * (1 + len(problem.like_result) + (not problem.epilogue.only_adds))
         spare = _REGISTERS - down * width // 2 - loaded.registers - extras
         if spare < 0 or shared > target.shared_bytes:
             continue

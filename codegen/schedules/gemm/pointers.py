@@ -87,10 +87,10 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
 
 def halvings(problem: ConvProblem, tile: Tile) -> int:
     """How often the epilogue halves the tile, so that a thread finishes few enough sums at a time."""
-    result, residual = problem.result, problem.residual or problem.result
+    result, others = problem.result, problem.like_result.values()
     columns = result.shape[1] // problem.groups
-    vectorised = min(result.vector(1, columns), residual.vector(1, columns)) * result.itemsize == VECTOR_BYTES
-    plain = problem.epilogue.activation is None and problem.residual is None
+    vectorised = min(view.vector(1, columns) for view in (result, *others)) * result.itemsize == VECTOR_BYTES
+    plain = problem.epilogue.only_adds and not others
     at_once = 128 if vectorised and plain and result.itemsize == 2 else 32 if vectorised else 16
     per_thread = tile.m * tile.n // (32 * tile.warps)
     return min(max(per_thread // at_once, 1), tile.n // 8).bit_length() - 1

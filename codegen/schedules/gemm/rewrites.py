@@ -1,7 +1,7 @@
 """Schedules with no template of their own: each restates a problem as one that other schedules run better."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from convgen.codegen.emit.kernel import Kernel
@@ -32,11 +32,10 @@ def pointwise(inner: Schedule) -> Schedule:
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         weight = problem.weight.merged(2)
-        views = _all_or_none(view.merged(2) for view in (problem.x, problem.y, problem.residual or problem.y))
+        views = _each(lambda view: view.merged(2), {"x": problem.x, "y": problem.y, **problem.like_result})
         if weight and views:
-            x, y, residual = _all_or_none(map(_batch_as_positions, views)) or views
-            flat = replace(problem, window=_POINT, pads=((0, 0),), x=x, weight=weight, y=y)
-            for plan in inner.plans(replace(flat, residual=problem.residual and residual), target):
+            views = _each(_batch_as_positions, views) or views
+            for plan in inner.plans(problem.replacing(window=_POINT, pads=((0, 0),), weight=weight, **views), target):
                 yield _named("matmul", plan)
 
     needs = {"a single tap, with no stride and no padding": lambda task: is_pointwise(task.window)}
@@ -53,12 +52,12 @@ def patches(inner: Schedule) -> Schedule:
     def restated(task: Task) -> tuple[Task, Embedding] | None:
         (*outer, last), (groups, channels, outs) = task.window.axes, task.channels
         plain = last.stride > 1 and last.dilation == 1 and last.mode == "zeros" and not task.window.flip
-        # A transposed op's bias belongs to the true channels.
+        # A transposed op's operands with one value per channel belong to the true channels.
         if (
             not plain
             or last.before is None
             or groups not in (None, 1)
-            or (task.pass_name == "grad_input" and task.epilogue.bias)
+            or (task.pass_name == "grad_input" and any(one.per_channel for one in task.epilogue.operands))
         ):
             return None
         lead = -last.before % last.stride
@@ -90,19 +89,15 @@ def patches(inner: Schedule) -> Schedule:
             else:
                 return
         weight = _embedded_weight(problem, embedding, before)
-        wide_x, wide_weight = (_last_axis_as_channels(view, stride) for view in (x, weight))
-        residual = problem.residual
-        if residual and problem.transposed:
-            residual = _last_axis_as_channels(residual, stride)
-        if wide_x is None or wide_weight is None or (problem.residual and not residual):
+        views = {"x": x, "weight": weight, **(problem.like_result if problem.transposed else {})}
+        if not (wide := _each(lambda view: _last_axis_as_channels(view, stride), views)):
             return
         axis = task.window.axes[-1]
-        spare = problem.y.shape[-1] + axis.size - 1 - wide_x.shape[-1] - (axis.before or 0)
+        spare = problem.y.shape[-1] + axis.size - 1 - wide["x"].shape[-1] - (axis.before or 0)
         if axis.after is not None and spare != axis.after:
             return
         pads = (*problem.pads[:-1], (axis.before or 0, spare))
-        wider = replace(problem, window=task.window, pads=pads, x=wide_x, weight=wide_weight, residual=residual)
-        for plan in inner.plans(wider, target):
+        for plan in inner.plans(problem.replacing(window=task.window, pads=pads, **wide), target):
             yield _named("patches", _embedded(plan, problem, embedding), before, after)
 
     needs = {"one group, and a last stride that is the window's size or meets few channels": restated}
@@ -173,9 +168,10 @@ def _named(name: str, plan: Plan, before: Sequence[Launch] = (), after: Sequence
     return replace(plan, schedule=name + "_tma" * (plan.schedule == "tma"), launches=(*before, *plan.launches, *after))
 
 
-def _all_or_none(views: Iterable[View | None]) -> list[View]:
-    listed = list(views)
-    return [] if None in listed else [view for view in listed if view]
+def _each(restate: Callable[[View], View | None], views: dict[str, View]) -> dict[str, View]:
+    """All of them restated, or none."""
+    found = {name: new for name, view in views.items() if (new := restate(view))}
+    return found if len(found) == len(views) else {}
 
 
 def _batch_as_positions(view: View) -> View | None:

@@ -19,7 +19,7 @@ from convgen.codegen.schedules.gemm import rewrites
 from convgen.codegen.schedules.gemm.pointers import window_kernel
 from convgen.codegen.schedules.helpers import copies, partials, staging
 from convgen.codegen.schedules.schedule import Schedule
-from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.window import Axis, Window
 
@@ -65,7 +65,7 @@ class _Split:
 
         window = Window(tuple(share(*pair) for pair in enumerate(self.task.window.axes)), self.task.window.flip)
         pass_name = "forward" if self.adds == (self.end == "y") else "grad_input"
-        return Task(pass_name, window, self.task.epilogue if self.adds else Epilogue())
+        return Task(pass_name, window, self.task.epilogue if self.adds else PLAIN)
 
     @property
     def product(self) -> Task:
@@ -74,7 +74,7 @@ class _Split:
             return padded if self.product_pads(index) else Axis()
 
         window = Window(tuple(share(*pair) for pair in enumerate(self.task.window.axes)), self.task.window.flip)
-        return Task(self.task.pass_name, window, Epilogue() if self.adds else self.task.epilogue, (1, None, None))
+        return Task(self.task.pass_name, window, PLAIN if self.adds else self.task.epilogue, (1, None, None))
 
     @property
     def kernel(self) -> Kernel:
@@ -158,9 +158,9 @@ def _step(problem: ConvProblem, split: _Split, between: View, is_product: bool) 
     """The product or the shift as a problem of its own. Only the one that comes last has the epilogue."""
     task = split.product if is_product else split.shift
     pads = tuple(pad if split.product_pads(index) == is_product else (0, 0) for index, pad in enumerate(problem.pads))
-    step = replace(problem, pass_name=task.pass_name, window=task.window, pads=pads, epilogue=task.epilogue)
+    step = problem.replacing(pass_name=task.pass_name, window=task.window, pads=pads, epilogue=task.epilogue)
     if is_product == split.adds or problem.pass_name == "grad_weight":
-        step = replace(step, bias=None, residual=None, with_extra=False)
+        step = replace(step, with_extra=False)
     return step.replacing(**{"x" if is_product == (split.end == "x") else "y": between})
 
 

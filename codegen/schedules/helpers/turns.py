@@ -37,12 +37,13 @@ def _cut(problem: ConvProblem, least: int) -> list[list[Part]]:
     """Each turn's parts. Samples are cut where they divide, since no work is then repeated; else x's channels."""
     (batch, channels, *_), groups = problem.x.shape, problem.groups
     by_channel = (groups, {"x": 1, "y": 1, "weight": 0}) if groups > 1 else (channels, {"x": 1, "weight": 1})
-    by_sample = (batch, {name: 0 for name in ("x", "y", "residual") if getattr(problem, name)})
+    by_sample = (batch, dict.fromkeys(("x", "y", *problem.like_result), 0))
+    views = {"x": problem.x, "weight": problem.weight, "y": problem.y, **problem.like_result}
     # A part of the channels is not dense, as schedules take a result to be. Only the fold writes with any strides.
     is_separable = problem.transposed and problem.window.has_modes
     for count, axes in (by_sample, by_channel) if is_separable else (by_sample,):
         if turns := next((n for n in range(least, _MOST_TURNS + 1) if count % n == 0), None):
-            return [[_part(getattr(problem, name), axes[name], turn, turns) for name in axes] for turn in range(turns)]
+            return [[_part(views[name], axes[name], turn, turns) for name in axes] for turn in range(turns)]
     return []
 
 

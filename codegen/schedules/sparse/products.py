@@ -91,7 +91,7 @@ def _fits(tile: Tile, problem: SparseConvProblem) -> bool:
     """A thread has room for 128 sums only if it stores them as vectors, with little to do first."""
     columns = problem.in_per_group if problem.pass_name != "forward" else problem.out_per_group
     summed = problem.source.shape[1] // problem.groups
-    plain = problem.epilogue.activation is None and problem.residual is None and columns % 8 == summed % 16 == 0
+    plain = problem.epilogue.only_adds and not problem.like_result and columns % 8 == summed % 16 == 0
     return tile.m <= TILE and tile.m * tile.n <= (128 if plain else 64) * 32 * tile.warps
 
 

@@ -1,23 +1,20 @@
 """What the sparse schedules share. Their plans serve every count of rows with the same capacity."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from convgen.codegen.emit.kernel import Kernel
-from convgen.codegen.planning.plan import Plan, RowsOf, Type
+from convgen.codegen.planning.plan import RowsOf, Type
 from convgen.codegen.planning.sparse import TILE, SparseConvProblem, SparseProblem, capacity
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import Arguments, cdiv
-from convgen.codegen.schedules.helpers import epilogue_grad as dense
 from convgen.codegen.schedules.helpers.splits import Split, splits
-from convgen.codegen.specs.epilogue import Activation, Epilogue
+from convgen.codegen.specs.epilogue import Epilogue
 
 
 def epilogue_kernel(template: str, epilogue: Epilogue) -> Kernel:
-    words = ["bias"] * epilogue.bias + ["residual"] * epilogue.residual
-    return Kernel.of(template, *words, epilogue.activation.name if epilogue.activation else "", epilogue=epilogue)
+    return Kernel.of(template, *epilogue.words, epilogue=epilogue)
 
 
 def tile_arguments(problem: SparseProblem) -> Arguments:
@@ -38,10 +35,7 @@ def product_arguments(problem: SparseConvProblem) -> Arguments:
         "GROUPS": problem.groups,
         "IN": problem.source.shape[1] // problem.groups,
         "OUT": problem.result.shape[1] // problem.groups,
-        "bias_ptr": problem.bias,
-        "BIAS_STRIDE": problem.bias.strides[0] if problem.bias else None,
-        "residual_ptr": problem.residual,
-        "preactivation_ptr": problem.extra,
+        **base.epilogue_arguments(problem),
     }
 
 
@@ -69,15 +63,3 @@ def _common(problem: SparseProblem, tables: dict[str, tuple[int, ...]], *others:
         "SUM": Type(problem.sum_dtype),
         "PRECISION": "tf32" if problem.tf32 else "ieee",
     }
-
-
-def epilogue_grad(
-    grad: View, saved: View | None, activation: Activation | None, bias: View | None, target: Target
-) -> Plan:
-    """The dense helper, on dense rows whose count it is told at each launch."""
-    shape = (capacity(grad.shape[0]), grad.shape[1])
-    roomy, kept = (view and view.reshaped(shape, (shape[1], 1)) for view in (grad, saved))
-    assert roomy is not None
-    plan = dense.epilogue_grad(roomy, kept, activation, bias, target)
-    first, *rest = plan.launches
-    return replace(plan, launches=(replace(first, arguments={**first.arguments, "batch": RowsOf("grad")}), *rest))

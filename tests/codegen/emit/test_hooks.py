@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from convgen.codegen.emit import scope
-from convgen.codegen.emit.result import Operand, Result
+from convgen.codegen.emit.result import Result
 from convgen.codegen.emit.text import accumulate, linear
 from convgen.codegen.emit.walk import walks
-from convgen.codegen.specs.epilogue import Activation
+from convgen.codegen.specs.epilogue import Activation, Epilogue
 from convgen.codegen.specs.window import Axis, Window
 
 SCALAR = SimpleNamespace(where=lambda test, yes, no: yes if test else no, minimum=min, maximum=max)
@@ -67,12 +67,12 @@ def test_a_phase_visits_exactly_the_windows_that_hold_its_cell(before):
             assert visited == [(start // stride, tap) for start, tap in starts if start % stride == 0]
 
 
-def test_an_epilogue_adds_any_named_operands_before_its_activation():
-    y = Result("y", axes_of(Axis()), (Operand("shift", per_channel=True), Operand("skip")), Activation("sigmoid"))
+def test_an_epilogue_adds_its_addends_before_its_activation():
+    y = Result("y", axes_of(Axis()), Epilogue(bias=True, residual=True, activation=Activation("sigmoid")))
     assert y.store().splitlines() == [
-        "acc += tl.load(shift_ptr + channel * SHIFT_STRIDE, channel_ok).to(SUM)",
-        "skip_rows = n * skip_stride_n + w * skip_stride_w",
-        "acc += tl.load(skip_ptr + (skip_rows * SKIP_UNIT + channel * skip_stride_c), mask).to(SUM)",
+        "acc += tl.load(bias_ptr + channel * BIAS_STRIDE, channel_ok).to(SUM)",
+        "residual_rows = n * residual_stride_n + w * residual_stride_w",
+        "acc += tl.load(residual_ptr + (residual_rows * RESIDUAL_UNIT + channel * residual_stride_c), mask).to(SUM)",
         "y_rows = n * y_stride_n + w * y_stride_w",
         "y_offsets = y_rows * Y_UNIT + channel * y_stride_c",
         "acc = tl.sigmoid(acc)",

@@ -72,7 +72,7 @@ def test_a_gpu_convolves_in_16_bits(monkeypatch, kernel, options):
     facts = {name: (shape, dense_strides(shape, False), torch.bfloat16, GPU) for name, shape in given.items()}
     call = calling.resolve("conv", 1, None, options, facts)
     tensors = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in given.items()}
-    call.run({name: one.requires_grad_() for name, one in tensors.items()}, None)
+    entry.run_call(call, {name: one.requires_grad_() for name, one in tensors.items()}, None)
     assert seen == {torch.bfloat16}
 
 

@@ -4,13 +4,14 @@ Windows that overlap need different scales for one cell, so only the first can r
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convgen.runtime import tracing
 from convgen.runtime.base.tensors import is_known, widened
-from convgen.runtime.call import Call, Job
+from convgen.runtime.calls.call import Pass
 from convgen.runtime.passes import dispatch, routing
 from convgen.runtime.torch_backend import norms
 
@@ -18,29 +19,27 @@ from convgen.runtime.torch_backend import norms
 _ROOM = 0.9
 
 
-def run(
-    call: Call, job: Job | None, x: Tensor, summed: Callable[[Tensor], Tensor], scaled: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """`summed` adds up each window. `scaled` gives the whole result, by `torch_backend.norms`."""
+def run(call: Any, one: Pass | None, x: Tensor, summed: Callable[[Tensor], Tensor]) -> Tensor:
+    """`summed` adds up each window. The call's `scaled_norm` gives the whole result, by `torch_backend.norms`."""
     power, wide = call.spec.p, widened(x)
 
     def plain(cells: Tensor) -> Tensor:
         return norms.root(summed(cells if power == 1 else norms.raised(cells, power)), power)
 
     if power == 1 or (is_known(x.shape) and 0 in x.shape):
-        result = plain(wide)
+        result: Tensor = plain(wide)
     elif routing.can_launch([x]) and not x.is_meta and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         for convert in (widened, norms.precise):
             if _powers_fit(cells := convert(wide), power):
                 return plain(cells).to(x.dtype)
-        result = scaled(wide)
-        if job is not None and tracing.active:
+        result = call.scaled_norm(wide)
+        if one is not None and tracing.active:
             dispatch.record_on_torch(call, {"x": x}, result, f"x ** {power:g} would leave the range of {cells.dtype}")
-    elif job is None or (job.backend == "auto" and not tracing.active):
-        result = scaled(wide)
+    elif one is None or (one.backend == "auto" and not tracing.active):
+        result = call.scaled_norm(wide)
     else:  # the kernels were asked for, and no branch can depend on these values
         fits = _powers_fit(wide, power)
-        result = torch.where(fits, plain(wide.where(fits, 1)), scaled(wide))
+        result = torch.where(fits, plain(wide.where(fits, 1)), call.scaled_norm(wide))
     return result.to(x.dtype)
 
 

@@ -1,0 +1,185 @@
+"""A call, checked and resolved: all that the passes of one op on one input have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.planning.problem import Problem
+from convgen.codegen.specs.epilogue import OPERANDS, PLAIN, Epilogue
+from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.spec import Spec
+from convgen.codegen.specs.values import DTYPES, either
+from convgen.runtime.base import torch_internals
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, readable
+from convgen.runtime.gpu import device
+
+# A tensor's shape, strides, dtype and device: what a call's checks and plans depend on.
+Facts = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
+
+
+def facts(name: str, tensor: Any) -> Facts:
+    if not isinstance(tensor, Tensor):
+        raise SpecError(f"{name} is a {type(tensor).__name__}. Pass a torch.Tensor.")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise SpecError(f"{name} is not a dense tensor. Convert it first, as with to_dense().")
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+@dataclass(slots=True)
+class Pass:
+    """One pass of a call, with the settings of its forward pass, which the backward pass's thread would not see."""
+
+    call: "Call"
+    backend: str
+    tf32: bool
+    name: str  # of the convolution's own pass: a transposed op's forward pass is its "grad_input"
+    epilogue: Epilogue = PLAIN
+    with_extra: bool = False  # also gives `Problem.extra`
+    # The launch that it came to, if that is settled. Run it again only on tensors that lie alike, or else a copy of it.
+    ready: "Callable[[Tensors], Results] | None" = field(default=None, init=False)
+
+    def other(self, name: str, with_extra: bool = False) -> "Pass":
+        """Of the same call, with no epilogue."""
+        return Pass(self.call, self.backend, self.tf32, name, PLAIN, with_extra)
+
+    @property
+    def saves_extra(self) -> bool:
+        """Whether its gradient needs its extra."""
+        pool = self.call.spec.pool
+        return pool.selects and self.name == "forward" if pool else self.epilogue.has_extra
+
+
+Results = tuple[Tensor, Tensor | None]  # a pass's result, and its extra
+Layout = tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]  # a buffer's name, shape, strides and type
+
+
+class Call(ABC):
+    geometry: Geometry
+
+    def __init__(self, spec: Spec, package: Path | None, dtype: torch.dtype, place: torch.device) -> None:
+        self.spec, self.package, self.dtype, self.place = spec, package, dtype, place
+        self.on_meta, self.may_use_tf32 = self.place.type == "meta", self.dtype == torch.float32 and not spec.pool
+        self.won_a_pass = False  # whether a generated kernel has been chosen for any
+        self.lost_passes: set[object] = set()  # those that PyTorch keeps, with the settings under which it does
+        self.memo: dict[object, Any] = {}  # launchers, results' layouts and the like, by what else they depend on
+        self.own_name = "grad_input" if spec.transposed else "forward"  # of the pass that gives the op's result
+        self.rearranges = spec.transposed or bool(spec.operands)  # whether `arranged` has anything to do
+        self.latest: tuple[object, Pass | None] = ((), None)  # how it ran last, and all that decided that
+
+    @abstractmethod
+    def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
+        """One pass on PyTorch's operators: its result and, if asked, `Problem.extra`."""
+
+    @abstractmethod
+    def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> Problem:
+        """With dense operands, and the result as this call lays it out."""
+
+    @property
+    @abstractmethod
+    def torch_has_it(self) -> bool:
+        """Whether PyTorch has an operator for this, and does not need it pieced together."""
+
+    @abstractmethod
+    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool) -> list[Layout]:
+        """Of the result, and of the extra if there is one."""
+
+    @property
+    @abstractmethod
+    def traced_spec(self) -> Spec | None:
+        """With this call's channels, dtype, layout and shape, if a spec can describe it."""
+
+    def readable(self, tensors: Tensors) -> Tensors:
+        """As kernels can read them."""
+        for one in tensors.values():
+            # A view of freed memory still has an address: its offset.
+            if one.is_neg() or not one.data_ptr() or not one.untyped_storage().nbytes():
+                with blame(self.spec.subject):
+                    return {name: readable(name, tensor) for name, tensor in tensors.items()}
+        return tensors
+
+    def tables(self, pass_name: str) -> Tensors:  # noqa: ARG002 - only sparse calls have any
+        """What the pass's kernels read besides its operands."""
+        return {}
+
+    def own_pass(self, backend: str) -> Pass:
+        tf32 = self.may_use_tf32 and torch_internals.convolution_precision() == "tf32"
+        return Pass(self, backend, tf32, self.own_name, self.spec.epilogue, self.spec.return_indices)
+
+    def arranged(self, given: Tensors) -> Tensors:
+        """A convolution's arguments as its own pass takes them: a transposed op is given y, and see `Operand`."""
+        tensors = {"y" if name == "x" and self.spec.transposed else name: one for name, one in given.items()}
+        shape = self.geometry.result_shape
+        for name, operand in list(self.spec.arguments.items())[len(self.spec.epilogue.addends) :]:
+            one = tensors.pop(name)
+            tensors[operand.name] = one.reshape(-1).expand(shape[1]) if operand.per_channel else one.expand(shape)
+        return tensors
+
+    def laid_out(self, result: Tensor) -> Tensor:
+        """A result of PyTorch's operators, in the layout that convgen promises."""
+        return result
+
+    def results(self, pass_name: str, like: Tensor, with_extra: bool) -> Tensors:
+        """Uninitialised, by their buffers' names."""
+        layouts = self.layouts(pass_name, like.dtype, with_extra)
+        return {name: like.new_empty_strided(shape, strides, dtype=dtype) for name, shape, strides, dtype in layouts}
+
+    @cached_property
+    def can_race(self) -> bool:
+        return device.kernels_can_race(self.place)
+
+    @cached_property
+    def kernel_device(self) -> device.Device:
+        return device.device_for(self.place)
+
+    def check_kernels_run(self) -> None:
+        with blame(self.spec.subject):
+            _ = self.kernel_device
+
+
+def check_types(spec: Spec, given: dict[str, Facts]) -> None:
+    _, _, own_dtype, own_place = given["x"]
+    if DTYPE_NAMES.get(own_dtype) not in DTYPES:
+        raise SpecError(f"x has dtype {own_dtype}. Use {either(DTYPES)}.")
+    if spec.dtype not in (None, DTYPE_NAMES[own_dtype]):
+        raise SpecError(f'x has dtype {own_dtype}, but the spec has dtype = "{spec.dtype}". Make them agree.')
+    for name, (_, _, dtype, place) in given.items():
+        if name.startswith(OPERANDS):
+            if not is_operand_type(dtype, own_dtype):
+                raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. Cast it to that, or to float32.")
+        elif dtype != own_dtype and name != "indices":
+            raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. Cast one, or use torch.autocast.")
+        if place != own_place:
+            raise SpecError(f"{name} is on {place}, but x is on {own_place}. Move them to one device.")
+
+
+def is_operand_type(dtype: torch.dtype, beside: torch.dtype) -> bool:
+    """For a formula's operand: any that the sums can hold."""
+    return DTYPE_NAMES.get(dtype) in DTYPES and dtype.itemsize <= max(beside.itemsize, 4)
+
+
+def check_operands(spec: Spec, shapes: Mapping[str, tuple[int, ...]], result: tuple[int, ...], last: bool) -> None:
+    """`shapes` are those of the call's tensors. With `last`, the caller has the channels on the last axis."""
+    for name, shape in spec.operand_shapes(result).items():
+        full, wanted = (channels_moved(one, last) for one in (result, shape))
+        if name not in shapes:
+            raise SpecError(f"{name} is None, but the spec declares one. Pass a tensor of shape {wanted}.")
+        own = tuple(shapes[name])
+        if not name.startswith(OPERANDS):
+            if own != wanted:
+                raise SpecError(f"{name} has shape {own}, but the result is {full}. Use {wanted}.")
+        elif len(own) > len(full) or not all(n == 1 or n == m for n, m in zip(own[::-1], wanted[::-1], strict=False)):
+            raise SpecError(
+                f"{name} has shape {own}, which does not broadcast to {wanted} in a result of {full}. "
+                "Give each axis that size or 1, counting from the last."
+            )
+
+
+def channels_moved(shape: tuple[int, ...], last: bool) -> tuple[int, ...]:
+    return (shape[0], *shape[2:], shape[1]) if last and len(shape) > 1 else tuple(shape)
