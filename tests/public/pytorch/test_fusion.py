@@ -1,0 +1,153 @@
+"""The backend of `torch.compile` that folds pads, residuals and activations into convolutions."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import convgen
+from tests.public.pytorch.compiling import Graphs, assert_same_step, small_model, wide
+from tests.support import DEVICE, assert_close
+
+F = torch.nn.functional
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+class Block(nn.Module):
+    def __init__(self, body, **options):
+        super().__init__()
+        self.conv, self.body = nn.Conv2d(3, 3, 3, device=DEVICE, dtype=torch.float64, **options), body
+
+    def forward(self, x):
+        return self.body(self.conv, x)
+
+
+def add_in_place(conv, x):
+    y = conv(x)
+    y += x
+    return F.relu(y, inplace=True)
+
+
+SIX, SLOPED = nn.ReLU6(), nn.LeakyReLU(0.3)
+FUSIONS = {
+    "all": (lambda conv, x: F.silu(conv(F.pad(x, (2, 0, 1, 1), "replicate")) + x), {}, ("replicate", True, "silu")),
+    "in place": (add_in_place, {"padding": 1}, ("zeros", True, "relu")),
+    "two pads": (lambda conv, x: SIX(conv(F.pad(x, (1, 0)))) * 2, {"padding": 1}, ("zeros", False, "relu6")),
+    "a function": (
+        lambda conv, x: F.gelu(
+            x + F.conv2d(F.pad(x, (1,) * 4, "circular"), conv.weight, conv.bias), approximate="tanh"
+        ),
+        {},
+        ("circular", True, "gelu_tanh"),
+    ),
+    "a slope": (lambda conv, x: SLOPED(conv(x)) * 2, {}, ("zeros", False, "leaky_relu")),
+    "a changed result": (lambda conv, x: F.elu(conv(x)).view(-1).mul_(2), {}, ("zeros", False, None)),
+    "two modes": (lambda conv, x: conv(F.pad(x, (1, 1, 0, 0), "reflect")), {"padding": 1}, ("zeros", False, None)),
+    "a value": (lambda conv, x: conv(F.pad(x, (1, 1), value=2.0)).tanh(), {}, ("zeros", False, "tanh")),
+    "a broadcast": (lambda conv, x: (conv(x) + x[:, :, :1, :1]).relu(), {}, ("zeros", False, None)),
+    "two users": (lambda conv, x: (y := conv(x)).relu() * y, {}, ("zeros", False, None)),
+    "an add after": (lambda conv, x: conv(x).sigmoid() + x, {"padding": 1}, ("zeros", False, "sigmoid")),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "around"),
+    [*((name, convgen.override) for name in FUSIONS), *((name, nullcontext) for name in ("all", "in place"))],
+)
+def test_fusion_folds_what_it_can_and_changes_no_value(name, around):
+    body, options, expected = FUSIONS[name]
+    model, graphs = Block(body, **options), Graphs()
+    compiled = torch.compile(model, backend=convgen.fusing(graphs), fullgraph=True, dynamic=name == "all")
+
+    def fused(x):
+        with around():
+            return compiled(x)
+
+    with convgen.trace() as calls:
+        assert_same_step(fused, model, wide(2, 3, 5, 6), parameters=list(model.parameters()))
+    spec = calls[0].spec
+    assert (spec.padding_mode[-1], spec.residual, spec.activation and spec.activation.name) == expected
+    assert bool(graphs.operators("pad")) == (name in ("two modes", "a value"))
+
+
+@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [torch.cos_, nn.Hardsigmoid(inplace=True), lambda x: torch.ops.aten.mul_.Tensor(x[:], x), lambda x: x.data.neg_()],
+)
+def test_fusion_does_not_move_a_read_past_a_change(change, before):
+    def body(conv, x):
+        x = x * 1
+        if not before:
+            return conv(x) + change(x)
+        padded = F.pad(x, (1, 1))
+        change(x)
+        return conv(padded)
+
+    model, x = Block(body, padding=1), wide(2, 3, 5, 6)
+    with torch.no_grad():
+        expected = model(x)
+        compiled = torch.compile(convgen.convert(model), backend=convgen.fusing("eager"), fullgraph=True)
+        assert_close(compiled(x), expected)
+
+
+def checkpointed(x, weight):
+    return checkpoint(lambda x: F.conv2d(x, weight).relu(), x, use_reentrant=False)
+
+
+SPELLINGS = {
+    "keywords": (lambda x, weight: torch.conv2d(input=x, weight=weight, padding="same").relu(), "conv", "relu"),
+    "no batch": (lambda x, weight: F.conv1d(x[0, :, 0], weight[:, :, 0], None, 2).tanh(), "conv", "tanh"),
+    "transposed": (lambda x, weight: F.conv_transpose2d(x, weight, stride=2).relu(), "conv_transpose", "relu"),
+    "nothing to fold": (lambda x, weight: F.conv3d(x[:, :, None], weight[:, :, None]), "conv", None),
+    "checkpointed": (checkpointed, "conv", "relu"),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_fusion_takes_pytorchs_convolutions_as_they_are(name, backend):
+    function, op, activation = SPELLINGS[name]
+    compiled = torch.compile(function, backend=convgen.fusing("aot_eager"), fullgraph=True)
+    with convgen.trace() as calls:
+        assert_same_step(compiled, function, wide(1, 2, 4, 4), wide(2, 2, 3, 3))
+    assert {(call.op, call.backend) for call in calls} == {(op, backend)}
+    assert (calls[0].spec.activation and calls[0].spec.activation.name) == activation
+
+
+def test_a_fused_model_that_was_not_converted_follows_the_backend_and_a_trace():
+    model, x = small_model(), wide(1, 3, 4, 4)
+    compiled = torch.compile(model, backend=convgen.fusing("aot_eager"), fullgraph=True)
+    with convgen.backend("torch"):
+        compiled(x)
+    for name in ("torch", "triton", "auto"):
+        with convgen.backend(name), convgen.trace() as calls:
+            assert_close(compiled(x), model(x))
+        assert [call.op for call in calls] == ["conv", "conv_transpose"]
+        assert [call.backend == "triton" for call in calls] == [name == "triton"] * 2
+        assert (calls[0].spec.padding_mode[0], calls[0].spec.activation.name) == ("reflect", "gelu")
+
+
+def test_fusion_leaves_to_pytorch_what_convgen_cannot_run():
+    x, weight = torch.randn(1, 2, 5, dtype=torch.complex64), torch.randn(2, 2, 3, dtype=torch.complex64)
+    compiled = torch.compile(lambda x: F.conv1d(x, weight).tanh(), backend=convgen.fusing("eager"), fullgraph=True)
+    assert torch.equal(compiled(x), F.conv1d(x, weight).tanh())
+
+
+def test_the_fusing_backend_leads_to_inductor():
+    model, x = Block(add_in_place, padding=1), wide(2, 3, 5, 6)
+    with torch.no_grad(), convgen.trace() as calls:
+        expected = model(x)
+        assert_close(torch.compile(convgen.convert(model), backend=convgen.fusing(), fullgraph=True)(x), expected)
+    assert [(call.spec.residual, call.spec.activation.name) for call in calls] == [(True, "relu")]
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_a_fused_model_on_meta_tensors_traces_as_it_would_run(compiler):
+    model = convgen.convert(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())).to("meta")
+    compiled = torch.compile(model, backend=convgen.fusing(compiler))
+    for _ in range(2):
+        with convgen.trace() as calls, torch.no_grad():
+            compiled(torch.empty(2, 3, 8, 8, device="meta"))
+        assert [call.spec.activation.name for call in calls] == ["relu"]
