@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import convgen
 from convgen.codegen.errors import SpecError
@@ -22,12 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         report = _run(arguments)
         report.show(arguments.json)
-    except SpecError as error:
+    except (SpecError, DeviceLost) as error:
         note(f"convgen: {error}")
-        return 2
-    except DeviceLost as error:
-        note(f"convgen: {error}")
-        return 1
+        return 2 if isinstance(error, SpecError) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has seen enough, as with `| head`
@@ -132,30 +130,26 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"convgen {convgen.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(
-        name: str, summary: str, *, spec: bool = True, passes: bool = False, tf32: bool = False
-    ) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary)
+    def subcommand(among: Any, name: str, summary: str) -> argparse.ArgumentParser:
+        sub: argparse.ArgumentParser = among.add_parser(name, help=summary, description=summary)
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
-        if spec:
-            sub.add_argument(
-                "spec",
-                metavar="SPEC_OR_MODEL",
-                help="a spec file, or FILE.py:FUNCTION or package.module:FUNCTION, which returns (model, inputs)",
-            )
-            sub.add_argument(
-                "--only",
-                action="append",
-                default=[],
-                metavar="NAME",
-                help="an op, a module or a pattern; may be repeated",
-            )
-            sub.add_argument("--fuse", action="store_true", help="take a model's layers as convgen.fusing leaves them")
+        return sub
+
+    def command(name: str, summary: str, *, passes: bool = False) -> argparse.ArgumentParser:
+        sub = subcommand(commands, name, summary)
+        sub.add_argument(
+            "spec",
+            metavar="SPEC_OR_MODEL",
+            help="a spec file, or FILE.py:FUNCTION or package.module:FUNCTION, which returns (model, inputs)",
+        )
+        sub.add_argument(
+            "--only", action="append", default=[], metavar="NAME", help="an op, a module or a pattern; may be repeated"
+        )
+        sub.add_argument("--fuse", action="store_true", help="take a model's layers as convgen.fusing leaves them")
         if passes:
             sub.add_argument(
                 "--passes", nargs="+", default=["all"], metavar="PASS", help=f"of {', '.join(PASSES)} (default: all)"
             )
-        if tf32:
             sub.add_argument("--no-tf32", dest="tf32", action="store_false", help="for programs that turn TF32 off")
         return sub
 
@@ -167,12 +161,8 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--check", action="store_true", help="write nothing, and fail if DIR is out of date")
     build.add_argument("--kernels-only", action="store_true", help="leave out the ops, so that DIR imports only triton")
 
-    explain = command(
-        "explain", "rank the layers by modelled time, and show their work and schedules", passes=True, tf32=True
-    )
-    compiler = command(
-        "compile", "compile for a GPU, with or without one, and fill Triton's cache", passes=True, tf32=True
-    )
+    explain = command("explain", "rank the layers by modelled time, and show their work and schedules", passes=True)
+    compiler = command("compile", "compile for a GPU, with or without one, and fill Triton's cache", passes=True)
     compiler.add_argument(
         "-o", "--output", type=Path, metavar="DIR", help="where to write the binaries and report.json"
     )
@@ -185,7 +175,7 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     command("verify", "check the generated kernels against a float64 reference")
-    tune = command("tune", "time each shape's candidates and cache the winners", passes=True, tf32=True)
+    tune = command("tune", "time each shape's candidates and cache the winners", passes=True)
     tune.add_argument("--cudnn-benchmark", action="store_true", help="for programs that set cudnn.benchmark")
     bench = command("bench", "time each layer beside cuDNN and Inductor, and then a model's whole step")
     bench.add_argument("-o", "--output", type=Path, metavar="DIR", help="where to write bench.json and bench.png")
@@ -203,15 +193,11 @@ def _parser() -> argparse.ArgumentParser:
     actions = commands.add_parser("cache", help=summary, description=summary).add_subparsers(
         dest="action", required=True, metavar="ACTION"
     )
-    for name, summary in {
-        "list": "show each winner, its time and its margin over PyTorch",
-        "clear": "remove what convgen wrote there",
-        "export": "write all choices into one file",
-        "import": "add the choices of such a file, all or none",
-    }.items():
-        action = actions.add_parser(name, help=summary, description=summary)
-        action.add_argument("--json", action="store_true", help="print the report as JSON")
-        if name in ("export", "import"):
-            action.add_argument("file", type=Path, metavar="FILE")
-    command("doctor", "show versions, the device, and what works here", spec=False)
+    subcommand(actions, "list", "show each winner, its time and its margin over PyTorch")
+    subcommand(actions, "clear", "remove what convgen wrote there")
+    export = subcommand(actions, "export", "write all choices into one file")
+    import_ = subcommand(actions, "import", "add the choices of such a file, all or none")
+    for sub in (export, import_):
+        sub.add_argument("file", type=Path, metavar="FILE")
+    subcommand(commands, "doctor", "show versions, the device, and what works here")
     return parser

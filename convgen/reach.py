@@ -13,7 +13,6 @@ from torch import nn
 from convgen import rerouting
 
 _NAMES = frozenset(name.removeprefix("torch.") for name in rerouting.FUNCTIONS)
-_FUNCTIONS = frozenset(theirs for theirs, _ in rerouting.FUNCTIONS.values())
 
 
 def methods(module: nn.Module) -> set[str]:
@@ -49,7 +48,7 @@ def _reaches(value: Any, seen: set[types.CodeType]) -> bool:
         value = value.forward
     if isinstance(value, types.FunctionType) and str(value.__module__).startswith("convgen."):
         return False
-    if isinstance(value, types.BuiltinFunctionType | types.FunctionType) and value in _FUNCTIONS:
+    if isinstance(value, types.BuiltinFunctionType | types.FunctionType) and value in rerouting.NAMES:
         return True
     if not isinstance(value, types.FunctionType) or value.__code__ in seen:
         return False

@@ -139,9 +139,8 @@ def _pool(
         )
 
     # Haiku can pool any axis, so one that is left alone plays the batch and another the channels, or a new one does.
-    idle = [axis for axis in dict.fromkeys((0, channels, *range(rank))) if window[axis] == strides[axis] == 1][
-        : min(2, rank - 1)
-    ]
+    alone = [axis for axis in dict.fromkeys((0, channels, *range(rank))) if window[axis] == strides[axis] == 1]
+    idle = alone[: min(2, rank - 1)]
     pooled = [axis for axis in range(rank) if axis not in idle]
     added = (None,) * (2 - len(idle))
     x = value.permute(*idle, *pooled)[added]

@@ -45,17 +45,12 @@ def reduce_rows(kind: str, features: Tensor, groups: Tensor, count: int) -> Tens
         total = widened(features).new_zeros(count, features.shape[1]).index_add(0, groups, widened(features))
         sizes = total.new_zeros(count).index_add_(0, groups, total.new_ones(len(groups))).clamp(min=1)
         return (total / sizes[:, None] if kind == "avg" else total).to(features.dtype)
-    values, rows = (
-        features.detach() if features.is_floating_point() else features.double(),
-        torch.arange(len(features), device=features.device)[:, None],
-    )
+    values = features.detach() if features.is_floating_point() else features.double()
+    rows = torch.arange(len(features), device=features.device)[:, None]
     spread, shape = groups[:, None].expand_as(values), (count, values.shape[1])
     best = values.new_full(shape, -math.inf).scatter_reduce(0, spread, values, "amax")
     # One number ranks all claims: a later NaN over an earlier one, and those over the earlier of equals.
     claims = torch.where(values.isnan(), rows + 1, torch.where(values == best[groups], -rows, -len(rows)))
     top = claims.new_full(shape, -len(rows)).scatter_reduce(0, spread, claims, "amax")
-    return chosen_values(
-        features,
-        torch.where(top > 0, top - 1, torch.where(top > -len(rows), -top, -1)),
-        -math.inf if features.is_floating_point() else 0,
-    )
+    winners = torch.where(top > 0, top - 1, torch.where(top > -len(rows), -top, -1))
+    return chosen_values(features, winners, -math.inf if features.is_floating_point() else 0)

@@ -109,16 +109,13 @@ class GlobalSumPool(nn.Module):
         return global_pools.global_sum_pool(input)
 
 
-class OnFeatures(nn.Sequential):
-    """Any of PyTorch's layers for (rows, channels), such as `nn.LayerNorm`, applied to the sites' features."""
-
-    def forward(self, input: SparseTensor) -> SparseTensor:
-        return input.replace_features(super().forward(input.features))
-
-
 class _OnFeatures(nn.Module):
     def forward(self, input: SparseTensor) -> SparseTensor:
         return input.replace_features(super().forward(input.features))
+
+
+class OnFeatures(_OnFeatures, nn.Sequential):
+    """Any of PyTorch's layers for (rows, channels), such as `nn.LayerNorm`, applied to the sites' features."""
 
 
 class BatchNorm(_OnFeatures, nn.BatchNorm1d):  # type: ignore[misc]

@@ -81,10 +81,7 @@ def export(file: Path) -> Report:
             raise SpecError(f"{file} exists, and is not an export of convgen's. Choose another name.") from None
     found, damaged = _read()
     text = json.dumps({"kind": KIND, "format": FORMAT, "entries": [entry.table() for entry in found]}, indent=1)
-    try:
-        files.write_all({Path(os.path.realpath(file)): text + "\n"})
-    except OSError as error:
-        raise SpecError(f"{file} cannot be written ({error.strerror}). Choose another place.") from None
+    report.write(file, text + "\n")
     line = f"Wrote {_count(len(found))} to {file}." + _ignored(damaged)
     return Report({"file": str(file), "entries": len(found), "damaged": damaged}, [line])
 

@@ -13,23 +13,21 @@ def speedups(data: dict[str, Any]) -> bytes | None:
         report.note("No plot: matplotlib is not installed. The `plot` extra brings it.")
         return None
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter
 
     layers = data["layers"]
     figure = Figure(figsize=(9, 1.6 + 0.3 * len(layers)), layout="constrained")
     axes = figure.add_subplot()
     for name, marker in (("generated", "o"), ("auto", "x"), ("inductor", "^")):
-        points = []
+        speeds = {}
         for row, layer in enumerate(layers):
             times = {key: result.get("seconds") for key, result in layer["parts"]["step"]["contenders"].items()}
-            points += [(times["cudnn"] / times[name], row)] if times["cudnn"] and times.get(name) else []
-        if points:
-            axes.scatter(
-                [speed for speed, _ in points], [row for _, row in points], marker=marker, label=name, zorder=3
-            )
+            if times["cudnn"] and times.get(name):
+                speeds[row] = times["cudnn"] / times[name]
+        if speeds:
+            axes.scatter(list(speeds.values()), list(speeds), marker=marker, label=name, zorder=3)
     axes.axvline(1, color="black", linewidth=1, label="cuDNN")
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda speed, _: f"{speed:g}x"))
+    axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(range(len(layers)), [f"{layer['op']} {report.shape(layer['shape'])}" for layer in layers])
     axes.set_ylim(len(layers) - 0.5, -0.5)
     axes.set_xlabel("speed over cuDNN, all passes together (right is faster)")

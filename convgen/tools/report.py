@@ -5,8 +5,10 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
+from convgen.codegen import files
 from convgen.codegen.errors import SpecError
 from convgen.runtime.gpu import faults
 
@@ -31,6 +33,14 @@ class Report:
             if isinstance(error, BrokenPipeError):
                 raise
             raise SpecError(f"the report cannot be written ({error.strerror}). Send it elsewhere.") from None
+
+
+def write(file: Path, text: str) -> None:
+    """To a file that the user named, which may be a link."""
+    try:
+        files.write_all({Path(os.path.realpath(file)): text})
+    except OSError as error:
+        raise SpecError(f"{file} cannot be written ({error.strerror}). Choose another place.") from None
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

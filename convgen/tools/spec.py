@@ -9,7 +9,7 @@ from convgen.codegen import files
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.spec import Spec
-from convgen.tools.report import Report
+from convgen.tools.report import Report, write
 
 _MARK = "# Written by `convgen spec`, which replaces this file only while it is unchanged.\n"
 
@@ -21,10 +21,7 @@ def spec(specs: Sequence[Spec], file: Path | None, flags: Sequence[str] = ()) ->
     data = {"file": file and str(file), "ops": tomllib.loads(text)["ops"]}
     if file is None:
         return Report(data, [text.rstrip()])
-    try:
-        files.write_all({Path(os.path.realpath(file)): files.sealed(_MARK + text.rstrip())})
-    except OSError as error:
-        raise SpecError(f"{file} cannot be written ({error.strerror}). Choose another place.") from None
+    write(file, files.sealed(_MARK + text.rstrip()))
     pools = sum(one.pool is not None for one in specs)
     return Report(data, [f"Wrote {len(specs) - pools} convolutions and {pools} pools to {file}.", *advice])
 

@@ -67,10 +67,8 @@ class MinkowskiConvolutionBase(_Convolves):
         super().__init__(
             kernel_generator, padding, expand_coordinates, kernel_size, stride, dilation, dimension=dimension
         )
-        self.in_channels, self.out_channels = (
-            _channels("in_channels", in_channels),
-            _channels("out_channels", out_channels),
-        )
+        self.in_channels = _channels("in_channels", in_channels)
+        self.out_channels = _channels("out_channels", out_channels)
         self.convolution_mode, volume = convolution_mode, self.kernel_generator.kernel_volume
         self.use_mm = volume == 1 and max(self.kernel_generator.kernel_stride) == 1
         self._make_parameters((volume, self.in_channels, self.out_channels)[self.use_mm :], bias)

@@ -21,11 +21,8 @@ def _samples(input: Any) -> tuple[Tensor, Tensor]:
         raise SpecError(f"the input is a {type(input).__name__}. Pass a SparseTensor or a TensorField.")
 
     def find() -> tuple[Tensor, Tensor]:
-        present, places = (
-            (input.map.sites.coords() if isinstance(input, SparseTensor) else input.C)[:, 0]
-            .long()
-            .unique(return_inverse=True)
-        )
+        coords = input.map.sites.coords() if isinstance(input, SparseTensor) else input.C
+        present, places = coords[:, 0].long().unique(return_inverse=True)
         return present, places
 
     return input.map.sites.derived("samples", find) if isinstance(input, SparseTensor) else find()

@@ -53,11 +53,7 @@ class SparseTensor(Rows):
                 raise SpecError(f"features are on {features.device}, but the coordinates on {place}. Move them there.")
         self._F, self.coordinate_map_key = features, coordinate_map_key
         if requires_grad is not None and requires_grad != features.requires_grad:
-            self._F = (
-                features.detach().requires_grad_(requires_grad)
-                if not features.is_leaf
-                else features.requires_grad_(requires_grad)
-            )
+            self._F = (features if features.is_leaf else features.detach()).requires_grad_(requires_grad)
 
     @property
     def map(self) -> Map:
@@ -108,10 +104,8 @@ class SparseTensor(Rows):
         self, shape: Any = None, min_coordinate: Any = None, contract_stride: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
         """(batch, channels, *spatial), the least coordinate on each axis, and the tensor stride."""
-        stride, cells = (
-            torch.tensor(self.tensor_stride, dtype=torch.int32),
-            self._manager.get_coordinates(self.coordinate_map_key).long(),
-        )
+        stride = torch.tensor(self.tensor_stride, dtype=torch.int32)
+        cells = self._manager.get_coordinates(self.coordinate_map_key).long()
         units = stride.clamp(min=1).to(cells.device)
         if min_coordinate is None:
             min_coordinate = (cells[:, 1:].amin(0, keepdim=True) if len(self) else cells.new_zeros(1, self.D)).int()
@@ -159,10 +153,8 @@ class SparseTensor(Rows):
         self, min_coords: Any = None, max_coords: Any = None, contract_coords: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
         """A COO tensor of (batch, *spatial, channels), the coordinates at which it starts, and the tensor stride."""
-        stride, cells = (
-            torch.tensor(self.tensor_stride, dtype=torch.int32),
-            self._manager.get_coordinates(self.coordinate_map_key).long(),
-        )
+        stride = torch.tensor(self.tensor_stride, dtype=torch.int32)
+        cells = self._manager.get_coordinates(self.coordinate_map_key).long()
         least = cells[:, 1:].amin(0) if min_coords is None else min_coords.to(cells).flatten()
         most = cells[:, 1:].amax(0) if max_coords is None else max_coords.to(cells).flatten()
         units = stride.clamp(min=1).to(cells) if contract_coords else 1
@@ -214,10 +206,8 @@ class TensorField(Rows):
             points = as_tensor(coordinates) if coordinate_field_map_key is None else coordinate_field_map_key.points
             check_features(features, len(floored(points)))
         self.coordinate_field_map_key = coordinate_field_map_key or FieldKey(points.to(features.device))
-        self._manager, self.quantization_mode = (
-            coordinate_manager or CoordinateManager(points.shape[1] - 1),
-            quantization_mode,
-        )
+        self._manager = coordinate_manager or CoordinateManager(points.shape[1] - 1)
+        self.quantization_mode = quantization_mode
         self._F = features.requires_grad_() if requires_grad else features
 
     @property

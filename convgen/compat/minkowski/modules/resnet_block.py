@@ -1,12 +1,13 @@
 """ResNet's two blocks. The names of their parts are keys of MinkowskiEngine's checkpoints."""
 
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from convgen.compat.minkowski.convolutions import MinkowskiConvolution
 from convgen.compat.minkowski.sitewise import NONLINEARITIES, MinkowskiBatchNorm
+
+_Arguments = tuple[int, int, int, Any, Any]  # of a convolution: channels in and out, kernel size, stride, dilation
 
 
 class _Block(nn.Module):
@@ -23,13 +24,13 @@ class _Block(nn.Module):
         dimension: int = -1,
     ) -> None:
         super().__init__()
-        layers = self._layers(inplanes, planes, {"kernel_size": 3, "dilation": dilation}, stride)
-        for number, layer in enumerate(layers, start=1):
-            self.add_module(f"conv{number}", conv := layer(dimension=dimension))
+        layers = self._layers(inplanes, planes, stride, dilation)
+        for number, arguments in enumerate(layers, start=1):
+            self.add_module(f"conv{number}", conv := MinkowskiConvolution(*arguments, dimension=dimension))
             self.add_module(f"norm{number}", MinkowskiBatchNorm(conv.out_channels, momentum=bn_momentum))
         self.relu, self.downsample, self._depth = NONLINEARITIES["MinkowskiReLU"](inplace=True), downsample, len(layers)
 
-    def _layers(self, inplanes: int, planes: int, window: dict[str, Any], stride: Any) -> list[Any]:
+    def _layers(self, inplanes: int, planes: int, stride: Any, dilation: Any) -> list[_Arguments]:
         raise NotImplementedError
 
     def forward(self, x: Any) -> Any:
@@ -42,19 +43,13 @@ class _Block(nn.Module):
 class BasicBlock(_Block):
     expansion = 1
 
-    def _layers(self, inplanes: int, planes: int, window: dict[str, Any], stride: Any) -> list[Any]:
-        return [
-            partial(MinkowskiConvolution, inplanes, planes, stride=stride, **window),
-            partial(MinkowskiConvolution, planes, planes, **window),
-        ]
+    def _layers(self, inplanes: int, planes: int, stride: Any, dilation: Any) -> list[_Arguments]:
+        return [(inplanes, planes, 3, stride, dilation), (planes, planes, 3, 1, dilation)]
 
 
 class Bottleneck(_Block):
     expansion = 4
 
-    def _layers(self, inplanes: int, planes: int, window: dict[str, Any], stride: Any) -> list[Any]:
-        return [
-            partial(MinkowskiConvolution, inplanes, planes, kernel_size=1),
-            partial(MinkowskiConvolution, planes, planes, stride=stride, **window),
-            partial(MinkowskiConvolution, planes, planes * self.expansion, kernel_size=1),
-        ]
+    def _layers(self, inplanes: int, planes: int, stride: Any, dilation: Any) -> list[_Arguments]:
+        widest = planes * self.expansion
+        return [(inplanes, planes, 1, 1, 1), (planes, planes, 3, stride, dilation), (planes, widest, 1, 1, 1)]
