@@ -33,6 +33,15 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
-@pytest.mark.parametrize("name", ["padding", "sites"])
+@pytest.mark.parametrize("name", ["architecture", "padding", "sites"])
 def test_the_pictures_show_todays_rules(name):
     assert runpy.run_path(ROOT / "docs" / f"{name}_figure.py")["draw"]() == (ROOT / "docs" / f"{name}.svg").read_text()
+
+
+def test_the_architecture_names_only_files_and_folders_that_exist():
+    named = re.findall(
+        r"`([\w/]+(?:\.py|\.jinja|\.py\.jinja|\.toml|/))`", (ROOT / "docs" / "architecture.md").read_text()
+    )
+    tracked = [f"/{path.relative_to(ROOT)}" for top in ROOT.glob("[a-z]*") for path in top.rglob("*")]
+    missing = [name for name in named if not any(f"/{name}" in path for path in tracked) and "NAME" not in name]
+    assert len(named) > 50 and missing == []
