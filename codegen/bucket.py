@@ -38,8 +38,8 @@ def bucket(problem: Problem) -> dict[str, Any]:
         own: dict[str, Any] = {"pool": problem.pool, "outputs": problem.pool.adaptive and outputs}
     else:
         assert isinstance(problem, ConvProblem)
-        per_channel = {view.buffer: view for view in problem.operands if len(view.shape) == 1}
-        own = {"groups": problem.groups, "weight": problem.weight, "bias": None} | per_channel
+        # A formula's operands of one axis are left out. They cost next to nothing, and a spec does not give their type.
+        own = {"groups": problem.groups, "weight": problem.weight, "bias": problem.named_operands.get("bias")}
     return (
         _how(problem) | own | {"window": problem.window, "sizes": sizes, "tensors": tensors, "whole_rows": whole_rows}
     )

@@ -157,6 +157,10 @@ def example_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def set_example_value(node: torch.fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
 def module_of(node: torch.fx.Node) -> str:
     """The name of the innermost module that was running when Dynamo made the node, as `named_modules` has it."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]

@@ -1,4 +1,4 @@
-"""The backend of `torch.compile` that folds pads, residuals and activations into convolutions."""
+"""The backend of `torch.compile` that folds pads and pointwise operators into convolutions."""
 
 from contextlib import nullcontext
 
@@ -34,7 +34,7 @@ SIX, SLOPED = nn.ReLU6(), nn.LeakyReLU(0.3)
 FUSIONS = {
     "all": (lambda conv, x: F.silu(conv(F.pad(x, (2, 0, 1, 1), "replicate")) + x), {}, ("replicate", True, "silu")),
     "in place": (add_in_place, {"padding": 1}, ("zeros", True, "relu")),
-    "two pads": (lambda conv, x: SIX(conv(F.pad(x, (1, 0)))) * 2, {"padding": 1}, ("zeros", False, "relu6")),
+    "two pads": (lambda conv, x: SIX(conv(F.pad(x, (1, 0)))).cumsum(1), {"padding": 1}, ("zeros", False, "relu6")),
     "a function": (
         lambda conv, x: F.gelu(
             x + F.conv2d(F.pad(x, (1,) * 4, "circular"), conv.weight, conv.bias), approximate="tanh"
@@ -42,13 +42,12 @@ FUSIONS = {
         {},
         ("circular", True, "gelu_tanh"),
     ),
-    "a slope": (lambda conv, x: SLOPED(conv(x)) * 2, {}, ("zeros", False, "leaky_relu")),
+    "a slope": (lambda conv, x: SLOPED(conv(x)).cumsum(1), {}, ("zeros", False, "leaky_relu")),
     "a changed result": (lambda conv, x: F.elu(conv(x)).view(-1).mul_(2), {}, ("zeros", False, None)),
     "two modes": (lambda conv, x: conv(F.pad(x, (1, 1, 0, 0), "reflect")), {"padding": 1}, ("zeros", False, None)),
     "a value": (lambda conv, x: conv(F.pad(x, (1, 1), value=2.0)).tanh(), {}, ("zeros", False, "tanh")),
-    "a broadcast": (lambda conv, x: (conv(x) + x[:, :, :1, :1]).relu(), {}, ("zeros", False, None)),
-    "two users": (lambda conv, x: (y := conv(x)).relu() * y, {}, ("zeros", False, None)),
-    "an add after": (lambda conv, x: conv(x).sigmoid() + x, {"padding": 1}, ("zeros", False, "sigmoid")),
+    "a broadcast": (lambda conv, x: (conv(x) + x[:, :, :1, :1]).relu(), {}, ("zeros", False, "relu")),
+    "two users": (lambda conv, x: (y := conv(x)).relu() * y.cumsum(1), {}, ("zeros", False, None)),
 }
 
 
@@ -70,6 +69,92 @@ def test_fusion_folds_what_it_can_and_changes_no_value(name, around):
     spec = calls[0].spec
     assert (spec.padding_mode[-1], spec.residual, spec.activation and spec.activation.name) == expected
     assert bool(graphs.operators("pad")) == (name in ("two modes", "a value"))
+
+
+def norm(y, t, **keys):
+    return F.batch_norm(y, t.detach(), t.detach().abs() + 1, t * 2, t, **keys)
+
+
+def changed_and_read_again(y, _):
+    y.relu_()
+    return y * 2
+
+
+def changed_through_an_alias(y, _):
+    same = F.dropout(y, training=False)
+    same.mul_(3)
+    return same + y
+
+
+def operand_changed_meanwhile(y, t):
+    gain = (t * 1).view(3, 1, 1).detach()
+    scaled = y + gain
+    gain.mul_(2)
+    return scaled.sin() + gain
+
+
+# What follows the convolution, and the epilogue that it becomes. `t` has a value per channel.
+CHAINS = {
+    "batch norm": (lambda y, t: norm(y, t).relu(), "((y - t0) * (rsqrt(t1 + 1e-05) * t2)) + t3"),
+    "no affine": (lambda y, t: F.batch_norm(y, t.detach(), t.detach().exp(), eps=0.5), "(y - t0) * rsqrt(t1 + 0.5)"),
+    "training": (lambda y, t: F.batch_norm(y, None, None, t, training=True).relu(), None),
+    "prelu": (lambda y, t: F.prelu(y, t), "where(y > 0, y, y * t0)"),
+    "snake": (lambda y, t: y + (y * (a := t.view(3, 1, 1))).sin().pow(2) / (a + 9), "y + ((sin(y * t0) ** 2) / t1)"),
+    "layer scale": (lambda y, t: F.dropout(F.gelu(y), training=False).mul(t[:, None, None]) / 1.0, "gelu(y) * t0"),
+    "two users": (lambda y, _: y.relu() * y, "relu(y) * y"),
+    "in place": (
+        lambda y, t: F.mish(y.sub_(t[0], alpha=-2), True).neg_(),
+        "mish(y - (t0 * (-2))) * (-1)",
+    ),
+    "a test": (lambda y, _: torch.where(y > 0.5, 1 - y, F.softplus(y)), "where(y > 0.5, 1 - y, softplus(y))"),
+    "hardtanh": (lambda y, _: F.hardtanh(y, -0.5, 0.5), "where(y <= (-0.5), -0.5, where(y >= 0.5, 0.5, y))"),
+    "also returned": (lambda y, _: torch.stack([(z := y * 2), z.sin()]), "y * 2"),
+    "a larger result": (lambda y, t: y.cos() * t.view(3, 1, 1, 1, 1), "cos(y)"),
+    "another type": (lambda y, _: (y * 3).float().sin().double(), "y * 3"),
+    "a rounding mode": (lambda y, _: torch.div(y, 2, rounding_mode="floor") + y, None),
+    "changed and read again": (changed_and_read_again, ...),
+    "changed through an alias": (changed_through_an_alias, ...),
+    "an operand changed meanwhile": (operand_changed_meanwhile, "y + t0"),
+    "doubling": (lambda y, _: [y := (y * y).sin() for _ in range(20)][-1], ...),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_of_pointwise_operators_becomes_the_epilogue(name):
+    after, expected = CHAINS[name]
+
+    def block(x, weight, t):
+        return torch.cat([after(F.conv2d(x, weight), t).flatten(), t])
+
+    compiled = torch.compile(block, backend=convgen.fusing("eager"), fullgraph=True)
+    with convgen.trace() as calls, convgen.backend("torch" if name == "doubling" else "triton"):
+        assert_same_step(compiled, block, wide(2, 2, 4, 5), wide(3, 2, 2, 2), wide(3))
+    assert expected is ... or calls[0].spec.table().get("epilogue") == expected
+
+
+def test_a_residual_block_in_eval_mode_leaves_nothing_but_convolutions():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            first = (nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True))
+            self.main = nn.Sequential(*first, nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+            self.side = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
+
+        def forward(self, x):
+            y = self.main(x)
+            y += self.side(x)
+            return y.relu_()
+
+    model, x, graphs = Residual().to(DEVICE, torch.float64), wide(2, 3, 5, 6), Graphs()
+    model(x)  # for statistics other than 0 and 1
+    compiled = torch.compile(model.eval(), backend=convgen.fusing(graphs), fullgraph=True)
+    assert_same_step(compiled, model, x, parameters=list(model.parameters()))
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(model, backend=convgen.fusing(lambda graph, _: graphs.append(graph) or graph))(x)
+    assert [node.name.rstrip("_0123456789") for node in graphs[0].graph.nodes if node.op == "call_function"] == [
+        "run"
+    ] * 3
 
 
 @pytest.mark.parametrize("before", [False, True])
