@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from convgen.codegen import files, step
-from convgen.codegen.emit import code
+from convgen.codegen.emit import code, naming
 from convgen.codegen.emit.kernel import MARK, Kernel, render_file
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import specfile, values
@@ -39,15 +39,21 @@ def _init(specs: Iterable[Spec]) -> str:
 
 
 def differences(folder: Path, wanted: dict[str, str]) -> list[str]:
-    """What is out of date. A file that another version wrote with the same code is not."""
+    """What is out of date. A file that another version wrote with the same code is not, whatever its name."""
+    changed, good = _changes(folder, wanted), set()
+    if files.sealed(_read(folder / _INIT) or "") == wanted[_INIT]:  # convgen 0.1.0 did not seal it
+        good.add(_INIT)
+    for name in wanted.keys() & set(changed) - {_INIT}:
+        for other in (other for other in changed if _lasting(other) == _lasting(name)):
+            text = _read(folder / other) or ""
+            if files.is_sealed(text) and code.digest(text) == code.digest(wanted[name]):
+                good |= {name, other}
+                break
+    return [name for name in changed if name not in good]
 
-    def is_as_good(name: str) -> bool:
-        text = _read(folder / name) or ""
-        if name == _INIT:  # convgen 0.1.0 did not seal it
-            return files.sealed(text) == wanted[name]
-        return name in wanted and files.is_sealed(text) and code.digest(text) == code.digest(wanted[name])
 
-    return [name for name in _changes(folder, wanted) if not is_as_good(name)]
+def _lasting(file: str) -> tuple[str, str]:
+    return naming.lasting(file.removesuffix(".py"))
 
 
 def _changes(folder: Path, wanted: dict[str, str]) -> list[str]:
@@ -110,8 +116,8 @@ def _is_as_built(path: Path, text: str, wanted: dict[str, str]) -> bool:
     if _init(specs) != text:
         return False
     # After a change to a table, the folder has kernels that the spec needs and the tables do not explain.
-    unexplained = wanted.keys() - _kernels(specs).keys() - {_INIT}
-    return not specs or not any(_ours(path.with_name(name)) for name in unexplained)
+    unexplained = set(map(_lasting, wanted.keys() - {_INIT})) - set(map(_lasting, _kernels(specs)))
+    return not specs or not any(_lasting(one.name) in unexplained and _ours(one) for one in path.parent.glob("*.py"))
 
 
 def _leftovers(folder: Path, wanted: dict[str, str]) -> list[Path]:

@@ -13,8 +13,6 @@ class Access:
     name: str
     axes: Axes
 
-    needs_cells = False  # whether `read` needs the cell on every axis, besides the pointers
-
     @property
     def unit(self) -> str:
         """Strides other than the channel's count in this many elements, which proves loads aligned."""
@@ -89,8 +87,6 @@ class Streamed(Access):
     """
 
     sized: bool  # whether the kernel uses the size of the first axis
-
-    needs_cells = True
 
     @property
     def prefix(self) -> Access:

@@ -155,8 +155,11 @@ class Axes:
         """
         if not (tapped := self.tapped):
             return ""
-        rest = f"tap % {tapped.first.taps}" if wrap else "tap"
-        return lines(*(a.take_tap() for a in reversed(tapped.inner.members)), f"tap_{tapped.first} = {rest}")
+        first, *others = tapped
+        if wrap or not others:
+            rest = f"tap % {first.taps}" if wrap else "tap"
+            return lines(*(a.take_tap("tap") for a in reversed(others)), f"tap_{first} = {rest}")
+        return lines(*(a.take_tap(f"tap_{first}" if a == others[0] else "tap") for a in reversed(others)))
 
     def flat_tap(self, target: str, taps: list[Index]) -> str:
         """Sets `target` to the number of a tap in the whole window, from its index on each axis."""

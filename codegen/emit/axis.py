@@ -98,19 +98,21 @@ class Axis(Walk):
             f"program, phase_{self} = program // phases_{self}, program % phases_{self}",
             f"first_tap_{self} = {first}",
             f"origin_{self} = ({origin}) // {self.stride}",
-            f"taps_{self} = {count}" if self.ragged else "",
+            f"taps_{self} = {count}",
         )
 
-    def take_tap(self) -> str:
-        """Takes this axis's tap from the flat index `tap`, which keeps the rest."""
+    def take_tap(self, rest: str) -> str:
+        """Takes this axis's tap from the flat index `tap`, and sets `rest` to that of the axes before."""
         most = self.taps
         if not self.ragged:
-            return f"tap, tap_{self} = tap // {most}, tap % {most}"
+            return f"{rest}, tap_{self} = tap // {most}, tap % {most}"
         # A phase has the most taps or one fewer, and dividing by a constant is cheap.
         count = f"taps_{self}" if self.spacing == 1 else f"tl.maximum(taps_{self}, {most - 1})"
+        outer = "outer" if rest == "tap" else rest
         return lines(
-            f"outer = tl.where(taps_{self} == {most}, tap // {most}, {divided('tap', most - 1)})",
-            f"tap, tap_{self} = outer, tap - outer * {count}",
+            f"{outer} = tl.where(taps_{self} == {most}, tap // {most}, {divided('tap', most - 1)})",
+            f"tap_{self} = tap - {outer} * {count}",
+            f"tap = {outer}",
         )
 
     def taps_before(self) -> str:
@@ -131,4 +133,8 @@ class Axis(Walk):
     def _origin(self) -> Term:
         if self.origin is not None:
             return self.origin
+        if self.phased and self.dilation == 1 and self.before is not None:
+            strides, rest = divmod(self.before, self.stride)
+            if strides >= 0 and not rest:  # each phase starts at the tap with its own number
+                return strides
         return f"origin_{self}" if self.phased else (f"pad_{self}", 1 if self.backwards else -1)

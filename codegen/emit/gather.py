@@ -30,7 +30,7 @@ class Gather:
             self._cells(compared + axes.folded),
             self._steps(),
             self._mask(compared),
-            self._cells(axes.straight - compared) if x.needs_cells else "",
+            self._cells(axes.straight - compared),
             x.read(pointers, "x_ok", "n[:, None]", f"(group * IN + {self.channel}[None, :])"),
         )
 
@@ -42,13 +42,12 @@ class Gather:
         return lines(*found)
 
     def _steps(self) -> str:
-        """Sets `x_steps`, the part of an address that all rows share, and `x_cells` if an axis folds."""
+        """Sets `x_steps`, the part of an address that all rows share, and `x_cells` for the axes that fold."""
         x, axes = self.x, self.x.axes
-        cells = accumulate("x_cells", "+", ["x_rows[:, None]", *x.terms(axes.folded.at("cell_{a}"))])
         moves = [move._replace(factor=abs(move.factor)) for move in axes.tap_moves()]
         taps = f" {'-' if axes.first.backwards else '+'} x_taps * X_UNIT" if moves else ""
         return lines(
-            cells if axes.folded else "",
+            accumulate("x_cells", "+", ["x_rows[:, None]", *x.terms(axes.folded.at("cell_{a}"))]),
             x.offset("x_taps", moves) if moves else "",
             f"x_steps = {self.channel} * x_stride_c{taps}",
         )
@@ -61,6 +60,6 @@ class Gather:
         bits = [f"{value} << tap_{a}" if a.taps > 1 else str(value) for a, value in values.items()]
         wanted = "bits" if self.masked.tapped else sum(values.values())
         return lines(
-            accumulate("bits", "|", bits) if self.masked.tapped else "",
+            accumulate("bits", "|", bits),
             compared.all_inside("x_ok", f"((outside[:, None] & tl.where(k_ok, {wanted}, -1)[None, :]) == 0)"),
         )

@@ -7,7 +7,7 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from convgen.codegen.emit import code
+from convgen.codegen.emit import code, naming
 
 _CODEGEN = Path(__file__).resolve().parent.parent
 TEMPLATES = _CODEGEN.parent / "templates"
@@ -26,9 +26,10 @@ class Kernel:
 
     @classmethod
     def of(cls, template: str, *words: str, **context: Any) -> "Kernel":
-        """`words` tell a reader which kernel this is. The digest behind them keeps apart what they leave out."""
+        """`words` and the context tell a reader which kernel this is. A digest keeps apart what they leave out."""
         items = tuple(sorted(context.items()))
-        label = re.sub(r"\W", "_", "_".join(filter(None, (template, *words))))[:60]
+        said = dict.fromkeys((template, *words, *naming.details(context)))
+        label = re.sub(r"\W", "_", "_".join(filter(None, said)))[:96]
         return cls(template, f"{label}_{_digest(repr(items))[:8]}" if items else label, items)
 
     @cached_property

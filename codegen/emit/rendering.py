@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from convgen.codegen.emit import functions, scope, signature
+from convgen.codegen.emit import functions, scope, signature, tidy
 from convgen.codegen.emit.text import indented
 
 _HOOK_ALONE = re.compile(r"^( *)\{\{ ((?:(?!\}\}).)*) \}\}$", re.MULTILINE)
@@ -16,7 +16,7 @@ _HOOK_ALONE = re.compile(r"^( *)\{\{ ((?:(?!\}\}).)*) \}\}$", re.MULTILINE)
 
 def kernel(folder: Path, path: str, name: str, context: dict[str, Any]) -> str:
     template = Path(path).name.removesuffix(".py.jinja")
-    return signature.complete(template, file(folder, path, scope.names(context) | {"name": name}))
+    return signature.complete(template, tidy.tidied(file(folder, path, scope.names(context) | {"name": name})))
 
 
 def file(folder: Path, path: str, names: dict[str, Any]) -> str:

@@ -50,29 +50,29 @@ class Run:
         own = {self.name: f"held % {self.taps}", self.across: f"held // {self.taps}"} if self.across else {}
         return [Index(a.name, f"tap_{a}" if a in self.unheld else own.get(a.name, "held")) for a in self.x.axes.tapped]
 
-    def first_position(self) -> str:
-        """Turns the run's number, in the axis's own name, into its first position."""
+    def first_position(self, target: str) -> str:
+        """Sets `target` to the run's first position, from its number in the axis's own name."""
         if self.spacing == 1:
-            return f"{self} *= RUN"
+            return f"{self} *= RUN" if target == self.name else f"{target} = {self} * RUN"
         return lines(
             f"# Positions {self.spacing} apart share cells under the dilation, so those form a run.",
-            f"{self} = {self} // {self.spacing} * (RUN * {self.spacing}) + {self} % {self.spacing}",
+            f"{target} = {self} // {self.spacing} * (RUN * {self.spacing}) + {self} % {self.spacing}",
         )
 
-    def first_cell(self) -> str:
+    def first_cell(self, position: str) -> str:
         a, behind = self.axis, self.reach * self.pitch
         if not a.backwards:
-            return a.first_cell()
+            return a.first_cell(position)
         if a.before is None:
-            return linear(divided(a.name, a.stride), divided(f"pad_{a}", a.stride), -behind)
-        return linear(divided(a.name, a.stride), a.before // a.stride - behind)
+            return linear(divided(position, a.stride), divided(f"pad_{a}", a.stride), -behind)
+        return linear(divided(position, a.stride), a.before // a.stride - behind)
 
-    def start(self) -> str:
-        """The position of the first sum. Backwards through a stride, it can lie before the tensor."""
+    @property
+    def early(self) -> int | str:
+        """How far the first sum lies before the run's first position, backwards through a stride."""
         if self.phases == 1:
-            return self.name
-        before = self.axis.before
-        return linear(self.name, (f"pad_{self} % {self.phases}", -1) if before is None else -(before % self.phases))
+            return 0
+        return f"pad_{self} % {self.phases}" if self.axis.before is None else self.axis.before % self.phases
 
     def read(self, mask: str, channel: str) -> str:
         """Sets the tuple `cells` to those that the run reads from `first` on, at the current taps of the other axes."""
@@ -80,7 +80,7 @@ class Run:
         return lines(
             self._locate(mask, channel),
             x.locate_prefix(self.others, "n", channel) if isinstance(x, Streamed) else "",
-            "" if a.folds else f"x_ptrs = x_ptr + (x_offsets + first * x_stride_{a} * X_UNIT)",
+            f"x_ptrs = x_ptr + (x_offsets + first * x_stride_{a} * X_UNIT)",
             f"cells, limit = (), tl.where(x_ok, x_size_{a}, 0)  # an empty range masks the whole run",
             block(
                 f"for j in tl.static_range({self._cell_count()}):",
@@ -95,14 +95,13 @@ class Run:
     @property
     def _shifted(self) -> Axes:
         """The axis, if any, whose tap is a constant offset. That costs no instruction if it is added last."""
-        return self.others.straight.where(lambda a: a.name == self.across and not self.x.needs_cells)
+        return self.others.straight.where(lambda a: a.name == self.across and not isinstance(self.x, Streamed))
 
     def _locate(self, mask: str, channel: str) -> str:
         """Sets `x_offsets` and `x_ok` from the cells on the other axes."""
-        computed = self.others - (self._shifted - self.others.bounded)
         at = [Index(a.name, bracketed(a.first_cell()) if a in self._shifted else f"cell_{a}") for a in self.others]
         return lines(
-            *(lines(f"cell_{a} = {a.cell()}", a.fold_in()) for a in computed),
+            *(lines(f"cell_{a} = {a.cell()}", a.fold_in()) for a in self.others),
             self.others.all_inside("x_ok", mask),
             self.x.offset("x_rows", at, n="n"),
             f"x_offsets = {self.x.element('x_rows', channel)}",

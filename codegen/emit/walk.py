@@ -92,11 +92,13 @@ def _backwards(name: str, axis: Axis) -> Walk:
 
 
 def label(window: Window, epilogue: Epilogue | None = None, prefix: bool = False) -> str:
-    """A few letters for a kernel's name, such as "k3x3_s2_bias_relu"."""
+    """A few letters for a kernel's name, such as "k3x3_s2_p1_bias_relu". Padding is that before, or n by the call."""
     words = ["k" + "x".join(map(str, window.sizes))]
-    for letter, numbers in (("s", [a.stride for a in window.axes]), ("d", [a.dilation for a in window.axes])):
-        if max(numbers) > 1:
-            words.append(letter + "x".join(map(str, numbers if len(set(numbers)) > 1 else numbers[:1])))
+    for letter, field, usual in (("s", "stride", 1), ("d", "dilation", 1), ("p", "before", 0)):
+        numbers = [getattr(axis, field) for axis in window.axes]
+        if set(numbers) != {usual}:
+            texts = ["n" if number is None else str(number).replace("-", "m") for number in numbers]
+            words.append(letter + "x".join(texts if len(set(texts)) > 1 else texts[:1]))
     words += ["prefix"] * prefix
     if epilogue:
         words += ["bias"] * epilogue.bias + ["residual"] * epilogue.residual

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from convgen.codegen import files
-from convgen.codegen.emit import code
+from convgen.codegen.emit import code, naming
 from convgen.codegen.emit.kernel import Kernel
 from convgen.runtime.base import cache_folder, locks, settings
 from convgen.runtime.gpu import triton_internals
@@ -39,7 +39,7 @@ def _load(kernel: Kernel, package: Path | None, _: Path) -> Loaded:
     linecache.cache[str(path)] = (len(text), None, text.splitlines(keepends=True), str(path))
     namespace: dict[str, Any] = {"__name__": f"convgen.generated.{kernel.name}"}
     exec(compile(text, str(path), "exec"), namespace)
-    function = namespace[kernel.name]
+    function = namespace[_name(path)]
     return Loaded(function, triton_internals.parameter_names(function), origin)
 
 
@@ -49,7 +49,7 @@ def _find(kernel: Kernel, package: Path | None) -> tuple[Path, str, str]:
         text = cache_folder.read(path)
         is_todays = text.startswith(kernel.header) and files.is_sealed(text)
         # An earlier text of the same code is better than a new one: Triton's cache has its binaries.
-        if is_todays or (text and code.digest(text) == kernel.code):
+        if f"\ndef {_name(path)}(" in text and (is_todays or code.digest(text) == kernel.code):
             return path, text, origin
     text = files.sealed(kernel.render())
     cache_folder.store(cached, text)
@@ -57,8 +57,15 @@ def _find(kernel: Kernel, package: Path | None) -> tuple[Path, str, str]:
 
 
 def _places(kernel: Kernel, package: Path | None, cached: Path) -> Iterator[tuple[str, Path]]:
+    start, end = naming.lasting(kernel.name)
     if package:
         yield "package", package / f"{kernel.name}.py"
+        yield from (("package", path) for path in sorted(package.glob(f"{start}_*{end}.py")))
     yield "generated", GENERATED / f"{kernel.name}.py"
     yield "cache", cached
-    yield from (("cache", path) for path in cache_folder.own_files("kernels", start=f"{kernel.name}."))
+    yield from (("cache", path) for path in cache_folder.own_files("kernels", start=start) if f"{end}." in path.name)
+
+
+def _name(path: Path) -> str:
+    """Of the function in that file. An earlier release may have given the kernel another than today's."""
+    return path.name.partition(".")[0]
