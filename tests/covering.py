@@ -1,12 +1,27 @@
 """Small layers whose plans, between them, launch every template."""
 
+from functools import cache
+
 from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.emit import kernel
+from convgen.codegen.specs import specfile
 from convgen.codegen.specs.ops import PASSES
-from convgen.codegen.step import Step, steps
+from convgen.codegen.step import Step, kernels, steps
+from tests.support import ROOT
 
 TEMPLATES = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*/*.jinja")}
+
+
+@cache
+def packages():
+    """The kernels of each spec file here. Between them, they have every template."""
+    files = [
+        ROOT / "tests/fixtures/spec_format_1.toml",
+        ROOT / "codegen/catalogue.toml",
+        *ROOT.glob("benchmarks/*.toml"),
+    ]
+    return {file.name: {one for spec in specfile.load(file) for one in kernels(spec)} for file in files}
 
 
 def templates_of(target):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import lzma
 import re
 import shutil
 import tomllib
@@ -13,13 +14,14 @@ from torch.export.passes import move_to_device_pass
 
 import convgen
 from convgen.cli import main
-from convgen.codegen import step
+from convgen.codegen.emit import code, naming
 from convgen.codegen.planning.target import INTERPRETER
 from convgen.codegen.specs import specfile
 from convgen.runtime.gpu import kernels
 from convgen.runtime.tuning import cache as stored
 from convgen.runtime.tuning import old_keys
 from tests import scripted as scripts
+from tests.covering import packages
 from tests.scripted import call
 from tests.support import DEVICE, ROOT, assert_close, tensor, write_spec
 
@@ -177,6 +179,16 @@ def test_an_older_package_still_runs_its_own_kernels(launched, tmp_path, name):
     assert contents(copy) == contents(FIXTURES / name)
 
 
+def test_released_kernels_in_the_cache_are_run_under_their_old_names(launched, cache, tmp_path):
+    copy = shutil.copytree(RELEASED / "package", tmp_path / "released")
+    (cache / "kernels").mkdir(parents=True)
+    for path in set(copy.glob("*.py")) - {copy / "__init__.py"}:
+        path.rename(cache / "kernels" / f"{path.stem}.{'0' * 32}.py")
+    before = contents(cache / "kernels")
+    assert check_package(copy) == {"cache"} and contents(cache / "kernels") == before
+    assert any(path.name.startswith("gemm_weight_k3_6ed50d7a.") for path in launched)
+
+
 def test_a_package_gives_the_same_values_once_its_kernels_are_outdated(launched, tmp_path):
     copy = shutil.copytree(RELEASED / "package", tmp_path / "outdated")
     for path in set(copy.glob("*.py")) - {copy / "__init__.py"}:
@@ -189,12 +201,13 @@ def test_a_package_gives_the_same_values_once_its_kernels_are_outdated(launched,
 
 
 def test_a_template_renders_the_released_code_for_as_long_as_old_entries_are_trusted_with_it():
-    released = json.loads((RELEASED / "kernel_code.json").read_text())
-    files = [SPEC, ROOT / "codegen" / "catalogue.toml", *(ROOT / "benchmarks").glob("*.toml")]
-    today = {one.name: one for file in files for spec in specfile.load(file) for one in step.kernels(spec)}
-    pinned = [one for name, one in today.items() if name in released and one.template in old_keys.TEMPLATES]
+    texts = json.loads(lzma.decompress((RELEASED / "kernels.json.xz").read_bytes()))
+    assert texts.keys() == json.loads((RELEASED / "kernel_code.json").read_text()).keys()
+    released = {(re.search(r"(\w+)\.py\.jinja", text)[1], naming.lasting(name)): text for name, text in texts.items()}
+    today = {(one.template, naming.lasting(one.name)): one for package in packages().values() for one in package}
+    pinned = {today[key]: text for key, text in released.items() if key in today and key[0] in old_keys.TEMPLATES}
     assert {one.template for one in pinned} == old_keys.TEMPLATES.keys()
-    changed = {one.template for one in pinned if not one.code.startswith(released[one.name])}
+    changed = {one.template for one, text in pinned.items() if one.code != code.digest(text)}
     assert not changed, "if that is meant, remove their rows from runtime/tuning/old_keys.py"
 
 
