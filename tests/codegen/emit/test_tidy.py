@@ -18,7 +18,7 @@ COPIES = {
     *("x_ok = tap_ok", "weight_ok = channel_ok", "offsets = index", "x_stride_w = 1", "y_stride_w = 1"),
 }
 # Counters and searches start from these.
-STARTS = {"tma": r"(c|tap_\w) = 0", "gemm": r"first_tap = \d"}
+STARTS = {"tma": r"(c|tap_\w) = 0", "gemm": r"first_tap = \d", "rolling_weight": "row = top"}
 
 
 def assignments(statement):
