@@ -6,8 +6,8 @@ from convgen.codegen.specs.spec import Spec
 
 def parameters(spec: Spec) -> str:
     fixed, own = _tensors(spec) + _keywords(spec), [name for name, _ in spec.operands]
-    if taken := [name for name in own if name in (*fixed, "__ops__")]:
-        raise SpecError(f"{spec.subject}: the built function already has a {taken[0]}. Give that operand another name.")
+    if taken := [name for name in own if name in fixed or name.startswith("__")]:
+        raise SpecError(f"{spec.subject}: the built function cannot take an operand named {taken[0]}. Rename it.")
     return ", ".join(fixed + ["*"] * bool(own) + own)
 
 

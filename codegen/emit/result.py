@@ -66,10 +66,10 @@ class Result(Access):
             return finding, f"tl.load({', '.join(filter(None, arguments))}).to(SUM)"
 
         printer = Printer([epilogue.expression], {SUM: "acc"}, load, "acc")
-        printer.value(epilogue.total)  # first, so that the addends' addresses and the result's need not both be held
+        total = printer.value(epilogue.total)  # first, so that its addresses and the result's need not both be held
         printer.add(locate)
-        if epilogue.has_extra and (saved := epilogue.derivative.saved):
-            keep = f"tl.store(preactivation_ptr + y_offsets, {printer.value(saved)}, mask)"
+        if epilogue.has_extra:
+            keep = f"tl.store(preactivation_ptr + y_offsets, {total}, mask)"
             printer.add(block("if preactivation_ptr is not None:  # a backward pass will follow", keep))
         printer.add(f"tl.store(y_ptr + y_offsets, {printer.value(epilogue.expression)}, mask)")
         return printer.text()

@@ -1,12 +1,12 @@
 """What follows the sum inside a kernel: one expression over named operands, and its derivative.
 
-Only this file knows that a bias, a residual and an activation are parts of it. All else reads `expression`.
+A bias, a residual and an activation are parts of it. Schedules and kernels see only `expression` and `operands`.
 """
 
 import keyword
 import math
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ ACTIVATIONS = tuple(name for name, row in FUNCTIONS.items() if row.is_activation
 AXES = ("batch", "channel", "spatial")
 MAX_OPERANDS = 16
 OPERANDS = "operands."
+_WORDS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow"}
 SUM, SAVED = "y", "saved"  # in expressions: the convolution's own value, and what the forward pass kept
 
 Declared = tuple[tuple[str, tuple[str, ...]], ...]  # a user's operands by name, with the axes along which each varies
@@ -61,7 +62,7 @@ class Derivative:
 
     saved: Term | None  # the one part of the expression that the forward pass must keep
     gradients: Mapping[str, Term]  # of `SUM` and of each operand
-    of_saved: Mapping[str, Term]  # the same, for a gradient that arrives at the saved value
+    of_saved: Mapping[str, Term]  # the same, for a gradient that arrives at a saved value other than the result
 
     @cached_property
     def reads(self) -> list[str]:
@@ -119,28 +120,17 @@ class Epilogue:
 
     @cached_property
     def derivative(self) -> Derivative:
-        """It keeps the last value from which all else that it needs follows. The result itself costs nothing."""
+        """From the result if that is enough, and else from the total.
+
+        A value between the two would spare some work, but it may not survive being stored in 16 bits.
+        """
         gradients = pointwise.gradients(self.expression)
         if SUM not in pointwise.names(*gradients.values()):
             return Derivative(None, gradients, {})
-        for saved in self._bottlenecks():
-            first, second = (
-                {name: pointwise.substituted(term, {saved: SAVED}) for name, term in found.items()}
-                for found in (gradients, pointwise.gradients(saved))
-            )
-            if SUM not in pointwise.names(*first.values(), *second.values()):
-                break
-        return Derivative(saved, first, second)
-
-    def _bottlenecks(self) -> Iterator[Term]:
-        """Values through which alone the sum reaches the result, last first. The total always serves a derivative."""
-        term = self.expression
-        while isinstance(term, Pointwise) and term != self.total:
-            if not term.is_test:
-                yield term
-            carriers = {argument for argument in term.arguments if SUM in pointwise.names(argument)}
-            term = carriers.pop() if len(carriers) == 1 else self.total
-        yield self.total
+        from_result = _in_terms_of(self.expression, gradients)
+        if SUM not in pointwise.names(*from_result.values()):
+            return Derivative(self.expression, from_result, {})
+        return Derivative(self.total, _in_terms_of(self.total, gradients), pointwise.gradients(self.total))
 
     @cached_property
     def has_extra(self) -> bool:
@@ -150,12 +140,17 @@ class Epilogue:
     @property
     def words(self) -> list[str]:
         """For a kernel's name."""
-        return [*(one.name for one in self.addends), *["fused"] * bool(self.formula)] + (
-            [self.activation.name] if self.activation else []
-        )
+        parts = pointwise.terms(self.formula.expression) if self.formula else []
+        functions = dict.fromkeys(part.function for part in parts if isinstance(part, Pointwise) and not part.is_test)
+        own = [_WORDS.get(name.partition(" ")[0], name) for name in functions if name != pointwise.CONSTANT]
+        return [*(one.name for one in self.addends), *own[:4], *([self.activation.name] if self.activation else [])]
 
 
 PLAIN = Epilogue()
+
+
+def _in_terms_of(saved: Term, gradients: Mapping[str, Term]) -> dict[str, Term]:
+    return {name: pointwise.substituted(term, {saved: SAVED}) for name, term in gradients.items()}
 
 
 def argument(name: object) -> str:

@@ -180,7 +180,8 @@ def _convolve(
     keys |= {"kernel_size": tuple(weight.shape[2:]), "bias": "bias" in given, "residual": "residual" in given}
     if any(one is not None for one in fused):
         calling.fused(f"sparse_{op}", given, keys, *fused)
-        shapes = (getattr(given[argument(name)], "shape", ())[:2] for name in keys["operands"])
+        operands = (given[argument(name)] for name in keys["operands"])
+        shapes = (getattr(one.features if isinstance(one, SparseTensor) else one, "shape", ()) for one in operands)
         keys["operands"] = {name: varying(shape, 0) for name, shape in zip(keys["operands"], shapes, strict=True)}
     result: SparseTensor = _run(op, x, given, sites, keys)
     return result

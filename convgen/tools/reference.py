@@ -23,7 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "gelu_tanh": lambda z: z / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (z + 0.044715 * z**3))),
     "silu": lambda z: z * z.sigmoid(),
     "hardswish": lambda z: z * (z + 3).clamp(0, 6) / 6,
-    "where": lambda test, first, second: torch.where(test != 0, first, second),
+    "where": lambda test, first, second: torch.where(test != 0, first, second) + 0 * test,
 }
 
 
@@ -68,13 +68,19 @@ def compute(expression: str, y: Tensor, operands: Mapping[str, Tensor]) -> Tenso
                 return y if name == "y" else operands[name].double()
             case ast.UnaryOp(sign, operand):
                 return -value(operand) if isinstance(sign, ast.USub) else value(operand)
-            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
-                name = type(sign).__name__
-                return getattr(torch, _SIGNS.get(name, name.lower()))(value(left), value(right)).double()
+            case ast.BinOp(left, sign, right):
+                return _signed(sign)(value(left), value(right))
+            case ast.Compare(left, [sign], [right]):  # with a gradient of zero
+                sides = value(left), value(right)
+                return _signed(sign)(*sides).double() + 0 * (sides[0] + sides[1]).nan_to_num()
         return _function(node.func.id)(*map(value, node.args))
 
     result: Tensor = value(ast.parse(expression, mode="eval").body)
     return result
+
+
+def _signed(sign: ast.AST) -> Any:
+    return getattr(torch, _SIGNS.get(type(sign).__name__, type(sign).__name__.lower()))
 
 
 def _function(name: str) -> Callable[..., Tensor]:

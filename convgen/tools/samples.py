@@ -196,9 +196,7 @@ def is_steady(epilogue: Callable[[torch.Tensor], torch.Tensor], total: torch.Ten
     """Where no jump, kink or pole of the epilogue lies so near that rounding could cross it."""
     points = [(total.detach() + step).requires_grad_() for step in (-_NEAR, 0, _NEAR)]
     below, at, above = values = [epilogue(point) for point in points]
-    slopes = torch.autograd.grad(
-        [value.sum() + 0 * point.sum() for value, point in zip(values, points, strict=True)], points
-    )
+    slopes = torch.autograd.grad([value.sum() for value in values], points)
     bends = (slopes[0] - 2 * slopes[1] + slopes[2]).abs() / (1 + slopes[1].abs())
     jumps = (above - below - 2 * _NEAR * slopes[1]).abs() / (1 + at.abs())
     return (bends < 0.02) & (jumps < 0.005)

@@ -76,11 +76,8 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     given = samples.arguments(step, place)
     tensors = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor.is_floating_point()}
     wide = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
-    activation, formula, named = (
-        options.pop("activation", None),
-        options.pop("epilogue", "y"),
-        samples.keywords(given | wide),
-    )
+    activation, formula = options.pop("activation", None), options.pop("epilogue", "y")
+    named = samples.keywords(given | wide)
     epilogue = partial(reference.compute, formula, operands=named.pop("operands", {}))
     if isinstance(step, SparseStep):
         reference_returned = sparse_samples.expected(step, place, named, options)

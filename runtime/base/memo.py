@@ -1,6 +1,7 @@
 """A dictionary for what can be worked out again, so that a long run cannot fill the memory."""
 
 import math
+import re
 from typing import Any, TypeVar
 
 import numpy
@@ -31,7 +32,8 @@ def key_of(value: object) -> str | None:
     text = repr(value)
     if _shows_arrays(text):
         text = repr(_listed(value))
-    return None if "<" in text or _shows_arrays(text) else text
+    has_object = "<" in text and "<" in re.sub(r"'[^']*'", "", text)  # in quotes, it is an expression's comparison
+    return None if has_object or _shows_arrays(text) else text
 
 
 def _shows_arrays(text: str) -> bool:

@@ -6,9 +6,17 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.schedules.helpers import epilogue_grad
-from convgen.codegen.specs.epilogue import SUM
+from convgen.codegen.specs.epilogue import SAVED, SUM
 from convgen.codegen.specs.pointwise import GRAD
-from convgen.runtime.base.tensors import DTYPE_NAMES, TORCH_DTYPES, Tensors, is_aligned, usual_strides, view_of
+from convgen.runtime.base.tensors import (
+    DTYPE_NAMES,
+    TORCH_DTYPES,
+    Tensors,
+    in_layout,
+    is_aligned,
+    usual_strides,
+    view_of,
+)
 from convgen.runtime.calls.call import Pass
 from convgen.runtime.torch_backend import pointwise
 
@@ -18,6 +26,8 @@ def by_kernel(one: Pass, grad: Tensor, kept: Tensors, wanted: dict[str, torch.dt
     call, epilogue = one.call, one.epilogue
     if epilogue.only_adds and not any(epilogue.operand(name).per_channel for name in wanted):
         return dict.fromkeys((SUM, *wanted), grad)
+    if (saved := kept.get(SAVED)) is not None:  # results lie like it, and a hook may have given it any strides
+        kept = kept | {SAVED: in_layout(saved, not saved.is_contiguous())}
     tensors = call.readable({GRAD: grad} | kept)
     key = (
         epilogue,

@@ -120,7 +120,7 @@ def _map(operator: Any, own_name: str, info: Any, in_dims: tuple[Any, ...], *giv
     """The mapped axis joins the batch. Where each entry has a weight of its own, it joins the groups instead."""
     arguments, count = Arguments(*given), info.batch_size
     spec = operator_format.parse(arguments.call)[0]
-    dims = [*in_dims[:5], *(in_dims[10] if arguments.operands else ())]
+    dims: Any = Arguments(*in_dims).tensors
     # The positions of the weight, and of the operands with one value per channel. Those have no batch axis.
     shared = [] if spec.pool else [2] if own_name == "grad_weight" else [1, 2]
     shared += [index for index, one in enumerate(arguments.operands, 5) if one.ndim - (dims[index] is not None) == 1]
@@ -136,11 +136,14 @@ def _map(operator: Any, own_name: str, info: Any, in_dims: tuple[Any, ...], *giv
             tensor = tensor.movedim(dims[index], own)
         return tensor.flatten(own, own + 1)
 
-    shapes = ([size * (count if index == axis else 1) for index, size in enumerate(shape)] for shape in given[5:7])
+    shapes = [
+        [size * (count if index == axis else 1) for index, size in enumerate(shape)]
+        for shape in (arguments.input_shape, arguments.result_shape)
+    ]
     call = operator_format.with_groups(arguments.call, count) if axis else arguments.call
     tensors = [joined(index, tensor) for index, tensor in enumerate(arguments.tensors)]
-    rest = (arguments.activate, arguments.with_extra, tensors[5:])[: len(given) - 8]
-    result, extra = operator(*tensors[:5], *shapes, call, *rest)
+    operands = [tensors[5:]] if arguments.operands else []
+    result, extra = operator(*tensors[:5], *shapes, call, arguments.activate, arguments.with_extra, *operands)
     own = 0 if own_name == "grad_weight" else axis
     split = partial(torch.unflatten, dim=own, sizes=(count, result.shape[own] // max(count, 1)))
     if arguments.with_extra:

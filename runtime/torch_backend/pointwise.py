@@ -66,8 +66,7 @@ class Program:
 class TorchEpilogue:
     def __init__(self, epilogue: Epilogue) -> None:
         self._names, self._widens = [one.name for one in epilogue.operands], epilogue.formula is not None
-        saved = [epilogue.derivative.saved] if epilogue.has_extra else []
-        self._programs = [Program((epilogue.expression, *filter(None, more))) for more in ([], saved)]
+        self._programs = [Program((epilogue.expression,)), Program((epilogue.expression, epilogue.total))]
 
     def __call__(self, total: Tensor, tensors: Tensors, with_extra: bool) -> list[Tensor]:
         """The result from the convolution's own, and with `with_extra` the value that the derivative needs."""

@@ -118,7 +118,10 @@ class Trial:
 
     def _difference(self, got: Tensor, expected: Tensor, slack: Tensor | None) -> float:
         if slack is not None:
-            steady = slack < (1 + expected.abs()) / 4  # not where it is NaN or infinite either
+            limits = torch.finfo(got.dtype)
+            # Neither test holds for NaN. And a formula can take ordinary sums out of their type's range.
+            steady = (slack < (1 + expected.abs()) / 4) & (expected.abs() + slack < limits.max / 2)
+            slack = slack + limits.smallest_normal * limits.eps
             got = got - (got - expected).clamp(-slack, slack)
             got, expected = got.where(steady, 0), expected.where(steady, 0)
         if got.is_floating_point():

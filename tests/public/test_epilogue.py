@@ -13,6 +13,7 @@ from convgen.cli import main
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.expressions import NAMED
 from convgen.codegen.specs.functions import FUNCTIONS
+from convgen.runtime import entry
 from convgen.tools import reference, reference_sparse
 from tests.support import DEVICE, assert_close, tensor, write_spec
 
@@ -149,6 +150,43 @@ def test_float32_operands_beside_16_bit_tensors(dtype):
     compare("conv", *given, {"bias": tensor(5, dtype=dtype)}, epilogue="silu(y * gain + shift) + skip * slope")
 
 
+@pytest.mark.parametrize(
+    ("expression", "dtype", "value", "slope"),
+    [
+        ("log(1 + exp(y + b))", torch.float16, 12, 1),
+        ("1 / (1 + exp(-y - b))", torch.float16, -12, math.exp(-12)),
+        ("sin(y + (b + 1000.5))", torch.bfloat16, 1, math.cos(1001.5)),
+    ],
+)
+def test_a_value_inside_it_need_not_fit_16_bits(expression, dtype, value, slope):
+    given = torch.full((1, 1, 2), value, dtype=dtype, device=DEVICE), torch.zeros((), device=DEVICE)
+    assert outcome(cell_by_cell(expression), given)[1][0, 0, 0].item() == pytest.approx(slope, rel=0.01)
+
+
+@pytest.mark.parametrize("expression", ["y + skip / 2 + shift", "y - skip - shift", "silu(y * shift) * skip"])
+@pytest.mark.parametrize("trained", ["x", "weight", "bias", "skip", "shift"])
+def test_one_tensor_alone_may_need_a_gradient(expression, trained):
+    shapes = {"x": (2, 2, 6), "weight": (3, 2, 3), "bias": (3,), "skip": (2, 3, 4), "shift": (3, 1)}
+    given = {name: tensor(*shape).requires_grad_(name == trained) for name, shape in shapes.items()}
+    keys = {"epilogue": expression, "operands": {name: given[name] for name in ("skip", "shift")}}
+    factors = [given[name] for name in ("x", "weight", "bias")]
+    results = convgen.conv(*factors, **keys), reference.evaluate("conv", *factors, **keys)
+    assert_close(*(torch.autograd.grad(result.square().sum(), given[trained])[0] for result in results))
+
+
+@pytest.mark.parametrize("pack", [lambda t: t.mT.contiguous().mT, lambda t: torch.stack([t, t], -1)[..., 1]])
+def test_a_hook_may_give_saved_tensors_other_strides(pack):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: pack(t.detach()) if t.ndim > 1 else t, lambda t: t):
+        compare("conv", tensor(2, 4, 3, 5), tensor(4, 4, 1, 1), {}, activation="silu")
+
+
+def test_one_with_a_comparison_is_checked_only_once(monkeypatch):
+    given = tensor(1, 1, 4), tensor(1, 1, 2)
+    first = convgen.conv(*given, epilogue="where(y < 0, y / 8, y)")
+    monkeypatch.setattr(entry, "make_call", None)
+    assert torch.equal(convgen.conv(*given, epilogue="where(y < 0, y / 8, y)"), first)
+
+
 @pytest.mark.parametrize("name", ["tl", "acc", "grad", "saved", "bias", "weight", "operand0", "SUM", "größe", "n"])
 def test_an_operands_name_is_only_a_name(name):
     operands = {"other": tensor(3, 1), name: tensor(2, 3, 4)}
@@ -232,7 +270,7 @@ def test_autocast_leaves_operands_as_they_are():
 
 
 def test_a_sparse_convolution_takes_operands_against_its_rows():
-    coords = torch.tensor([[0, 1], [0, 2], [0, 5], [1, 0], [1, 1]], device=DEVICE)
+    coords = torch.tensor([[0, 0], [0, 1], [0, 2], [0, 5], [0, 6]], device=DEVICE)
     given = [tensor(*shape) for shape in ((5, 4), (6, 4, 3), (6,), (5, 1), (5, 6))]
     keys = {"padding": 1, "epilogue": "tanh(y * gain) * rows + skip"}
 
@@ -244,7 +282,7 @@ def test_a_sparse_convolution_takes_operands_against_its_rows():
     def theirs(features, weight, gain, rows, skip):
         operands = {"gain": gain, "rows": rows, "skip": skip}
         return reference_sparse.evaluate(
-            "conv", coords, features, (2, 4, 8), coords, weight=weight, operands=operands, **keys
+            "conv", coords, features, (1, 4, 8), coords, weight=weight, operands=operands, **keys
         )[1]
 
     for got, want in zip(outcome(ours, given), outcome(theirs, [one.double() for one in given]), strict=True):
@@ -274,6 +312,18 @@ def test_a_spec_file_declares_operands_and_its_function_takes_them_as_keywords(t
         block(x, weight, größe=skip, skip=skip)
     (traced,) = specfile.load(write_spec(tmp_path, calls.to_spec()))
     assert traced.table().items() >= specfile.load(write_spec(tmp_path, SPEC))[0].table().items()
+
+
+@pytest.mark.parametrize("name", ["weight", "__debug__"])
+def test_a_built_function_refuses_an_operand_that_cannot_be_its_keyword(tmp_path, capsys, name):
+    assert main(["build", str(write_spec(tmp_path, SPEC.replace("skip", name))), "-o", str(tmp_path / "ops")]) == 2
+    assert f"an operand named {name}" in capsys.readouterr().err and not (tmp_path / "ops").exists()
+
+
+@pytest.mark.parametrize(("expression", "status"), [("y > 0", 0), ("round(y * 3) + y", 0), ("log(y)", 2)])
+def test_verify_looks_past_jumps_and_says_when_it_cannot_check(tmp_path, expression, status):
+    text = f'{SPEC.partition("epilogue")[0]}epilogue = "{expression}"\ndtype = "float16"'
+    assert main(["verify", str(write_spec(tmp_path, text))]) == status
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""The launches that start a backward pass: through the epilogue, with its operands' sums."""
+"""The launches that start a backward pass: through the epilogue, with its operands' sums.
+
+The kernel computes every gradient, and stores those that it gets a pointer for. `emit/gradient.py` names the pointers.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -45,7 +48,7 @@ def results(epilogue: Epilogue, given: Mapping[str, View], wanted: Mapping[str, 
     `given` has `GRAD`, and what else the derivative reads. Equal gradients share a buffer, which may be `GRAD`.
     """
     derivative, grad = epilogue.derivative, given[GRAD]
-    like = given.get(SAVED) or View.dense("", grad.shape, grad.dtype, grad.channels_last)
+    like = _layout(given)
     shared: dict[tuple[str, bool], View] = {}
     found = {}
     for name, dtype in [(SUM, grad.dtype), *sorted(wanted.items(), key=lambda pair: -DTYPES[pair[1]])]:
@@ -77,12 +80,13 @@ def _plan(epilogue: Epilogue, given: Mapping[str, View], written: Mapping[str, V
     source, grad = epilogue.derivative.source, given[GRAD]
     totals = {source(name): view for name, view in written.items() if len(view.shape) == 1}
     whole = {source(name): view for name, view in written.items() if len(view.shape) > 1 and view != grad}
+    # The tensors that it reads in tiles need their positions on one axis.
     launches, tiled = [], {name: view for name, view in given.items() if len(view.shape) > 1}
     for name, view in tiled.items():
         if view.merged(2) is None:
             tiled[name], launch = repack(view, SCRATCH + name)
             launches.append(launch)
-    laid_out = {"result": next(iter(whole.values()))} if whole and SAVED not in given else {}
+    laid_out = {} if SAVED in given or epilogue.only_adds else {"result": _layout(given)}
     flat = dict(zip(tiled | laid_out, _as_rows(*(tiled | laid_out).values()), strict=True))
     batch, channels, positions = flat[GRAD].shape
 
@@ -113,6 +117,12 @@ def _plan(epilogue: Epilogue, given: Mapping[str, View], written: Mapping[str, V
     work = Work(sum(view.nbytes for view in (*{**given, **tiled}.values(), *writes)))
     launches.append(Launch(kernel_for(epilogue), splits * channel_blocks, arguments, writes, work))
     return Plan("epilogue_grad", (*launches, *(launch for _, finish in sums.values() for launch in finish)))
+
+
+def _layout(given: Mapping[str, View]) -> View:
+    """Of every whole gradient that the kernel writes."""
+    grad = given[GRAD]
+    return given.get(SAVED) or View.dense("result", grad.shape, grad.dtype, grad.channels_last)
 
 
 def _as_rows(*views: View) -> list[View]:

@@ -45,7 +45,7 @@ def unfolded(problem: Problem) -> Problem:
 
 
 def _fold_kernel(modes: tuple[str, ...]) -> Kernel:
-    return Kernel.of("fold", f"{len(modes)}d", *sorted(set(modes) - {"zeros"}), axes=bare_axes(modes))
+    return Kernel.of("fold", f"{len(modes)}d", axes=bare_axes(modes))
 
 
 def _fold(padded: View, result: View, modes: tuple[str, ...], pads: tuple[Pair, ...]) -> Launch:

@@ -23,13 +23,13 @@ def spec(epilogue, **keys):
         ("y * 2 - a", None, []),
         ("relu(y + a)", "relu(y + a)", [SAVED]),
         ("leaky_relu(y, -1)", "y", [SAVED]),
-        ("silu(y + a) + b", "y + a", [SAVED]),
-        ("relu(y) * a", "relu(y)", [SAVED, "operand0"]),
+        ("silu(y + a) + b", "y", [SAVED, "operand0"]),
+        ("relu(y) * a", "y", [SAVED, "operand0"]),
         ("silu(y * a + b)", "y", [SAVED, "operand0", "operand1"]),
         ("where(y > 0, a, b)", "y", [SAVED]),
     ],
 )
-def test_the_forward_pass_keeps_the_last_value_that_the_derivative_can_start_from(text, saved, reads):
+def test_the_forward_pass_keeps_the_result_or_the_sum_or_nothing(text, saved, reads):
     derivative = spec(text).epilogue.derivative
     names = {"y": "y", "a": "operand0", "b": "operand1"}
     assert derivative.saved == (saved and expressions.read("", saved, names))
