@@ -45,12 +45,14 @@ class Run:
         report = self._report
         todo = [_with(stage, [item for item in stage.items if report.state(item) != PASSED]) for stage in wanted]
         tests = next(stage for stage in todo if stage.name == "tests")
+        # Fixed now, since a result changes its item's turn, and no item may run twice.
+        turns = {item: report.turn(item) for stage in todo for item in stage.items}
         with contextlib.closing(self._ahead):
             for turn in (NEW, AGAIN, HOPELESS):
                 if turn == HOPELESS and self._begin(tests.name, tests.items):
                     suite.run(tests.items, self._workers, self._deadline, report)
                 others = (stage for stage in todo if stage is not tests)
-                self._round([_with(one, [item for item in one.items if report.turn(item) == turn]) for one in others])
+                self._round([_with(one, [item for item in one.items if turns[item] == turn]) for one in others])
 
     def _round(self, todo: Sequence[Stage]) -> None:
         every = [item for stage in todo for item in stage.items]
