@@ -76,9 +76,12 @@ class Run:
         if not self._ahead.wait(item, self._deadline):
             return False
         result = worker.run(item, stage.item_seconds, self._deadline)
-        if result and item in stage.items:
+        if item not in stage.items:  # it only warms a cache
+            if result and not result["ok"]:
+                print(f"Nothing is compiled ahead by {item}: {result['said']}", file=sys.stderr)
+        elif result:
             self._report.record(item, result)
-        elif item in stage.items:
+        else:
             self._report.cut_off[item] += 1
         return result is not None
 

@@ -7,13 +7,21 @@ from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from benchmarks.gpu import stages
+from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.target import Target
 from convgen.runtime.gpu.cross_compiler import CrossCompiler
+from convgen.tools import report
 
 
 def workers(cores: int) -> int:
     """One core is left to feed the GPU."""
     return max(cores - 1, 1)
+
+
+def variant(plan: Plan) -> str:
+    """A pass that keeps nothing for backward has the same `Plan.variant` as one that does, and other binaries."""
+    absent = [name for launch in plan.launches for name, value in launch.arguments.items() if value is None]
+    return f"{plan.variant} {absent}"
 
 
 class Ahead:
@@ -35,7 +43,7 @@ class Ahead:
         """For one item, or for all that were started. Returns whether there is time left."""
         for planned in [one for name, one in self._items.items() if item in (None, name)]:
             futures.wait([planned], max(deadline - time.monotonic(), 0))
-            if planned.done() and not planned.cancelled() and not planned.exception():
+            if planned.done() and not planned.cancelled():
                 futures.wait(planned.result(), max(deadline - time.monotonic(), 0))
         return time.monotonic() < deadline
 
@@ -45,7 +53,11 @@ class Ahead:
 
     def _queue(self, item: str) -> list[Future[str | None]]:
         assert self._target is not None
-        plans = {plan.variant: plan for plan in stages.plans(item, self._target)}
-        new = {variant: plan for variant, plan in plans.items() if variant not in self._variants}
+        try:
+            plans = {variant(plan): plan for plan in stages.plans(item, self._target)}
+        except Exception as failure:  # the item can still run, while the device waits for its compiler
+            report.note(f"Nothing is compiled ahead for {item}. {report.failure(failure)}")
+            return []
+        new = {key: plan for key, plan in plans.items() if key not in self._variants}
         self._variants |= zip(new, self._compiler.warm(list(new.values()), self._target, urgent=False), strict=True)
-        return [self._variants[variant] for variant in plans]
+        return [self._variants[key] for key in plans]

@@ -19,9 +19,16 @@ from convgen.runtime.tuning import trial
 from convgen.tools import machine, report, samples, verify
 
 Check = dict[str, Any]
-_SANITIZER_FAULT = re.compile(r"^=+ +(Invalid __|Misaligned|Illegal|Out-of-range|Warp |Stack overflow)", re.M)
+_SANITIZER_OPTIONS = [
+    *("--tool", "memcheck"),
+    *("--report-api-errors", "no"),  # libraries let calls fail on purpose, and those would count as errors
+    *("--padding", "4096"),  # or an access past one tensor could land in the next
+    *("--launch-timeout", "0"),  # it would give up on a process whose imports are slow while all cores compile
+]
+_SANITIZER_ERRORS = re.compile(r"^=+ ERROR SUMMARY: (\d+) error", re.M)
+_SANITIZER_REPORT = re.compile(r"^=+ (?!COMPUTE-SANITIZER|ERROR SUMMARY|Warning|Variable)(\S.*)", re.M)
 _SANITIZER_REFUSAL = re.compile(
-    r"^=+ +(?:Error: )?(.*(?:not supported|Failed to initialize|before first instrumented API call).*)", re.M
+    r"^=+ (?:Error: )?(.*(?:Device not supported|will be disabled|before first instrumented API call).*)", re.M
 )
 
 
@@ -80,7 +87,7 @@ def sanitize(item: str) -> Result:
         return unavailable("compute-sanitizer is not installed")
     families = stages.sanitized(item)
     done = subprocess.run(
-        [tool, "--tool", "memcheck", *workers.COMMAND],
+        [tool, *_SANITIZER_OPTIONS, *workers.COMMAND],
         input="".join(f"{family}\n" for family in families),
         # Each tensor gets an allocation of its own, whose ends the tool can see.
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
@@ -92,15 +99,17 @@ def sanitize(item: str) -> Result:
 
 
 def sanitizer_verdict(stdout: str, stderr: str, count: int) -> Result:
-    """Its exit status also counts the CUDA calls that libraries let fail on purpose, so its words decide."""
+    """Its words decide, as its exit status does not tell a fault from a refusal."""
     output = stdout + stderr
-    if fault := _SANITIZER_FAULT.search(output):
-        found = output[fault.start() :]
-        return {"ok": False, "said": found.partition("\n")[0].lstrip("= "), "output": found[:6000]}
     if refusal := _SANITIZER_REFUSAL.search(output):
         return unavailable(f"compute-sanitizer does not work here ({refusal[1]})")
+    errors = [int(number) for number in _SANITIZER_ERRORS.findall(output)]
+    if any(errors):
+        first = _SANITIZER_REPORT.search(output)
+        said = f"{sum(errors)} errors" + (f", the first: {first[1]}" if first else "")
+        return {"ok": False, "said": said, "output": output[first.start() if first else 0 :][:6000]}
     right = sum(json.loads(line)["ok"] for line in stdout.splitlines() if line.startswith('{"ok"'))
-    if right < count or "ERROR SUMMARY" not in output or "didn't terminate successfully" in output:
+    if right < count or not errors or "didn't terminate successfully" in output:
         return {
             "ok": False,
             "said": f"{right} of {count} layers were right, or the tool did not end",

@@ -165,17 +165,23 @@ def test_a_test_file_that_time_cut_short_goes_on_with_the_tests_that_have_not_pa
 
 
 RIGHT, SUMMARY = '{"ok": true, "said": ""}\n', "========= ERROR SUMMARY: 0 errors\n"
+BANNER, ONE_ERROR = "========= COMPUTE-SANITIZER\n", "========= ERROR SUMMARY: 1 error\n"
+CLEARED = "========= Variable environment CUDA_COREDUMP_FILE is not supported by compute-sanitizer, clearing it\n"
 
 
 @pytest.mark.parametrize(
     ("output", "ok", "said"),
     [
         (RIGHT * 2 + SUMMARY, True, "no access outside"),
-        (RIGHT * 2 + "========= Invalid __global__ read of size 16 bytes\n" + SUMMARY, False, "Invalid __global__"),
+        (BANNER + CLEARED + RIGHT * 2 + SUMMARY, True, "no access outside"),
+        (RIGHT * 2 + "========= Invalid __global__ read of size 16 bytes\n" + ONE_ERROR, False, "Invalid __global__"),
+        (BANNER + CLEARED + RIGHT * 2 + "========= Lane illegal address\n" + ONE_ERROR, False, "first: Lane illegal"),
+        (RIGHT * 2 + ONE_ERROR, False, "1 errors"),
         (RIGHT + SUMMARY, False, "1 of 2"),
         (RIGHT + "========= Error: process didn't terminate successfully\n" + SUMMARY, False, "1 of 2"),
         (RIGHT * 2, False, "did not end"),
         ("========= Error: Device not supported. Please refer to the documentation\n", False, "does not work here"),
+        (RIGHT * 2 + "========= The Sanitizer will be disabled\n" + SUMMARY, False, "does not work here"),
     ],
 )
 def test_the_sanitizer_passes_only_if_it_watched_every_layer(output, ok, said):
@@ -197,6 +203,14 @@ def test_an_items_binaries_are_built_before_it_starts(tmp_path, monkeypatch):
     ahead.close()
     built = {path.stem for path in tmp_path.glob("triton/*/*.cubin")}
     assert built == {launch.kernel.name for plan in stages.plans(item, H100) for launch in plan.launches}
+
+
+def test_an_item_that_cannot_be_planned_ahead_says_so_and_is_not_held_up(capsys):
+    ahead = Ahead(H100)
+    ahead.start(["step/unknown"])
+    assert ahead.wait("step/unknown", time.monotonic() + 600)
+    ahead.close()
+    assert "Nothing is compiled ahead for step/unknown" in capsys.readouterr().err
 
 
 PROBES = """

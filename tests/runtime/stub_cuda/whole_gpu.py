@@ -3,7 +3,7 @@
 import sys
 import time
 from functools import partial
-from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -11,12 +11,12 @@ from tests.runtime.stub_cuda import placement
 from tests.runtime.stub_cuda.arithmetic import Interpreter
 
 NAME = "a stand-in, not a GPU"  # reports and tuning entries carry it, so none of them can count for a real one
-_CUDA = {
-    "get_device_name": lambda _=None: NAME,
-    "mem_get_info": lambda: (2**36, 2**36),
-    "reset_peak_memory_stats": lambda _: None,
-    "memory_allocated": lambda _: 0,
-    "max_memory_allocated": lambda _: 0,
+_ANSWERS = {
+    "get_device_name": NAME,
+    "mem_get_info": (2**36, 2**36),
+    "reset_peak_memory_stats": None,
+    "memory_allocated": 0,
+    "max_memory_allocated": 0,
 }
 
 
@@ -69,12 +69,19 @@ def install(computes):
     device_for = device.device_for
     machine.install()
     driver.active.launcher_cls = Launcher
-    properties = SimpleNamespace(**vars(torch.cuda.get_device_properties(0)) | {"name": NAME}, L2_cache_size=50 * 2**20)
-    vars(torch.cuda).update(_CUDA, Event=_Event, is_available=_is_available, get_device_properties=lambda _: properties)
+    vars(torch.cuda.get_device_properties(0)).update(name=NAME, L2_cache_size=50 * 2**20)
+    for name, answer in _ANSWERS.items():  # each keeps its real signature
+        setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name), return_value=answer))
+    torch.cuda.Event, torch.cuda.is_available = _Event, _is_available
     # Compiled code sees its tensors as the CPU's.
     device.device_for = partial(_on_gpu, device_for)
     device.kernels_can_race = partial(_on_gpu, device.kernels_can_race)
     placement.install()
+
+
+def without_values(function):
+    """For one that times launches by another clock."""
+    return mock.patch.object(_Event, "is_timing", True)(function)
 
 
 def _on_gpu(function, place):
