@@ -4,12 +4,15 @@ import json
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.gpu import rehearsal, report, stages, suite, values, workers
 from benchmarks.gpu.ahead import Ahead
 from convgen.codegen.planning.target import TARGETS
+from convgen.runtime.gpu import device
+from convgen.tools.stopwatch import Stopwatch
 from tests import covering
 from tests.support import python
 
@@ -211,6 +214,19 @@ def test_an_item_that_cannot_be_planned_ahead_says_so_and_is_not_held_up(capsys)
     assert ahead.wait("step/unknown", time.monotonic() + 600)
     ahead.close()
     assert "Nothing is compiled ahead for step/unknown" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("needed", "heads"), [(50, [16, 32, 64, 64]), (9999, [16, 32, 64, 128, 256, 512, 512])])
+def test_the_stopwatch_lengthens_the_head_start_until_the_host_stays_ahead(monkeypatch, needed, heads):
+    given = []
+
+    def time_on_stream(_runs, _filler, fills):
+        given.append(fills)
+        return 1 / fills, fills < needed
+
+    monkeypatch.setattr(device, "time_on_stream", time_on_stream)
+    seconds = Stopwatch.seconds(SimpleNamespace(_filler=None), list, rounds=2)
+    assert (given, seconds) == (heads, 1 / heads[-1])
 
 
 PROBES = """
