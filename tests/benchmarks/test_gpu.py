@@ -55,7 +55,7 @@ def test_every_stage_runs_in_order_and_a_second_run_goes_on_from_the_report_alon
     assert step["whole_step"]["eager"]["speedup"] > 0 and "no tuning budget" in done.stdout
 
     monkeypatch.setenv("CONVGEN_CACHE_DIR", str(tmp_path / "another machine"))
-    test = "test/tests/runtime/test_memo.py"
+    test = "test/tests/runtime/base/test_memo.py"
     done, again = gpu(tmp_path / "gpu.json", *items, test)
     assert done.returncode == 0 and again["items"].pop(test)["said"] == "2 of 2 passed"
     assert again["items"] == data["items"]
