@@ -106,7 +106,7 @@ def _state(backend: str, given: Tensors) -> tuple[object, ...] | None:
     state = torch_internals.unwatched_settings()
     if state is None or tracing.active:
         return None
-    state += (backend, settings.tuning_state())
+    state += (backend, *settings.tuning_state())
     try:
         for one in given.values():
             if type(one).__torch_dispatch__ is not Tensor.__torch_dispatch__:

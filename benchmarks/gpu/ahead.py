@@ -7,7 +7,6 @@ from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from benchmarks.gpu import stages
-from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.target import Target
 from convgen.runtime.gpu.cross_compiler import CrossCompiler
 from convgen.tools import report
@@ -16,12 +15,6 @@ from convgen.tools import report
 def workers(cores: int) -> int:
     """One core is left to feed the GPU."""
     return max(cores - 1, 1)
-
-
-def variant(plan: Plan) -> str:
-    """A pass that keeps nothing for backward has the same `Plan.variant` as one that does, and other binaries."""
-    absent = [name for launch in plan.launches for name, value in launch.arguments.items() if value is None]
-    return f"{plan.variant} {absent}"
 
 
 class Ahead:
@@ -54,7 +47,7 @@ class Ahead:
     def _queue(self, item: str) -> list[Future[str | None]]:
         assert self._target is not None
         try:
-            plans = {variant(plan): plan for plan in stages.plans(item, self._target)}
+            plans = {plan.variant: plan for plan in stages.plans(item, self._target)}
         except Exception as failure:  # the item can still run, while the device waits for its compiler
             report.note(f"Nothing is compiled ahead for {item}. {report.failure(failure)}")
             return []

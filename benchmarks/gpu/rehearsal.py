@@ -58,10 +58,10 @@ def rehearse(cores: int, slowdown: float) -> list[tuple[str, int, int, float]]:
         known, ready = len(built), {}
         for item in stage.items:
             for plan in plans[item]:
-                if (key := ahead.variant(plan)) not in built:
+                if (key := plan.variant) not in built:
                     built[key] = heapq.heappop(free) + compile_times.seconds(plan) * slowdown
                     heapq.heappush(free, built[key])
-            ready[item] = max(built[ahead.variant(plan)] for plan in plans[item])
+            ready[item] = max(built[plan.variant] for plan in plans[item])
         start = max(now, *free) if stage.times_the_host else now
         workers = [start + START] * (1 if stage.is_timed else min(cores, GPU_WORKERS))
         for item in stage.items if stage.is_timed else (*warming, *stage.items):

@@ -80,7 +80,8 @@ class Launch:
         """What the binary depends on: templates spell their compile-time arguments in upper case."""
         constants = {name: value for name, value in self.arguments.items() if name.isupper()}
         boxes = [value.box for value in self.arguments.values() if isinstance(value, Boxes)]
-        return self.kernel.name, self.warps, self.stages, constants, boxes
+        types = [view.dtype for view in self.views()]  # fewer, where an optional tensor is absent
+        return self.kernel.name, self.warps, self.stages, constants, boxes, types
 
     def views(self) -> Iterator[View]:
         for argument in self.arguments.values():

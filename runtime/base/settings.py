@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from convgen.codegen.errors import SpecError
@@ -18,6 +19,8 @@ _BACKEND, _TUNE, _BUDGET, _CACHE = map(
 )
 _stored = vars(os.environ)["_data"].get
 _STORED_BACKENDS = {None: "auto"} | {os.environ.encodevalue(name): name for name in BACKENDS}
+# Gives values that change with any variable that a choice depends on.
+tuning_state = partial(map, _stored, (_TUNE, _BUDGET, _CACHE))
 
 
 def default_backend() -> str:
@@ -58,11 +61,6 @@ def overridden(**variables: str) -> Iterator[None]:
         yield
     finally:
         os.environ.update(before)
-
-
-def tuning_state() -> tuple[object, ...]:
-    """Changes with any variable that a choice depends on."""
-    return _stored(_TUNE), _stored(_BUDGET), _stored(_CACHE)
 
 
 def cache_dir() -> Path:

@@ -38,10 +38,7 @@ class Launcher:
         tensors = self._with_scratch(tensors) if self._scratch else tensors
         tensors = self._with_parts(tensors) if self.plan.parts else tensors
         for launch in self._launches:
-            if launch.binary is None:
-                launch(tensors)
-            else:
-                launch.binary(*launch.values(tensors))
+            launch(tensors)
 
     def compile(self, tensors: Tensors) -> list[Any]:
         """Launches through Triton's own lookup, and returns its compiled kernels. Parts are given like any buffer."""
@@ -73,7 +70,9 @@ class _Bound:
         self.binary: Callable[..., None] | None = None
 
     def __call__(self, tensors: Tensors) -> None:
-        """The first launch, which finds the binary."""
+        if self.binary is not None:
+            self.binary(*self.values(tensors))
+            return
         with _first_launch, triton_internals.users_cache():
             try:
                 compiled = self.through_triton(self.values(tensors))

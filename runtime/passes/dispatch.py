@@ -129,7 +129,7 @@ def record_on_torch(call: Call, given: Tensors, result: Tensor, reason: str | No
 
 def _state(one: Pass) -> tuple[object, ...]:
     """Changes whenever a choice made under the earlier settings no longer stands."""
-    return one.tf32, settings.tuning_state(), torch_internals.kernel_settings()
+    return one.tf32, *settings.tuning_state(), torch_internals.kernel_settings()
 
 
 def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:

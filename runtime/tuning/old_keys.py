@@ -70,7 +70,7 @@ def key_of_format_1(problem: Problem, architecture: str, versions: dict[str, str
 
 
 def variant(plan: Plan) -> str:
-    return digest(repr([(_key(launch.kernel), *launch.variant[1:]) for launch in plan.launches]))
+    return digest(repr([(_key(launch.kernel), *launch.variant[1:5]) for launch in plan.launches]))
 
 
 def _sources(kernels: Iterable[Kernel]) -> list[str]:

@@ -145,3 +145,11 @@ def test_a_schedule_of_another_family_has_no_plan_and_no_kernel():
         assert bool(answer) == bool(list(schedule.plans(problem, H100))) == (schedule.name == "pool")
         if schedule.family != "pool":
             assert answer.why_not == f"it needs a {schedule.family}" and not list(schedule.kernels(problem.task))
+
+
+def test_plans_with_other_binaries_have_other_variants():
+    def variant(dtype, training):
+        spec = Spec(dims=1, kernel_size=3, out_channels=32, activation="silu", dtype=dtype)
+        return planner.candidates(Step(spec, (2, 32, 70)).problem("forward", training), H100)[0].variant
+
+    assert len({variant(dtype, training) for dtype in ("float16", "bfloat16") for training in (False, True)}) == 4

@@ -32,6 +32,7 @@ def test_a_repeated_call_runs_few_python_functions(monkeypatch):
         )
         convgen.conv(x, weight)
     (bound,) = launchers[0]._launches
+    monkeypatch.setattr(type(bound), "__call__", launcher._Bound.__call__)  # not the interpreter's
     monkeypatch.setattr(bound, "binary", lambda *values: called.append("the binary"))  # noqa: ARG005
     sys.setprofile(lambda frame, event, _: called.append(frame.f_code) if event == "call" else None)
     try:

@@ -56,7 +56,7 @@ def test_the_last_to_ask_is_served_first_unless_it_can_wait():
 LEAVE_EARLY = """
 import atexit
 atexit.register(lambda: print(sum(answer.cancelled() for answer in answers)))  # it runs last
-from tests.runtime.test_cross_compiler import H100, PLAN, cross_compiler
+from tests.runtime.gpu.test_cross_compiler import H100, PLAN, cross_compiler
 answers = cross_compiler.CrossCompiler(workers=1, background=True).warm([PLAN] * 500, H100)
 """
 
