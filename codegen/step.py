@@ -148,7 +148,7 @@ def kernels(spec: Spec) -> Iterator[Kernel]:
             task = Task(pass_name, spec.window, epilogue, _channels(spec), prefix, spec.pool, spec.sparse)
             yield from planner.kernels(task)
     if spec.bias or not spec.epilogue.only_adds:
-        yield epilogue_grad.kernel_for(spec.epilogue)
+        yield from map(epilogue_grad.kernel_for, dict.fromkeys((spec.epilogue, spec.epilogue.training(()))))
 
 
 def _channels(spec: Spec) -> tuple[int | None, int | None, int | None]:

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
-from convgen import calling, functional, reach, rerouting
-from convgen.codegen.errors import SpecError
+from convgen import calling, functional, layouts, reach, rerouting
+from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.specs import values
 from convgen.runtime.base import scopes, subclasses, torch_internals
 from convgen.runtime.base.torch_internals import CONV_FORWARD, has_conv_methods
 from convgen.runtime.pytorch import guarded
@@ -36,10 +37,18 @@ _PLAIN = tuple(
 _codes: WeakKeyDictionary[type, dict[tuple[Any, ...], CodeType]] = WeakKeyDictionary()
 
 
-def convert(model: Model) -> Model:
-    """Routes the model's convolutions and pools through convgen, in place, and returns it."""
-    for module in _modules("convert", model):
+def convert(model: Model, *, channels_last: bool = False) -> Model:
+    """Routes the model's convolutions and pools through convgen, in place, and returns it.
+
+    With `channels_last`, each convolution's weight also moves to that layout, at any rank.
+    """
+    modules = _modules("convert", model)
+    with blame("convert"):
+        moving = layouts.weights(modules) if values.flag("channels_last", channels_last) else []
+    for module in modules:
         _convert(module)
+    for weight in moving:
+        layouts.to_channels_last(weight)
     return model
 
 

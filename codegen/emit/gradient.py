@@ -52,7 +52,8 @@ class Gradient:
 
     def _sources(self, per_channel: bool) -> list[str]:
         derivative = self.epilogue.derivative
-        names = (derivative.source(one.name) for one in self.epilogue.operands if one.per_channel == per_channel)
+        trained = (one for one in self.epilogue.operands if one.name in derivative.gradients)
+        names = (derivative.source(one.name) for one in trained if one.per_channel == per_channel)
         own = (name for name in dict.fromkeys(names) if name != SUM)
         return [name for name in own if per_channel or derivative.gradients[name] != GRAD]
 

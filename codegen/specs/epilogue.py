@@ -6,8 +6,8 @@ A bias, a residual and an activation are parts of it. Schedules and kernels see 
 import keyword
 import math
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,8 @@ from convgen.codegen.specs.pointwise import GRAD, Pointwise, Term
 ACTIVATIONS = tuple(name for name, row in FUNCTIONS.items() if row.is_activation)
 AXES = ("batch", "channel", "spatial")
 MAX_OPERANDS = 16
-OPERANDS = "operands."
+_OWN = "operand"  # starts the name of a formula's operand, both in a pass and in a call
+OPERANDS = f"{_OWN}s."
 _WORDS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow"}
 SUM, SAVED = "y", "saved"  # in expressions: the convolution's own value, and what the forward pass kept
 
@@ -53,6 +54,7 @@ class Formula:
 
     expression: Term
     operands: tuple[Operand, ...]
+    frozen: bool = False  # its operands need no gradients, so the derivative may do with less
     text: str = field(default="", repr=False, compare=False)
 
 
@@ -125,12 +127,24 @@ class Epilogue:
         A value between the two would spare some work, but it may not survive being stored in 16 bits.
         """
         gradients = pointwise.gradients(self.expression)
+        for operand in self.formula.operands if self.formula and self.formula.frozen else ():
+            del gradients[operand.name]
         if SUM not in pointwise.names(*gradients.values()):
             return Derivative(None, gradients, {})
         from_result = _in_terms_of(self.expression, gradients)
         if SUM not in pointwise.names(*from_result.values()):
             return Derivative(self.expression, from_result, {})
         return Derivative(self.total, _in_terms_of(self.total, gradients), pointwise.gradients(self.total))
+
+    def training(self, names: Iterable[str]) -> "Epilogue":
+        """As a backward pass sees it, if only the tensors of those names need gradients."""
+        return self if not self.formula or any(name.startswith(_OWN) for name in names) else self._frozen
+
+    @cached_property
+    def _frozen(self) -> "Epilogue":
+        """Itself, unless that spares the extra."""
+        frozen = replace(self, formula=self.formula and replace(self.formula, frozen=True))
+        return frozen if self.has_extra and not frozen.has_extra else self
 
     @cached_property
     def has_extra(self) -> bool:
@@ -205,7 +219,7 @@ def read_formula(key: str, value: Any, declared: Declared) -> Formula | None:
     if not isinstance(value, str | None):
         raise SpecError(f'{key} = {values.show(value)} is not text. Write an expression, as in "y * gain".')
     text = SUM if value is None else " ".join(value.split())
-    names = {name: f"operand{index}" for index, (name, _) in enumerate(declared)}
+    names = {name: f"{_OWN}{index}" for index, (name, _) in enumerate(declared)}
     expression = expressions.read(key, text, {SUM: SUM} | names)
     used = pointwise.names(expression)
     if SUM not in used:
@@ -217,4 +231,4 @@ def read_formula(key: str, value: Any, declared: Declared) -> Formula | None:
             f"operands has {values.show(unused[0])}, which no expression names. Use it in {key}, or remove it."
         )
     operands = tuple(Operand(names[name], set(axes) <= {"channel"}) for name, axes in declared)
-    return None if expression == SUM else Formula(expression, operands, text)
+    return None if expression == SUM else Formula(expression, operands, text=text)

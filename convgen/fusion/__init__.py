@@ -27,7 +27,7 @@ fuse_for_inductor = fusing()  # `backend="convgen"`, through the package's entry
 def fuse(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
         nodes.take_over(node)
-        for folds in (pads.folds, chains.folds):
+        for folds in (pads.padded, pads.joined, chains.folds):
             convolution = nodes.read(node)
             for fused, covered in folds(convolution, node) if convolution else ():
                 if safety.nothing_changes_between(covered) and safety.gives_the_same(fused, covered[-1]):

@@ -118,5 +118,6 @@ def _needs_result(fused: Convolution, last: fx.Node) -> bool:
         own = epilogue.Epilogue(activation=epilogue.read_activation(fused.keys.get("activation")), formula=formula)
     except SpecError:
         return False  # the trial on fake tensors refuses it
+    own = own.training(())  # with constant operands, it is the likeliest to do with its result
     keeps = own.derivative.saved == own.expression and getattr(own.expression, "function", "") not in _KEEP_RESULT
     return keeps and bool(value_of(last).requires_grad)

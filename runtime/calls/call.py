@@ -51,9 +51,15 @@ class Pass:
 
     @property
     def saves_extra(self) -> bool:
-        """Whether its gradient needs its extra."""
+        """Whether a gradient of it can need its extra."""
         pool = self.call.spec.pool
         return pool.selects and self.name == "forward" if pool else self.epilogue.has_extra
+
+    def needs_extra(self, tensors: Tensors) -> bool:
+        """`saves_extra`, for the gradients that those tensors need."""
+        if self.epilogue.formula is None:
+            return self.saves_extra
+        return self.epilogue.training(name for name, tensor in tensors.items() if tensor.requires_grad).has_extra
 
 
 Results = tuple[Tensor, Tensor | None]  # a pass's result, and its extra

@@ -40,8 +40,10 @@ class Convolution(torch.autograd.Function):
         first, second = OPERANDS_OF[one.name]
         # Each factor is needed only for the other's gradient.
         kept = [first, "prefix"] * (second in ctx.needs) + [second] * (first in ctx.needs or "prefix" in ctx.needs)
-        known = tensors | {SAVED: extra if one.epilogue.has_extra else result}
-        ctx.kept = [name for name in (*kept, *one.epilogue.derivative.reads) if name in known]
+        # A caller that asks for the extra may send it a gradient, which only the whole derivative takes.
+        ctx.epilogue = one.epilogue if one.with_extra else one.epilogue.training(ctx.needs)
+        known = tensors | {SAVED: extra if ctx.epilogue.has_extra else result}
+        ctx.kept = [name for name in (*kept, *ctx.epilogue.derivative.reads) if name in known]
         ctx.save_for_backward(*map(known.get, ctx.kept))
         ctx.set_materialize_grads(False)
         return result, extra
@@ -60,11 +62,11 @@ class Convolution(torch.autograd.Function):
         wanted = {each.name: needs[each.name] for each in one.epilogue.operands if each.name in needs}
         if together:
             del wanted["bias"]
-        read = {name: kept[name] for name in one.epilogue.derivative.reads}
+        read = {name: kept[name] for name in ctx.epilogue.derivative.reads}
         if fused and grad is not None and grad.numel():
-            grads = epilogue_grad.by_kernel(one, grad, read, wanted)
+            grads = epilogue_grad.by_kernel(one.call, ctx.epilogue, grad, read, wanted)
         else:
-            grads = epilogue_grad.on_torch(one, grad, extra_grad, read, wanted)
+            grads = epilogue_grad.on_torch(ctx.epilogue, grad, extra_grad, read, wanted)
 
         known = {RESULT_OF[one.name]: grads.pop(SUM)}
         if first in needs or "prefix" in needs:

@@ -96,7 +96,7 @@ def torch_keeps_all(one: Pass, given: Tensors) -> bool:
     if call.won_a_pass or not call.lost_passes:
         return False
     backward = [call.geometry.swap(name) for name in _backward_passes(given)] if torch.is_grad_enabled() else []
-    with_extra, state = one.with_extra or (bool(backward) and one.saves_extra), _state(one)
+    with_extra, state = one.with_extra or (bool(backward) and one.needs_extra(given)), _state(one)
     return call.lost_passes.issuperset([(one.name, with_extra, state), *((name, False, state) for name in backward)])
 
 

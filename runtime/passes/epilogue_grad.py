@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.schedules.helpers import epilogue_grad
-from convgen.codegen.specs.epilogue import SAVED, SUM
+from convgen.codegen.specs.epilogue import SAVED, SUM, Epilogue
 from convgen.codegen.specs.pointwise import GRAD
 from convgen.runtime.base.tensors import (
     DTYPE_NAMES,
@@ -17,13 +17,12 @@ from convgen.runtime.base.tensors import (
     usual_strides,
     view_of,
 )
-from convgen.runtime.calls.call import Pass
+from convgen.runtime.calls.call import Call
 from convgen.runtime.torch_backend import pointwise
 
 
-def by_kernel(one: Pass, grad: Tensor, kept: Tensors, wanted: dict[str, torch.dtype]) -> Tensors:
+def by_kernel(call: Call, epilogue: Epilogue, grad: Tensor, kept: Tensors, wanted: dict[str, torch.dtype]) -> Tensors:
     """The gradients of `SUM` and of the `wanted` operands, in one reading. `kept` is what the derivative reads."""
-    call, epilogue = one.call, one.epilogue
     if epilogue.only_adds and not any(epilogue.operand(name).per_channel for name in wanted):
         return dict.fromkeys((SUM, *wanted), grad)
     if (saved := kept.get(SAVED)) is not None:  # results lie like it, and a hook may have given it any strides
@@ -57,10 +56,10 @@ def by_kernel(one: Pass, grad: Tensor, kept: Tensors, wanted: dict[str, torch.dt
 
 
 def on_torch(
-    one: Pass, grad: Tensor | None, extra_grad: Tensor | None, kept: Tensors, wanted: Collection[str]
+    epilogue: Epilogue, grad: Tensor | None, extra_grad: Tensor | None, kept: Tensors, wanted: Collection[str]
 ) -> Tensors:
     """The same on PyTorch's operators, which can be differentiated again. Then the saved value has a gradient too."""
-    epilogue, cells = one.epilogue, dict[str, Tensor]()
+    cells: Tensors = {}
     for arriving, terms in ((grad, epilogue.derivative.gradients), (extra_grad, epilogue.derivative.of_saved)):
         if arriving is not None:
             dtype, needed = arriving.dtype, {name: terms[name] for name in (SUM, *wanted) if name in terms}

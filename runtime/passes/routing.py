@@ -27,7 +27,7 @@ def run(function: type[torch.autograd.Function], one: Pass, tensors: Tensors) ->
     if one.ready or can_launch(tensors.values()) or (one.call.spec.sparse and _are_unwrapped(tensors)):
         runner = _again if one.ready else dispatch.run_pass
         if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors.values())):
-            one.with_extra |= one.saves_extra
+            one.with_extra |= one.needs_extra(tensors)
             results: Results = function.apply(one, runner, tuple(tensors), *tensors.values())
             return results
         return one.ready(tensors) if one.ready else runner(one, tensors)

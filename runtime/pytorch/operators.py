@@ -103,7 +103,7 @@ def _differentiate(op: str, own_name: str, *given: Any) -> Pair:
         with torch_internals.below_autograd(torch.is_grad_enabled()):  # `routing.run` has weighed PyTorch already
             return _pair(routing.as_operator(one, tensors), one.with_extra)
     function = pool.Pooling if spec.pool else conv.Convolution
-    recorded = replace(one, with_extra=one.saves_extra)
+    recorded = replace(one, with_extra=one.with_extra or one.needs_extra(tensors))
     results = torch_internals.apply_in_operator(function, recorded, below, tuple(tensors), *tensors.values())
     return _pair(results, one.with_extra)
 

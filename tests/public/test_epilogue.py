@@ -180,6 +180,19 @@ def test_a_hook_may_give_saved_tensors_other_strides(pack):
         compare("conv", tensor(2, 4, 3, 5), tensor(4, 4, 1, 1), {}, activation="silu")
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_constant_operands_make_it_keep_nothing_but_its_result(backend, trained):
+    x, weight, gain, kept = tensor(2, 2, 6).requires_grad_(), tensor(3, 2, 3), tensor(3, 1), set()
+    keys = {"epilogue": "y * gain", "operands": {"gain": gain.requires_grad_(trained)}, "activation": "relu"}
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: (t.shape == (2, 3, 4) and kept.add(t.data_ptr())) or t, lambda t: t
+    ):
+        result = convgen.conv(x, weight, **keys)
+    assert backend == "torch" or (kept == {result.data_ptr()}) != trained
+    expected = reference.evaluate("conv", x, weight, **keys)
+    assert_close(*(torch.autograd.grad(one.square().sum(), x)[0] for one in (result, expected)))
+
+
 def test_one_with_a_comparison_is_checked_only_once(monkeypatch):
     given = tensor(1, 1, 4), tensor(1, 1, 2)
     first = convgen.conv(*given, epilogue="where(y < 0, y / 8, y)")

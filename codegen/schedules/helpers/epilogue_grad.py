@@ -39,6 +39,7 @@ def with_bias_sum(inner: Schedule) -> Schedule:
 def kernel_for(epilogue: Epilogue) -> Kernel:
     own = {"formula": epilogue.formula} if epilogue.formula else {}
     words = replace(epilogue, bias=False, residual=False).words or ["bias"]
+    words += ["frozen"] * bool(epilogue.formula and epilogue.formula.frozen)
     return Kernel.of("epilogue_grad", *words, activation=epilogue.activation, **own)
 
 

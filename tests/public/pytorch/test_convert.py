@@ -342,3 +342,26 @@ def test_only_a_module_that_is_python_can_be_converted():
     assert "forward" not in vars(model[0])
     with pytest.raises(convgen.SpecError, match="is a function"):
         convgen.convert(lambda x: x)
+
+
+def test_channels_last_moves_the_weights_of_every_rank_and_changes_no_value():
+    normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 3, 2))
+    layers = [nn.Conv1d(2, 3, 2), normed, nn.ConvTranspose3d(2, 3, 2), convgen.nn.Conv(2, 3, 2, dims=4)]
+    model = nn.ModuleList([*layers, nn.Bilinear(2, 3, 4)]).to(DEVICE)
+    inputs = [tensor(2, 2, *[3] * dims) for dims in (1, 2, 3, 4)]
+    expected, parameters = [layer(x) for layer, x in zip(layers, inputs, strict=True)], list(model.parameters())
+    assert convgen.convert(model, channels_last=True) is model
+    assert all(one is other for one, other in zip(model.parameters(), parameters, strict=True))
+    moved = [layers[0].weight, normed.parametrizations.weight.original1, layers[2].weight, layers[3].weight]
+    assert [weight.stride(1) for weight in moved] == [1] * 4 and model[-1].weight.is_contiguous()
+    results = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
+    assert [result.stride(1) for result in results[2:]] == [1, 1]
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted)
+
+
+def test_channels_last_refuses_a_lazy_layer_before_it_changes_anything():
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.LazyConv2d(3, 2))
+    with pytest.raises(convgen.SpecError, match="after its lazy layers have run once"):
+        convgen.convert(model, channels_last=True)
+    assert model[0].weight.is_contiguous() and "forward" not in vars(model[0])

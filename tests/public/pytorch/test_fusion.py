@@ -71,6 +71,21 @@ def test_fusion_folds_what_it_can_and_changes_no_value(name, around):
     assert bool(graphs.operators("pad")) == (name in ("two modes", "a value"))
 
 
+@pytest.mark.parametrize(
+    ("pads", "mode", "dim", "cells"),
+    [((1, 1, 0, 0), "constant", 2, 2), ((0, 1, 2, 1), "reflect", -2, 2), ((1, 1, 0, 0), "constant", 0, 0)],
+)
+def test_a_join_with_earlier_cells_becomes_a_prefix(pads, mode, dim, cells):
+    def block(cache, x, weight):
+        return F.conv2d(F.pad(torch.cat([cache, x], dim=dim), pads, mode), weight).relu()
+
+    graphs = Graphs()
+    compiled = torch.compile(block, backend=convgen.fusing(graphs), fullgraph=True)
+    with convgen.trace() as calls:
+        assert_same_step(compiled, block, wide(2, 3, cells or 4, 5), wide(2, 3, 4, 5), wide(4, 3, 3, 3))
+    assert calls[0].spec.prefix == cells and bool(graphs.operators("cat")) != bool(cells)
+
+
 def norm(y, t, **keys):
     return F.batch_norm(y, t.detach(), t.detach().abs() + 1, t * 2, t, **keys)
 
