@@ -8,7 +8,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from convgen import layer_bases
 from convgen.codegen.errors import SpecError
-from convgen.runtime.base.tensors import in_layout
+from convgen.codegen.planning.view import dense_strides
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, layer_bases.TransposedConvolution)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, layer_bases.Convolution, *_TRANSPOSED)
@@ -30,7 +30,8 @@ def weights(modules: Iterable[nn.Module]) -> list[nn.Parameter]:
 
 
 def to_channels_last(weight: nn.Parameter) -> None:
-    """It stays the same object, so ties and optimisers hold."""
-    weight.data = in_layout(weight.data, channels_last=True)
+    """It stays the same object, so ties hold. Axes of one cell move too, since PyTorch tells a layout by them."""
+    strides = dense_strides(weight.shape, channels_last=True)
+    weight.data = weight.new_empty_strided(weight.shape, strides).copy_(weight.data)
     if weight.grad is not None:
-        weight.grad = in_layout(weight.grad, channels_last=True)
+        weight.grad = weight.grad.new_empty_strided(weight.shape, strides).copy_(weight.grad)

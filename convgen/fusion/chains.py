@@ -12,6 +12,7 @@ from convgen.codegen.specs.functions import FUNCTIONS
 from convgen.fusion import operators, safety
 from convgen.fusion.nodes import Convolution, PerChannel, value_of
 from convgen.fusion.operators import Part
+from convgen.runtime.passes import routing
 
 # PyTorch's gradients of these need their results, so no program changes those in place.
 _KEEP_RESULT = ("relu", "sigmoid", "tanh", "exp", "sqrt", "rsqrt")
@@ -28,7 +29,7 @@ def folds(convolution: Convolution, node: fx.Node) -> Iterator[tuple[Convolution
         covered, last = chain[:end], chain[end - 1]
         if all(one.users and set(one.users) <= set(covered) for one in covered[:-1]):
             fused = _with_epilogue(convolution, parts[last], value_of(node))
-            if fused and (not _needs_result(fused, last) or all(safety.only_reads(one, last) for one in last.users)):
+            if fused and _differentiates_alike(fused, covered):
                 yield fused, covered
 
 
@@ -42,7 +43,7 @@ def _follow(start: fx.Node) -> dict[fx.Node, Part]:
             continue
         waiting.remove(node)
         part, value = operators.part_of(node), value_of(node)
-        if part is None or not isinstance(value, Tensor) or not _is_like(value, like, part):
+        if part is None or not routing.are_traced([value]) or not _is_like(value, like, part):
             break
         # Where it works in place, only the chain's own value may change, and nothing may read that again.
         changed = [one for one in (*parts, *node.all_input_nodes) if safety.share_memory(value, value_of(one))]
@@ -110,14 +111,35 @@ def _text(part: Part, names: dict[fx.Node | PerChannel, str], bare: bool = True)
     return text if bare else f"({text})"
 
 
-def _needs_result(fused: Convolution, last: fx.Node) -> bool:
-    """Whether its gradient needs the result, where PyTorch's did not. Then nothing may change that later."""
+def _differentiates_alike(fused: Convolution, covered: list[fx.Node]) -> bool:
+    """The fused node may keep tensors for its backward pass that PyTorch did not. Nothing may change those later."""
+    last = covered[-1]
+    if not value_of(last).requires_grad:  # a comparison can end a gradient, and the fused node would not
+        tests = (one for one in covered if value_of(one).dtype == torch.bool)
+        return not any(value_of(side).requires_grad for test in tests for side in test.all_input_nodes)
+    names = fused.keys.get("operands") or ()
     try:
-        declared = epilogue.read_operands("", dict.fromkeys(fused.keys.get("operands") or (), epilogue.AXES))
+        declared = epilogue.read_operands("", dict.fromkeys(names, epilogue.AXES))
         formula = epilogue.read_formula("", fused.keys.get("epilogue"), declared)
         own = epilogue.Epilogue(activation=epilogue.read_activation(fused.keys.get("activation")), formula=formula)
     except SpecError:
-        return False  # the trial on fake tensors refuses it
-    own = own.training(())  # with constant operands, it is the likeliest to do with its result
-    keeps = own.derivative.saved == own.expression and getattr(own.expression, "function", "") not in _KEEP_RESULT
-    return keeps and bool(value_of(last).requires_grad)
+        return False
+    operands = {one.name: fused.tensors[epilogue.argument(name)] for one, name in zip(own.operands, names, strict=True)}
+    own = own.training(name for name, one in operands.items() if value_of(getattr(one, "node", one)).requires_grad)
+    for tensor in (operands.get(name) for name in own.derivative.reads):
+        if isinstance(tensor, fx.Node) and (
+            _may_be_overwritten(tensor, covered) or not safety.stays_unchanged(tensor, last)
+        ):
+            return False
+    part = operators.part_of(last)
+    is_new = own.derivative.saved == own.expression and not (isinstance(part, tuple) and part[0] in _KEEP_RESULT)
+    return not is_new or all(safety.only_reads(one, last) for one in last.users)
+
+
+def _may_be_overwritten(tensor: fx.Node, covered: list[fx.Node]) -> bool:
+    """PyTorch does not keep what it only adds. So even code outside the graph may change that, but for a parameter."""
+    parts = [operators.part_of(user) for user in tensor.users if user in covered]
+    while len(tensor.all_input_nodes) == 1 and tensor.target in safety.VIEWS:
+        tensor = tensor.all_input_nodes[0]
+    is_added = all(isinstance(part, tuple) and part[0] in ("+", "-") for part in parts)
+    return is_added and not isinstance(value_of(tensor), torch.nn.Parameter)

@@ -8,6 +8,7 @@ from torch import fx
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import padding
+from convgen.fusion import safety
 from convgen.fusion.nodes import Convolution, value_of
 from convgen.runtime.base import torch_internals
 
@@ -50,7 +51,8 @@ def padded(convolution: Convolution, node: fx.Node) -> Iterator[tuple[Convolutio
             return
         pads.append((first[0] + int(second[0]), first[1] + int(second[1])) if any(first) else second)
         merged.append(_MODES[given["mode"]] if any(first) else mode)
-    yield convolution.adding({"x": given["input"]}, padding=pads, padding_mode=merged), [pad, node]
+    if not _keeps_input(convolution, node) or safety.stays_unchanged(given["input"], node):
+        yield convolution.adding({"x": given["input"]}, padding=pads, padding_mode=merged), [pad, node]
 
 
 def joined(convolution: Convolution, node: fx.Node) -> Iterator[tuple[Convolution, list[fx.Node]]]:
@@ -64,11 +66,18 @@ def joined(convolution: Convolution, node: fx.Node) -> Iterator[tuple[Convolutio
         return
     if len(given) > 2 or given["dim"] not in (2, 2 - ndim) or not isinstance(parts, list | tuple) or len(parts) != 2:
         return
+    if _keeps_input(convolution, node):  # a stream overwrites its cache, and may do so outside the graph
+        return
     cache, pads = value_of(parts[0]), _padding(convolution, ndim - 2)
     first: Any = pads and ((0, 0) if pads[0] == "valid" else pads[0])
     if pads and isinstance(first, tuple) and first[0] >= 0 and cache.ndim == ndim and type(cache.shape[2]) is int:
         wider = [(first[0] + cache.shape[2], first[1]), *pads[1:]]
         yield convolution.adding({"prefix": parts[0], "x": parts[1]}, padding=wider), [join, node]
+
+
+def _keeps_input(convolution: Convolution, node: fx.Node) -> bool:
+    """For the weight's gradient. It would then keep the tensor itself, where PyTorch kept a copy."""
+    return bool(value_of(node).requires_grad and value_of(convolution.tensors["weight"]).requires_grad)
 
 
 def _only_feeds(node: fx.Node, convolution: Convolution) -> bool:

@@ -346,7 +346,7 @@ def test_only_a_module_that_is_python_can_be_converted():
 
 def test_channels_last_moves_the_weights_of_every_rank_and_changes_no_value():
     normed = nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 3, 2))
-    layers = [nn.Conv1d(2, 3, 2), normed, nn.ConvTranspose3d(2, 3, 2), convgen.nn.Conv(2, 3, 2, dims=4)]
+    layers = [nn.Conv1d(2, 3, 2), normed, nn.ConvTranspose3d(2, 3, 1), convgen.nn.Conv(2, 3, 2, dims=4)]
     model = nn.ModuleList([*layers, nn.Bilinear(2, 3, 4)]).to(DEVICE)
     inputs = [tensor(2, 2, *[3] * dims) for dims in (1, 2, 3, 4)]
     expected, parameters = [layer(x) for layer, x in zip(layers, inputs, strict=True)], list(model.parameters())

@@ -47,6 +47,7 @@ FUSIONS = {
     "two modes": (lambda conv, x: conv(F.pad(x, (1, 1, 0, 0), "reflect")), {"padding": 1}, ("zeros", False, None)),
     "a value": (lambda conv, x: conv(F.pad(x, (1, 1), value=2.0)).tanh(), {}, ("zeros", False, "tanh")),
     "a broadcast": (lambda conv, x: (conv(x) + x[:, :, :1, :1]).relu(), {}, ("zeros", False, "relu")),
+    "a parameter": (lambda conv, x: F.silu(conv(x) + conv.bias.view(3, 1, 1)), {}, ("zeros", False, "silu")),
     "two users": (lambda conv, x: (y := conv(x)).relu() * y.cumsum(1), {}, ("zeros", False, None)),
 }
 
@@ -76,13 +77,15 @@ def test_fusion_folds_what_it_can_and_changes_no_value(name, around):
     [((1, 1, 0, 0), "constant", 2, 2), ((0, 1, 2, 1), "reflect", -2, 2), ((1, 1, 0, 0), "constant", 0, 0)],
 )
 def test_a_join_with_earlier_cells_becomes_a_prefix(pads, mode, dim, cells):
-    def block(cache, x, weight):
+    weight = wide(4, 3, 3, 3).detach()
+
+    def block(cache, x):
         return F.conv2d(F.pad(torch.cat([cache, x], dim=dim), pads, mode), weight).relu()
 
     graphs = Graphs()
     compiled = torch.compile(block, backend=convgen.fusing(graphs), fullgraph=True)
     with convgen.trace() as calls:
-        assert_same_step(compiled, block, wide(2, 3, cells or 4, 5), wide(2, 3, 4, 5), wide(4, 3, 3, 3))
+        assert_same_step(compiled, block, wide(2, 3, cells or 4, 5), wide(2, 3, 4, 5))
     assert calls[0].spec.prefix == cells and bool(graphs.operators("cat")) != bool(cells)
 
 
@@ -118,8 +121,8 @@ CHAINS = {
     "layer scale": (lambda y, t: F.dropout(F.gelu(y), training=False).mul(t[:, None, None]) / 1.0, "gelu(y) * t0"),
     "two users": (lambda y, _: y.relu() * y, "relu(y) * y"),
     "in place": (
-        lambda y, t: F.mish(y.sub_(t[0], alpha=-2), True).neg_(),
-        "mish(y - (t0 * (-2))) * (-1)",
+        lambda y, t: F.mish(y.mul_(t[0]).sub_(0.5, alpha=-2), True).neg_(),
+        "mish((y * t0) - (0.5 * (-2))) * (-1)",
     ),
     "a test": (lambda y, _: torch.where(y > 0.5, 1 - y, F.softplus(y)), "where(y > 0.5, 1 - y, softplus(y))"),
     "hardtanh": (lambda y, _: F.hardtanh(y, -0.5, 0.5), "where(y <= (-0.5), -0.5, where(y >= 0.5, 0.5, y))"),
@@ -166,7 +169,11 @@ def test_a_residual_block_in_eval_mode_leaves_nothing_but_convolutions():
     assert_same_step(compiled, model, x, parameters=list(model.parameters()))
     graphs = []
     torch.compiler.reset()
-    torch.compile(model, backend=convgen.fusing(lambda graph, _: graphs.append(graph) or graph))(x)
+    # As a frozen backbone, whose input still needs a gradient.
+    frozen = torch.compile(
+        model.requires_grad_(False), backend=convgen.fusing(lambda one, _: graphs.append(one) or one)
+    )
+    assert_same_step(frozen, model, x)
     assert [node.name.rstrip("_0123456789") for node in graphs[0].graph.nodes if node.op == "call_function"] == [
         "run"
     ] * 3
@@ -191,6 +198,63 @@ def test_fusion_does_not_move_a_read_past_a_change(change, before):
         expected = model(x)
         compiled = torch.compile(convgen.convert(model), backend=convgen.fusing("eager"), fullgraph=True)
         assert_close(compiled(x), expected)
+
+
+def cache_overwritten(x, w, t):
+    cache = x[:, :, :1] * t[:, None]
+    y = F.conv1d(torch.cat([cache, x], 2), w)
+    cache.copy_(x[:, :, -1:])
+    return y
+
+
+def padded_input_overwritten(x, w, _):
+    h = x * 2
+    h += F.conv1d(F.pad(h, (1, 0)), w)
+    return h
+
+
+def addend_overwritten(x, w, _):
+    s = x[:, :, 1:] * 2
+    s += F.silu(F.conv1d(x, w) * 0.5 + s)
+    return s
+
+
+def statistics_updated_meanwhile(x, w, t):
+    mean, variance = t.detach() * 1, t.detach().exp()
+    with torch.no_grad():
+        return F.batch_norm(F.conv1d(x, w), mean, variance) + F.batch_norm(
+            x[:, :, 1:] + 5, mean, variance, training=True
+        )
+
+
+PROGRAMS = {
+    **{one.__name__: one for one in (cache_overwritten, padded_input_overwritten, addend_overwritten)},
+    "statistics": statistics_updated_meanwhile,
+    "an input overwritten outside": lambda x, w, t: F.silu(F.conv1d(x, w) + t[:, None]),
+    "a result overwritten outside": lambda x, w, _: F.conv1d(x, w).relu() * 1.0,
+    "no gradient": lambda x, w, _: torch.where(F.conv1d(x, w) > 0, x.new_ones(()), -1.0),
+    "vmap after": lambda x, w, t: torch.vmap(lambda one: F.conv1d(x, w) * one)(t),
+    "vmap around": lambda x, w, _: torch.vmap(lambda one: convgen.conv(one[None], w).relu())(x),
+    "a batch by value": lambda x, w, t: F.conv1d(x[x[:, 0, 0] > -9], w) * t.detach().exp()[:, None],
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_that_runs_unfused_runs_fused(name):
+    def outcome(function):
+        torch.manual_seed(0)
+        x, w, t = wide(2, 3, 5), wide(3, 3, 2), wide(3).detach()
+        result = function(x, w, t)
+        if name == "an input overwritten outside":
+            t.mul_(2)
+        if name == "a result overwritten outside":
+            result.add_(1)
+        return [result, *(torch.autograd.grad(result.sin().sum(), (x, w)) if result.requires_grad else ())]
+
+    with convgen.backend("torch" if name == "a batch by value" else "triton"):
+        found = outcome(torch.compile(PROGRAMS[name], backend=convgen.fusing("eager"), fullgraph=True))
+        for got, want in zip(found, outcome(PROGRAMS[name]), strict=True):
+            assert_close(got, want)
 
 
 def checkpointed(x, weight):
