@@ -8,10 +8,11 @@ from torch.compiler import is_dynamo_compiling
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import values
-from convgen.codegen.specs.epilogue import argument, varying
+from convgen.codegen.specs.epilogue import argument
+from convgen.codegen.specs.epilogue_keys import varying
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
-from convgen.runtime.calls.call import Facts
+from convgen.runtime.calls.checks import Facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.pytorch import graphs
 
@@ -23,7 +24,7 @@ def call(op: str, tensors: dict[str, Any], channel_axis: Any, keys: dict[str, An
     return entry.run(op, resolve, (op, channel_axis, None, keys), tensors)
 
 
-def operands(x: Any, weight: Any, bias: Any, residual: Any = None, prefix: Any = None) -> dict[str, Any]:
+def conv_tensors(x: Any, weight: Any, bias: Any, residual: Any = None, prefix: Any = None) -> dict[str, Any]:
     """A convolution's tensors, as `call` takes them."""
     tensors = {"x": x, "weight": weight}
     if bias is not None:
@@ -35,7 +36,7 @@ def operands(x: Any, weight: Any, bias: Any, residual: Any = None, prefix: Any =
     return tensors
 
 
-def fused(op: str, tensors: dict[str, Any], keys: dict[str, Any], epilogue: Any, own: Any) -> None:
+def add_epilogue(op: str, tensors: dict[str, Any], keys: dict[str, Any], epilogue: Any, own: Any) -> None:
     """Adds an epilogue to a call's `keys`, and its `own` operands to the `tensors`."""
     if not isinstance(own, Mapping | None):
         raise SpecError(f'{op}: operands is a {type(own).__name__}. Pass tensors by name, as in {{"gain": gain}}.')

@@ -200,7 +200,7 @@ def convolve(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation
     dims = weight.ndim - 2
 
     def ours() -> Any:
-        tensors = calling.operands(x, weight, bias)
+        tensors = calling.conv_tensors(x, weight, bias)
         return functional.call_as_torch(
             "conv", dims, tensors, stride=stride, padding=padding, dilation=dilation, groups=groups, padding_mode=mode
         )

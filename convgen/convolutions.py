@@ -57,9 +57,9 @@ def conv(
     keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if padding_mode is not _ZEROS or flip is not False or activation is not None:  # the usual call has a shorter key
         keys |= {"padding_mode": padding_mode, "flip": flip, "activation": activation}
-    tensors = calling.operands(x, weight, bias, residual, prefix)
+    tensors = calling.conv_tensors(x, weight, bias, residual, prefix)
     if epilogue is not None or operands is not None:
-        calling.fused("conv", tensors, keys, epilogue, operands)
+        calling.add_epilogue("conv", tensors, keys, epilogue, operands)
     result: Tensor = calling.call("conv", tensors, channel_axis, keys)
     return result
 
@@ -93,8 +93,8 @@ def conv_transpose(
     """
     keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     keys |= {"output_padding": output_padding, "output_size": output_size, "flip": flip, "activation": activation}
-    tensors = calling.operands(x, weight, bias, residual)
+    tensors = calling.conv_tensors(x, weight, bias, residual)
     if epilogue is not None or operands is not None:
-        calling.fused("conv_transpose", tensors, keys, epilogue, operands)
+        calling.add_epilogue("conv_transpose", tensors, keys, epilogue, operands)
     result: Tensor = calling.call("conv_transpose", tensors, channel_axis, keys)
     return result

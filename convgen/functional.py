@@ -17,7 +17,7 @@ from convgen.codegen.specs import values
 from convgen.codegen.specs.padding import crop
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
-from convgen.runtime.calls.call import Facts
+from convgen.runtime.calls.checks import Facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.pool import PoolCall
 from convgen.runtime.pytorch import graphs
@@ -132,7 +132,7 @@ def _conv(dims: int, twin: Function) -> Function:
     ) -> Any:
         if _is_pytorchs(input):
             return twin(input, weight, bias, stride, padding, dilation, groups)
-        tensors = calling.operands(input, weight, bias)
+        tensors = calling.conv_tensors(input, weight, bias)
         return call_as_torch("conv", dims, tensors, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
     return function
@@ -152,7 +152,7 @@ def _conv_transpose(dims: int, twin: Function) -> Function:
         if _is_pytorchs(input):
             return twin(input, weight, bias, stride, padding, output_padding, groups, dilation)
         keys = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
-        return call_as_torch("conv_transpose", dims, calling.operands(input, weight, bias), groups=groups, **keys)
+        return call_as_torch("conv_transpose", dims, calling.conv_tensors(input, weight, bias), groups=groups, **keys)
 
     return function
 

@@ -141,7 +141,7 @@ class Convolution(_Convolves):
         if not is_scripting():
             if self._is_the_twins(input):
                 return self._twins_method(input, weight, bias)
-            result: Tensor = self._run((input, weight, bias), calling.operands(input, weight, bias))
+            result: Tensor = self._run((input, weight, bias), calling.conv_tensors(input, weight, bias))
         elif self._scripts_as_twin:
             result = self._twins_method(input, weight, bias)
         else:
@@ -162,7 +162,7 @@ class TransposedConvolution(_Convolves):
         if not is_scripting():
             if self._is_the_twins(input):
                 return self._twins_method(input, output_size)
-            tensors = calling.operands(input, self.weight, self.bias)
+            tensors = calling.conv_tensors(input, self.weight, self.bias)
             result: Tensor = self._run((input, output_size), tensors, output_size=output_size)
         elif self._scripts_as_twin:
             result = self._twins_method(input, output_size)

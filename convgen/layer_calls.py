@@ -57,7 +57,7 @@ def _read(call: str) -> tuple[str, int, Any]:
 def _operator(call: str, x: Tensor, second: Tensor | None, bias: Tensor | None, sizes: list[int] | None) -> Any:
     name, dims, keys = _read(call)
     if name.startswith("conv"):
-        tensors = calling.operands(x, second, bias)
+        tensors = calling.conv_tensors(x, second, bias)
     else:
         tensors = {"x": x} if second is None else {"x": x, "indices": second}
     result = run(name, dims, tensors, dict(keys) if sizes is None else dict(keys) | {"output_size": sizes})

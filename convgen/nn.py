@@ -26,10 +26,7 @@ def _checked(op: str, dims: int, **keys: Any) -> Spec:
     """A layer's arguments are refused when it is made, not at its first call."""
     with blame(op):
         dims = values.integer("dims", dims, most=values.MAX_DIMS)
-    single: dict[str, Any] = {
-        key: list(value) * dims for key, value in keys.items() if values.is_sequence(value) and len(value) == 1
-    }
-    return Spec(op, dims=dims, **keys | single)
+    return Spec(op, dims=dims, **{key: values.repeated(value, dims) for key, value in keys.items()})
 
 
 class _Conv(layer_bases.Convolution):

@@ -17,7 +17,8 @@ from convgen.runtime import tracing
 from convgen.runtime.base import scopes, settings, subclasses, torch_internals
 from convgen.runtime.base.memo import Memo, key_of
 from convgen.runtime.base.tensors import Tensors, autocast, have_memory
-from convgen.runtime.calls.call import Pass, facts
+from convgen.runtime.calls.call import Pass
+from convgen.runtime.calls.checks import facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.families import make_call
 from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing

@@ -14,7 +14,7 @@ from convgen.codegen.specs import specfile
 from convgen.codegen.specs.epilogue import argument
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
-from convgen.runtime.calls.call import Facts
+from convgen.runtime.calls.checks import Facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.passes import operator_format
 from convgen.runtime.pytorch import graphs

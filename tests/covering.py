@@ -6,7 +6,7 @@ from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.emit import kernel
 from convgen.codegen.specs import specfile
-from convgen.codegen.specs.epilogue import AXES
+from convgen.codegen.specs.epilogue_keys import AXES
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, kernels, steps
 from tests.support import ROOT

@@ -8,7 +8,8 @@ from typing import Any
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import geometry, padding, slips, values
 from convgen.codegen.specs.description import Description
-from convgen.codegen.specs.epilogue import Epilogue, read_activation, read_formula, read_operands
+from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.epilogue_keys import read_activation, read_formula, read_operands
 from convgen.codegen.specs.ops import KEYS, LAYOUTS, MAX_SHAPES, OPS, SITES
 from convgen.codegen.specs.window import extent
 

@@ -1,7 +1,6 @@
 """Reads a user's expression into a `Pointwise`. The text is parsed, and never run."""
 
 import ast
-import warnings
 from collections.abc import Mapping
 
 from convgen.codegen.errors import SpecError
@@ -31,8 +30,7 @@ def read(key: str, text: str, names: Mapping[str, str]) -> Term:
     if "#" in text:
         raise reader.fault(text.index("#"), "an expression cannot hold a comment. Remove it.")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text, mode="eval").body
+        tree = ast.parse(text, mode="eval").body
     except SyntaxError as error:
         raise reader.fault((error.offset or len(text) + 1) - 1, f"{error.msg}. {_ALLOWED}") from None
     except (ValueError, RecursionError, MemoryError):

@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 # A convolution relates three tensors, and each pass computes one of them from the other two.
 RESULT_OF = {"forward": "y", "grad_input": "x", "grad_weight": "weight"}
-OPERANDS_OF = {"forward": ("x", "weight"), "grad_input": ("y", "weight"), "grad_weight": ("x", "y")}
+FACTORS_OF = {"forward": ("x", "weight"), "grad_input": ("y", "weight"), "grad_weight": ("x", "y")}
 PASS_FOR = {tensor: name for name, tensor in RESULT_OF.items()}
 
 

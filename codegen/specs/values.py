@@ -52,6 +52,11 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
+def repeated(value: Any, dims: int) -> Any:
+    """PyTorch and Haiku take a sequence of one entry for all axes."""
+    return list(value) * dims if is_sequence(value) and len(value) == 1 else value
+
+
 def integer(key: str, value: Any, least: int = 1, most: int = MAX_EXTENT) -> int:
     try:
         number = None if isinstance(value, bool) else operator.index(value)

@@ -72,7 +72,7 @@ def conv(
         axis, weight = _channel_axis(data_format), _weight(x, w).movedim((-1, -2), (0, 1))
         dims = weight.ndim - 2
         stride, rate = (
-            values.per_axis(key, _repeated(value, dims), dims, values.integer, axis)
+            values.per_axis(key, values.repeated(value, dims), dims, values.integer, axis)
             for key, value in (("stride", stride), ("rate", rate))
         )
         if not isinstance(padding, str):
@@ -100,7 +100,7 @@ def conv_transpose(
     with blame("haiku.conv_transpose"):
         axis, weight = _channel_axis(data_format), _weight(x, w).movedim((-1, -2), (0, 1))
         kernel, dims = weight.shape[2:], weight.ndim - 2
-        stride = values.per_axis("stride", _repeated(stride, dims), dims, values.integer, axis)
+        stride = values.per_axis("stride", values.repeated(stride, dims), dims, values.integer, axis)
         crop: Any
         if isinstance(padding, str):
             crop = values.word("padding", padding, ("same", "valid"))
@@ -113,7 +113,7 @@ def conv_transpose(
                     f'padding = {values.show(padding)} is refused. Use "SAME", "VALID", or pairs without output_shape.'
                 )
             crop = [(size - 1 - before, size - 1 - after) for size, (before, after) in zip(kernel, pairs, strict=True)]
-    options: dict[str, Any] = {"stride": stride, "padding": crop, "output_size": _repeated(output_shape, dims)}
+    options: dict[str, Any] = {"stride": stride, "padding": crop, "output_size": values.repeated(output_shape, dims)}
     return convgen.conv_transpose(x, weight, _bias(b), flip=True, channel_axis=axis, **options)
 
 
@@ -162,11 +162,6 @@ def _for_every_axis(key: str, given: Any, rank: int, spatial: list[int]) -> list
     return [1] * (rank - len(numbers)) + numbers
 
 
-def _repeated(value: Any, dims: int) -> Any:
-    """Haiku repeats a sequence of one entry."""
-    return list(value) * dims if values.is_sequence(value) and len(value) == 1 else value
-
-
 def _per_axis_padding(padding: Any, dims: int, channel_axis: int) -> tuple[Any, ...]:
     def read(key: str, entry: Any) -> Any:
         if callable(entry):
@@ -178,7 +173,9 @@ def _per_axis_padding(padding: Any, dims: int, channel_axis: int) -> tuple[Any, 
         return tuple(values.integer(key, cells, -values.MAX_EXTENT) for cells in entry)
 
     flat = values.is_sequence(padding) and not any(callable(entry) or values.is_sequence(entry) for entry in padding)
-    return values.per_axis("padding", [padding] * dims if flat else _repeated(padding, dims), dims, read, channel_axis)
+    return values.per_axis(
+        "padding", [padding] * dims if flat else values.repeated(padding, dims), dims, read, channel_axis
+    )
 
 
 def _channel_axis(data_format: Any) -> int:

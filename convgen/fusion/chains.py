@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from convgen.codegen.errors import SpecError
-from convgen.codegen.specs import epilogue, expressions
+from convgen.codegen.specs import epilogue, epilogue_keys, expressions
 from convgen.codegen.specs.functions import FUNCTIONS
 from convgen.fusion import operators, safety
 from convgen.fusion.nodes import Convolution, PerChannel, value_of
@@ -119,9 +119,9 @@ def _differentiates_alike(fused: Convolution, covered: list[fx.Node]) -> bool:
         return not any(value_of(side).requires_grad for test in tests for side in test.all_input_nodes)
     names = fused.keys.get("operands") or ()
     try:
-        declared = epilogue.read_operands("", dict.fromkeys(names, epilogue.AXES))
-        formula = epilogue.read_formula("", fused.keys.get("epilogue"), declared)
-        own = epilogue.Epilogue(activation=epilogue.read_activation(fused.keys.get("activation")), formula=formula)
+        declared = epilogue_keys.read_operands("", dict.fromkeys(names, epilogue_keys.AXES))
+        formula = epilogue_keys.read_formula("", fused.keys.get("epilogue"), declared)
+        own = epilogue.Epilogue(activation=epilogue_keys.read_activation(fused.keys.get("activation")), formula=formula)
     except SpecError:
         return False
     operands = {one.name: fused.tensors[epilogue.argument(name)] for one, name in zip(own.operands, names, strict=True)}

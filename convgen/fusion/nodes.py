@@ -71,11 +71,11 @@ def read(node: fx.Node) -> Convolution | None:
     function, settings, arguments, keys = given[0], tuple(given[1:3]), tuple(given[3]), dict(given[4])
     if function == "convgen.conversion:convolve":
         keys = dict(zip(("stride", "padding", "dilation", "groups", "padding_mode"), arguments[3:], strict=True))
-        function, arguments = _AS_TORCH, ("conv", value_of(arguments[1]).ndim - 2, calling.operands(*arguments[:3]))
+        function, arguments = _AS_TORCH, ("conv", value_of(arguments[1]).ndim - 2, calling.conv_tensors(*arguments[:3]))
     elif function == _REROUTE and arguments[0].startswith("conv"):
         name, listed, named = arguments
         keys = dict(inspect.signature(getattr(functional, name)).bind(*listed, **named).arguments)
-        tensors = calling.operands(keys.pop("input"), keys.pop("weight"), keys.pop("bias", None))
+        tensors = calling.conv_tensors(keys.pop("input"), keys.pop("weight"), keys.pop("bias", None))
         function, arguments = _AS_TORCH, (name[:-2], int(name[-2]), tensors)
     if function not in (_CALL, _AS_TORCH) or not arguments[0].startswith("conv"):
         return None

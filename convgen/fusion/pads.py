@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from convgen.codegen.errors import SpecError
-from convgen.codegen.specs import padding
+from convgen.codegen.specs import padding, values
 from convgen.fusion import safety
 from convgen.fusion.nodes import Convolution, value_of
 from convgen.runtime.base import torch_internals
@@ -86,8 +86,7 @@ def _only_feeds(node: fx.Node, convolution: Convolution) -> bool:
 
 
 def _padding(convolution: Convolution, dims: int) -> tuple[padding.Padding, ...] | None:
-    own = convolution.keys.get("padding", 0)
     try:
-        return padding.read(list(own) * dims if isinstance(own, list | tuple) and len(own) == 1 else own, dims)
+        return padding.read(values.repeated(convolution.keys.get("padding", 0), dims), dims)
     except SpecError:
         return None

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from convgen import calling
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.specs.epilogue import argument, varying
+from convgen.codegen.specs.epilogue import argument
+from convgen.codegen.specs.epilogue_keys import varying
 from convgen.codegen.specs.spec import Spec
 from convgen.convolutions import Activation, Padding, PerAxis
 from convgen.runtime.base.memo import Memo, key_of
@@ -179,7 +180,7 @@ def _convolve(
     given = {name: one for name, one in (("weight", weight), ("bias", bias), ("residual", residual)) if one is not None}
     keys |= {"kernel_size": tuple(weight.shape[2:]), "bias": "bias" in given, "residual": "residual" in given}
     if any(one is not None for one in fused):
-        calling.fused(f"sparse_{op}", given, keys, *fused)
+        calling.add_epilogue(f"sparse_{op}", given, keys, *fused)
         operands = (given[argument(name)] for name in keys["operands"])
         shapes = (getattr(one.features if isinstance(one, SparseTensor) else one, "shape", ()) for one in operands)
         keys["operands"] = {name: varying(shape, 0) for name, shape in zip(keys["operands"], shapes, strict=True)}

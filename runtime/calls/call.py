@@ -1,7 +1,7 @@
 """A call, checked and resolved: all that the passes of one op on one input have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,26 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.errors import blame
 from convgen.codegen.planning.problem import Problem
-from convgen.codegen.specs.epilogue import OPERANDS, PLAIN, Epilogue
+from convgen.codegen.specs.epilogue import PLAIN, Epilogue
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.spec import Spec
-from convgen.codegen.specs.values import DTYPES, either
 from convgen.runtime.base import torch_internals
-from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, readable
+from convgen.runtime.base.tensors import Tensors, readable
 from convgen.runtime.gpu import device
-
-# A tensor's shape, strides, dtype and device: what a call's checks and plans depend on.
-Facts = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
-
-
-def facts(name: str, tensor: Any) -> Facts:
-    if not isinstance(tensor, Tensor):
-        raise SpecError(f"{name} is a {type(tensor).__name__}. Pass a torch.Tensor.")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise SpecError(f"{name} is not a dense tensor. Convert it first, as with to_dense().")
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 @dataclass(slots=True)
@@ -119,7 +107,7 @@ class Call(ABC):
         return Pass(self, backend, tf32, self.own_name, self.spec.epilogue, self.spec.return_indices)
 
     def arranged(self, given: Tensors) -> Tensors:
-        """A convolution's arguments as its own pass takes them: a transposed op is given y, and see `Operand`."""
+        """A convolution's arguments as its pass takes them: a transposed op's input is y, and operands expand."""
         tensors = {"y" if name == "x" and self.spec.transposed else name: one for name, one in given.items()}
         shape = self.geometry.result_shape
         for name, operand in list(self.spec.arguments.items())[len(self.spec.epilogue.addends) :]:
@@ -147,45 +135,3 @@ class Call(ABC):
     def check_kernels_run(self) -> None:
         with blame(self.spec.subject):
             _ = self.kernel_device
-
-
-def check_types(spec: Spec, given: dict[str, Facts]) -> None:
-    _, _, own_dtype, own_place = given["x"]
-    if DTYPE_NAMES.get(own_dtype) not in DTYPES:
-        raise SpecError(f"x has dtype {own_dtype}. Use {either(DTYPES)}.")
-    if spec.dtype not in (None, DTYPE_NAMES[own_dtype]):
-        raise SpecError(f'x has dtype {own_dtype}, but the spec has dtype = "{spec.dtype}". Make them agree.')
-    for name, (_, _, dtype, place) in given.items():
-        if name.startswith(OPERANDS):
-            if not is_operand_type(dtype, own_dtype):
-                raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. Cast it to that, or to float32.")
-        elif dtype != own_dtype and name != "indices":
-            raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. Cast one, or use torch.autocast.")
-        if place != own_place:
-            raise SpecError(f"{name} is on {place}, but x is on {own_place}. Move them to one device.")
-
-
-def is_operand_type(dtype: torch.dtype, beside: torch.dtype) -> bool:
-    """For a formula's operand: any that the sums can hold."""
-    return DTYPE_NAMES.get(dtype) in DTYPES and dtype.itemsize <= max(beside.itemsize, 4)
-
-
-def check_operands(spec: Spec, shapes: Mapping[str, tuple[int, ...]], result: tuple[int, ...], last: bool) -> None:
-    """`shapes` are those of the call's tensors. With `last`, the caller has the channels on the last axis."""
-    for name, shape in spec.operand_shapes(result).items():
-        full, wanted = (channels_moved(one, last) for one in (result, shape))
-        if name not in shapes:
-            raise SpecError(f"{name} is None, but the spec declares one. Pass a tensor of shape {wanted}.")
-        own = tuple(shapes[name])
-        if not name.startswith(OPERANDS):
-            if own != wanted:
-                raise SpecError(f"{name} has shape {own}, but the result is {full}. Use {wanted}.")
-        elif len(own) > len(full) or not all(n == 1 or n == m for n, m in zip(own[::-1], wanted[::-1], strict=False)):
-            raise SpecError(
-                f"{name} has shape {own}, which does not broadcast to {wanted} in a result of {full}. "
-                "Give each axis that size or 1, counting from the last."
-            )
-
-
-def channels_moved(shape: tuple[int, ...], last: bool) -> tuple[int, ...]:
-    return (shape[0], *shape[2:], shape[1]) if last and len(shape) > 1 else tuple(shape)

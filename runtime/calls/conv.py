@@ -9,10 +9,10 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.problem import ConvProblem
 from convgen.codegen.planning.view import is_channels_last
 from convgen.codegen.specs.epilogue import PLAIN, Epilogue
-from convgen.codegen.specs.geometry import OPERANDS_OF, RESULT_OF
+from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF
 from convgen.runtime.base import subclasses
 from convgen.runtime.base.tensors import Tensors, in_layout, widened, without_autocast
-from convgen.runtime.calls.call import Facts, channels_moved, check_operands, is_operand_type
+from convgen.runtime.calls.checks import Facts, channels_moved, check_operands, is_operand_type
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.torch_backend import convs, precision
 from convgen.runtime.torch_backend.pointwise import TorchEpilogue
@@ -48,7 +48,7 @@ class ConvCall(DenseCall):
         if "prefix" in tensors and "x" in tensors and sizes.prefix:
             shapes |= {"x": sizes.input_shape, "prefix": (*sizes.x[:2], sizes.prefix, *sizes.x[3:])}
         own = [one.name for one in epilogue.formula.operands] if epilogue.formula else []
-        return {*OPERANDS_OF[pass_name], *own} <= tensors.keys() and all(
+        return {*FACTORS_OF[pass_name], *own} <= tensors.keys() and all(
             (tensor.shape, tensor.device) == (shapes.get(name), self.place)
             and (tensor.dtype == self.dtype or (name in own and is_operand_type(tensor.dtype, self.dtype)))
             for name, tensor in tensors.items()
@@ -74,7 +74,7 @@ class ConvCall(DenseCall):
             weight = in_layout(self.torch_passes.grad_weight(tensors["x"], y), self._weight_channels_last)
             return (weight, y.sum([0, *range(2, y.ndim)])) if with_extra else (weight,)
         convolve = self.torch_passes.forward if pass_name == "forward" else self.torch_passes.grad_input
-        factors = (tensors[OPERANDS_OF[pass_name][0]], tensors["weight"], tensors.get("bias"))
+        factors = (tensors[FACTORS_OF[pass_name][0]], tensors["weight"], tensors.get("bias"))
         finish = self._finish if epilogue is self.spec.epilogue else _finisher(epilogue)
         results = finish(convolve(*factors), tensors, with_extra) if finish else [convolve(*factors)]
         return tuple(self.laid_out(result) for result in results)

@@ -16,7 +16,8 @@ from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.ops import LAYOUTS
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import DTYPE_NAMES, TORCH_DTYPES, Tensors, in_layout
-from convgen.runtime.calls.call import Call, Facts, Layout, check_types
+from convgen.runtime.calls.call import Call, Layout
+from convgen.runtime.calls.checks import Facts, check_types
 
 
 class DenseCall(Call):

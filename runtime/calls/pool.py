@@ -8,9 +8,9 @@ from torch import Tensor
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.problem import PoolProblem
 from convgen.codegen.specs.epilogue import PLAIN, Epilogue
-from convgen.codegen.specs.geometry import OPERANDS_OF
+from convgen.codegen.specs.geometry import FACTORS_OF
 from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors
-from convgen.runtime.calls.call import Facts
+from convgen.runtime.calls.checks import Facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.gpu import device
 from convgen.runtime.torch_backend import axis_pools
@@ -45,7 +45,7 @@ class PoolCall(DenseCall):
         return axis_pools.norm(self.geometry, self.pool, x, power=self.spec.p)
 
     def takes(self, pass_name: str, epilogue: Epilogue, tensors: Tensors) -> bool:
-        name, choices, unpools = OPERANDS_OF[pass_name][0], tensors.get("choices"), self.pool.kind == "unpool"
+        name, choices, unpools = FACTORS_OF[pass_name][0], tensors.get("choices"), self.pool.kind == "unpool"
         if epilogue != PLAIN or "prefix" in tensors or tensors[name].shape != self.geometry.shape_of(name):
             return False
         if not (unpools or (self.pool.selects and pass_name == "grad_input")):

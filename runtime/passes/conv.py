@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
 
 from convgen.codegen.specs.epilogue import SAVED, SUM
-from convgen.codegen.specs.geometry import OPERANDS_OF, PASS_FOR, RESULT_OF
+from convgen.codegen.specs.geometry import FACTORS_OF, PASS_FOR, RESULT_OF
 from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Call, Pass, Results
@@ -37,7 +37,7 @@ class Convolution(torch.autograd.Function):
         ctx.one, ctx.names = one, names
         needs = zip(names, inputs, ctx.needs_input_grad[3:], strict=True)
         ctx.needs = {name: tensor.dtype for name, tensor, does in needs if does}
-        first, second = OPERANDS_OF[one.name]
+        first, second = FACTORS_OF[one.name]
         # Each factor is needed only for the other's gradient.
         kept = [first, "prefix"] * (second in ctx.needs) + [second] * (first in ctx.needs or "prefix" in ctx.needs)
         # A caller that asks for the extra may send it a gradient, which only the whole derivative takes.
@@ -54,7 +54,7 @@ class Convolution(torch.autograd.Function):
         if grad is None and extra_grad is None:
             return (None,) * (3 + len(ctx.names))
         one, needs, kept = ctx.one, ctx.needs, dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
-        first, second = OPERANDS_OF[one.name]
+        first, second = FACTORS_OF[one.name]
         # The fused kernels have no derivative, so a backward pass that is itself recorded uses PyTorch's arithmetic.
         fused = dispatch.uses_helpers(one) and not torch.is_grad_enabled() and extra_grad is None
         fused = fused and grad is not None and routing.can_launch([grad, *kept.values()])
@@ -84,7 +84,7 @@ class Convolution(torch.autograd.Function):
 
 def with_tangents(one: Pass, tensors: Tensors) -> Results:
     """The pass on dual tensors, for forward-mode derivatives."""
-    epilogue, factors, derivative = one.epilogue, OPERANDS_OF[one.name], one.epilogue.derivative
+    epilogue, factors, derivative = one.epilogue, FACTORS_OF[one.name], one.epilogue.derivative
     duals = {name: unpack_dual(tensor) for name, tensor in joined(tensors).items()}
     primals = {name: dual.primal for name, dual in duals.items()}
     result, extra = routing.run(Convolution, replace(one, with_extra=epilogue.has_extra), primals)

@@ -13,11 +13,12 @@ from torch import Tensor
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.planning.view import dense_strides
 from convgen.codegen.specs import geometry, specfile
-from convgen.codegen.specs.geometry import OPERANDS_OF, Shape
+from convgen.codegen.specs.geometry import FACTORS_OF, Shape
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base import settings
 from convgen.runtime.base.tensors import Tensors, is_known
-from convgen.runtime.calls.call import Facts, Pass
+from convgen.runtime.calls.call import Pass
+from convgen.runtime.calls.checks import Facts
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.families import make_call
 
@@ -56,7 +57,7 @@ class Arguments(NamedTuple):
 
 def names(pass_name: str, spec: Spec, formula: bool) -> list[str]:
     """What the pass calls `Arguments.tensors`."""
-    first, second = OPERANDS_OF[pass_name]
+    first, second = FACTORS_OF[pass_name]
     own = spec.epilogue.formula.operands if formula and spec.epilogue.formula else ()
     return [first, "choices" if spec.pool else second, "bias", "residual", "prefix", *(one.name for one in own)]
 

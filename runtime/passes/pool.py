@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import make_dual, unpack_dual
 
 from convgen.codegen.specs.epilogue import PLAIN
-from convgen.codegen.specs.geometry import OPERANDS_OF
+from convgen.codegen.specs.geometry import FACTORS_OF
 from convgen.runtime.base import torch_internals
 from convgen.runtime.base.tensors import Tensors, may_need_grad, without_autocast
 from convgen.runtime.base.untraced import untraced
@@ -75,7 +75,7 @@ class Pooling(torch.autograd.Function):
 
 def with_tangents(one: Pass, tensors: Tensors) -> Results:
     """The pass on dual tensors, for forward-mode derivatives."""
-    name = OPERANDS_OF[one.name][0]
+    name = FACTORS_OF[one.name][0]
     primal, tangent = unpack_dual(tensors[name])
     result, made = routing.run(Pooling, replace(one, with_extra=one.saves_extra), tensors | {name: primal})
     result = make_dual(result, _linear(one.other(one.name), tangent, tensors.get("choices", made)))
@@ -88,5 +88,5 @@ def _linear(one: Pass, operand: Tensor, choices: Tensor | None) -> Tensor:
     if one.saves_extra:  # only derivatives past the first need this, and no kernel does it
         chosen: Tensor = call.chosen_values(operand, choices)
         return chosen
-    tensors = {OPERANDS_OF[one.name][0]: operand} | ({} if choices is None else {"choices": choices})
+    tensors = {FACTORS_OF[one.name][0]: operand} | ({} if choices is None else {"choices": choices})
     return routing.run(Pooling, one, tensors)[0]

@@ -12,7 +12,7 @@ from convgen.codegen.planning import sparse
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.planning.view import View, dense_strides
 from convgen.codegen.specs.epilogue import Epilogue
-from convgen.codegen.specs.geometry import OPERANDS_OF, RESULT_OF, Geometry
+from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF, Geometry
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors
 from convgen.runtime.calls.call import Call, Layout
@@ -86,7 +86,7 @@ class SparseCall(Call):
 
     def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
         table, backwards, groups = self.table, pass_name == "grad_input", self.geometry.groups
-        source = tensors[OPERANDS_OF[pass_name][0]]
+        source = tensors[FACTORS_OF[pass_name][0]]
         if pool := self.spec.pool:
             return torch_passes.pooled(table, pool, source, backwards, tensors.get("choices"))[: 1 + with_extra]
         if pass_name == "grad_weight":

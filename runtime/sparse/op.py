@@ -20,7 +20,8 @@ from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.memo import Memo
 from convgen.runtime.base.tensors import Tensors, have_memory, widened, without_autocast
 from convgen.runtime.base.untraced import untraced
-from convgen.runtime.calls.call import Pass, check_operands, check_types, facts
+from convgen.runtime.calls.call import Pass
+from convgen.runtime.calls.checks import check_operands, check_types, facts
 from convgen.runtime.passes import conv, pool
 from convgen.runtime.passes.dispatch import record_on_torch
 from convgen.runtime.sparse import reach, table

@@ -8,7 +8,7 @@ from convgen.codegen.planning.plan import SCRATCH, Config, Launch
 from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.helpers.copies import repack, repack_kernel
-from convgen.codegen.specs.geometry import OPERANDS_OF
+from convgen.codegen.specs.geometry import FACTORS_OF
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Staged:
 def stagings(problem: ConvProblem) -> Iterator[Staged]:
     """As given, with one operand repacked, and with both. The model of time or the tuner picks."""
     # The weight is the cheaper to repack, so it goes first.
-    first, second = sorted(OPERANDS_OF[problem.pass_name], key=lambda name: name != "weight")
+    first, second = sorted(FACTORS_OF[problem.pass_name], key=lambda name: name != "weight")
     staged = Staged(problem, (), {"repack": 0})
     yield staged
     for level, name in enumerate((first, second), start=1):

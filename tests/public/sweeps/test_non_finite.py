@@ -9,7 +9,7 @@ import torch
 
 import convgen
 from convgen.codegen import planner
-from convgen.codegen.specs.geometry import OPERANDS_OF, RESULT_OF
+from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF
 from convgen.codegen.specs.ops import PASSES
 from convgen.runtime.base.tensors import allocate
 from convgen.runtime.gpu import device
@@ -94,7 +94,7 @@ def check_schedules(kind, seed):
     for pass_name in PASSES:
         problem = step.problem(pass_name)
         name = {"grad": "result"}.get(role := roles[RESULT_OF[problem.pass_name]], role)
-        source = rng.choice([roles[one] for one in OPERANDS_OF[problem.pass_name] if one != "weight"])
+        source = rng.choice([roles[one] for one in FACTORS_OF[problem.pass_name] if one != "weight"])
         bad, marks = spoiled(given[source], rng, rng.choice((math.nan, math.inf)))
         must, operands = (
             reaches(case, grad, source, marks)[name],

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 import convgen
 from convgen import Spec
 from convgen.runtime import entry
-from convgen.runtime.calls.call import facts
+from convgen.runtime.calls.checks import facts
 from convgen.runtime.gpu import device
 from convgen.runtime.torch_backend import axis_pools, native_pools
 from convgen.tools import reference
