@@ -6,7 +6,7 @@ SUITE := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 REPORT ?= reports/gpu.json
 CATALOGUE := $(BIN)/convgen build codegen/catalogue.toml -o generated --kernels-only
 
-.PHONY: test oldest installs lint format demo generated sweep fuzz gauge overhead sparse models gpu fit rehearsal clean
+.PHONY: test oldest installs lint format demo generated sweep fuzz gauge traffic overhead sparse models gpu fit rehearsal clean
 
 test: .venv/.dev ## the test suite: on the GPU if there is one, else in Triton's interpreter
 	$(BIN)/python $(SUITE) $(ARGS)
@@ -41,6 +41,9 @@ fuzz: .venv/.dev ## the property tests on 10,000 new cases; CASES=n for another 
 
 gauge: .venv/.dev ## static figures from the machine code for an H100; needs no GPU
 	$(BIN)/python -m benchmarks.gauge $(ARGS)
+
+traffic: .venv/.dev .venv/.models ## whole models' bytes and launches: eager, under Inductor and fused; needs no GPU
+	$(BIN)/python -m benchmarks.traffic $(ARGS)
 
 overhead: .venv/.dev ## what convgen's own Python costs per call; needs no GPU
 	$(BIN)/python -m benchmarks.overhead

@@ -40,6 +40,7 @@ def bucket(problem: Problem) -> dict[str, Any]:
         assert isinstance(problem, ConvProblem)
         # A formula's operands of one axis are left out. They cost next to nothing, and a spec does not give their type.
         own = {"groups": problem.groups, "weight": problem.weight, "bias": problem.named_operands.get("bias")}
+        own |= {"prologue": problem.prologue, "of": problem.prologue_of} if problem.prologue else {}
     return (
         _how(problem) | own | {"window": problem.window, "sizes": sizes, "tensors": tensors, "whole_rows": whole_rows}
     )

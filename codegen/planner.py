@@ -15,6 +15,7 @@ from convgen.codegen.schedules.registry import for_task
 
 MAX_CANDIDATES = 8
 _VARIETY = 1.15
+_ROUTES = ("repack", "prologue_apart", "totals_apart", "summed_taps")  # the keys of a config that add helpers
 _HOPELESS = 3  # times the best guess
 
 
@@ -36,7 +37,7 @@ def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
         kind = _kind(plan.schedule, plan.config)
         if kind not in chosen and seconds <= _HOPELESS * first[0]:
             # The model is least sure between routes, so each further config of one counts as a little slower.
-            route = (plan.schedule, plan.config.get("repack"))
+            route = (plan.schedule, *map(plan.config.get, _ROUTES))
             chosen[kind] = (seconds * _VARIETY ** places[route], plan)
             places[route] += 1
     order = sorted(chosen.values(), key=lambda pair: (pair[1] is not first[1], pair[0]))

@@ -14,10 +14,11 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View, dense_strides, is_channels_last
 from convgen.codegen.schedules.helpers import epilogue_grad
 from convgen.codegen.specs import geometry, values
-from convgen.codegen.specs.epilogue import PLAIN, SAVED
+from convgen.codegen.specs.epilogue import PLAIN, SAVED, SUM, Epilogue
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.specs.pointwise import GRAD
+from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.spec import Spec
 
 _USUAL_ROWS = 100_000
@@ -61,15 +62,31 @@ class Step:
             **{name: View.dense(name, sizes.shape_of(name), self.dtype, layout) for name, layout in layouts.items()}
         ).with_prefix(sizes.prefix)
         if pass_name == "grad_weight":
-            return replace(problem, with_extra=self.spec.sums_bias_with_weight)
+            return replace(self._fused(problem, PLAIN, self.spec.prologue), with_extra=self.spec.sums_bias_with_weight)
         return self._with_epilogue(problem, training) if pass_name == "forward" else problem
 
     def _with_epilogue(self, problem: ConvProblem, training: bool) -> Problem:
-        shapes = list(self.spec.operand_shapes(problem.result.shape).values())
-        if problem.sparse:  # its kernels read whole rows
-            pairs = zip(self.spec.epilogue.operands, shapes, strict=True)
-            shapes = [shape if one.per_channel else problem.result.shape for one, shape in pairs]
-        return problem.with_epilogue(self.spec.epilogue, shapes, training)
+        epilogue = self.spec.of_kernels.epilogue
+        return replace(self._fused(problem, epilogue, self.spec.prologue), with_extra=training and epilogue.has_extra)
+
+    def _fused(self, problem: ConvProblem, epilogue: Epilogue, prologue: Prologue | None) -> ConvProblem:
+        """With operands that are dense, each in the layout of the tensor that it meets."""
+        spec, views = self.spec, {}
+        source, result = (problem.y, problem.x) if spec.transposed else (problem.x, problem.y)
+        shapes = spec.operand_shapes(source.shape if problem.sparse else self.shape, result.shape)
+        for arguments, like in ((spec.arguments, result), (spec.prologue_arguments, source)):
+            for name, one in arguments.items():
+                if one.per_channel:
+                    views[one.name] = View.of(
+                        one.name, like.shape[1:2], (int(math.prod(shapes[name]) > 1),), self.dtype
+                    )
+                elif problem.sparse or shapes[name] == like.shape:  # sparse kernels read whole rows
+                    views[one.name] = like.renamed(one.name)
+                else:
+                    views[one.name] = View.dense(one.name, shapes[name], self.dtype, like.channels_last)
+        views[SAVED] = View.dense(SAVED, source.shape, self.dtype, self.channels_last)
+        used = (*epilogue.operands, *(prologue.operands if prologue else ()))
+        return problem.fusing(epilogue, prologue, spec.input_name, {one.name: views[one.name] for one in used})
 
     def problems(self, pass_name: str, training: bool = True) -> list[Problem]:
         """`problem`, and then the other forms in which calls can meet that pass."""
@@ -78,6 +95,8 @@ class Step:
         if isinstance(first, PoolProblem) and first.choices and not first.sparse:
             # PyTorch's forward pass leaves indices.
             forms.append(replace(first, choices=replace(first.choices, dtype="int64")))
+        if isinstance(first, ConvProblem) and pass_name == "grad_input":
+            forms += [self._fused(first, epilogue, None) for epilogue in _input_epilogues(self.spec)]
         return list(dict.fromkeys(forms))
 
     def needed(self, passes: Collection[str] = PASSES) -> list[str]:
@@ -93,13 +112,19 @@ class Step:
 
     def epilogue_grad(self, pass_name: str, target: Target) -> Plan | None:
         """The helper that starts the backward pass, if it counts towards `pass_name`: the first pass that needs it."""
-        spec, epilogue, forward = self.spec, self.spec.epilogue, self.problem("forward")
+        spec, epilogue, forward = self.spec.of_kernels, self.spec.of_kernels.epilogue, self.problem("forward")
         first = "grad_input" if not epilogue.only_adds and "grad_input" in spec.runs else "grad_weight"
         if pass_name != first or not isinstance(forward, ConvProblem) or spec.sums_bias_with_weight:
             return None
-        tensors = {name: forward.result.renamed(name) for name in (GRAD, SAVED)} | forward.named_operands
-        given = {name: tensors[name] for name in (GRAD, *epilogue.derivative.reads)}
-        written = epilogue_grad.results(epilogue, given, dict.fromkeys(forward.named_operands, self.dtype))
+        if epilogue.narrows:
+            return None
+        result, reads = forward.result, epilogue.derivative.reads
+        tensors = {GRAD: result, SAVED: forward.extra or result, **forward.named_operands}
+        for one in (epilogue.operand(name) for name in reads if name not in tensors):  # for the moments
+            tensors[one.name] = View.dense("", one.shape(result.shape), forward.sum_dtype) if one.is_summed else result
+        given = {name: tensors[name].renamed(name) for name in (GRAD, *reads)}
+        wanted = dict.fromkeys((SUM, *(one.name for one in epilogue.operands)), self.dtype)
+        written = epilogue_grad.results(epilogue, given, wanted)
         has_work = any(view != given[GRAD] for view in written.values())
         return epilogue_grad.plan_for(epilogue, given, written, target) if has_work else None
 
@@ -139,16 +164,25 @@ def steps(spec: Spec, tf32: bool = True) -> list[Step]:
 
 def kernels(spec: Spec) -> Iterator[Kernel]:
     """Every kernel that a call of this op, or its backward pass, can launch."""
+    spec = spec.of_kernels
     for pass_name in spec.passes:
         own = pass_name == ("grad_input" if spec.transposed else "forward")
         # Second derivatives run the op's own pass without its epilogue, and on a prefix and x that are one tensor.
-        epilogues = {PLAIN, spec.epilogue if own else PLAIN}
+        is_of_input = not own and pass_name != "grad_weight"
+        epilogues = {PLAIN, spec.epilogue} if own else {PLAIN, *(_input_epilogues(spec) if is_of_input else ())}
         prefixes = {False, bool(spec.prefix) and pass_name != "grad_input"}
-        for epilogue, prefix in product(epilogues, prefixes):
-            task = Task(pass_name, spec.window, epilogue, _channels(spec), prefix, spec.pool, spec.sparse)
-            yield from planner.kernels(task)
+        for epilogue, prologue, prefix in product(epilogues, {None, None if is_of_input else spec.prologue}, prefixes):
+            task = Task(pass_name, spec.window, epilogue, _channels(spec), prefix, spec.pool, spec.sparse, prologue)
+            yield from planner.kernels(replace(task, prologue_of_y=bool(prologue) and spec.transposed and not own))
     if spec.bias or not spec.epilogue.only_adds:
-        yield from map(epilogue_grad.kernel_for, dict.fromkeys((spec.epilogue, spec.epilogue.training(()))))
+        yield from epilogue_grad.kernels_for(spec.epilogue)
+    if spec.prologue:
+        yield from epilogue_grad.kernels_for(spec.prologue)
+
+
+def _input_epilogues(spec: Spec) -> list[Epilogue]:
+    """Those that the input's gradient can have. Beside a prefix it has none, as those cells are past the prologue."""
+    return list(dict.fromkeys(spec.prologue.backwards.values())) if spec.prologue and not spec.prefix else []
 
 
 def _channels(spec: Spec) -> tuple[int | None, int | None, int | None]:

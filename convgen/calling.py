@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import SymFloat, SymInt
+from torch import SymFloat, SymInt, dtype
 from torch.compiler import is_dynamo_compiling
 
 from convgen.codegen.errors import SpecError
@@ -36,18 +36,20 @@ def conv_tensors(x: Any, weight: Any, bias: Any, residual: Any = None, prefix: A
     return tensors
 
 
-def add_epilogue(op: str, tensors: dict[str, Any], keys: dict[str, Any], epilogue: Any, own: Any) -> None:
-    """Adds an epilogue to a call's `keys`, and its `own` operands to the `tensors`."""
+def add_fused(op: str, tensors: dict[str, Any], keys: dict[str, Any], own: Any, **fused: Any) -> None:
+    """Adds the `fused` keys that are given to a call's `keys`, and its `own` operands to the `tensors`."""
     if not isinstance(own, Mapping | None):
         raise SpecError(f'{op}: operands is a {type(own).__name__}. Pass tensors by name, as in {{"gain": gain}}.')
-    keys |= {"epilogue": epilogue, "operands": list(own or ())}
+    # By its name, a dtype can be part of a key or of a graph.
+    named = {key: str(one).removeprefix("torch.") if isinstance(one, dtype) else one for key, one in fused.items()}
+    keys |= {key: value for key, value in named.items() if value is not None} | {"operands": list(own or ())}
     tensors |= {argument(name): tensor for name, tensor in (own or {}).items()}
 
 
 def resolve(
     op: str, channel_axis: Any, channels_last: bool | None, keys: dict[str, Any], given: dict[str, Facts]
 ) -> DenseCall:
-    """`channels_last` overrides the rule for the result's layout."""
+    """`channels_last` overrides the rule for the result's layout, and a key of that name overrides both."""
     shape = tuple(given["x"][0])
     dims = len(shape) - 2
     if not 1 <= dims <= values.MAX_DIMS:
@@ -77,7 +79,9 @@ def resolve(
         sizes = shape[2:] if channel_axis == 1 else shape[1:-1]
         wanted = [size if cells is None else cells for cells, size in zip(wanted, sizes, strict=True)]
     keys = {key: _specialised(value) for key, value in keys.items()}
-    symbolic = None
+    symbolic, channels_last = None, keys.pop("channels_last", channels_last)
+    if isinstance(named := keys.get("out_dtype"), str) and f"torch.{named}" == str(given["x"][2]):
+        del keys["out_dtype"]
     if wanted is not None:
         keys["output_size"], symbolic = _without_symbols(wanted, dims)
     spec = Spec(op, dims=dims, _channel_axis=channel_axis, **keys)

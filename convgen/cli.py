@@ -72,7 +72,14 @@ def _run_on_layers(arguments: argparse.Namespace) -> Report:
             from convgen.tools.explain import explain
 
             details = layers.source is None or bool(arguments.only)
-            return explain(layers.specs, NAMED_TARGETS[arguments.target], tf32, passes, details)
+            return explain(
+                layers.specs,
+                NAMED_TARGETS[arguments.target],
+                tf32,
+                passes,
+                details,
+                layers.left if arguments.fuse else None,
+            )
         case "compile":
             from convgen.tools.compile import compile_specs
 

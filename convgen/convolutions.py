@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from convgen import calling
@@ -26,13 +27,17 @@ def conv(
     padding_mode: str | Sequence[str] = _ZEROS,
     flip: bool = False,
     channel_axis: int = 1,
+    upsample: PerAxis = 1,
     prefix: Tensor | None = None,
     residual: Tensor | None = None,
     activation: Activation = None,
+    prologue: str | None = None,
     epilogue: str | None = None,
     operands: Mapping[str, Tensor] | None = None,
-) -> Tensor:
-    """activation(epilogue(convolution + bias + residual)), over 1 to 6 spatial axes.
+    moments: str | None = None,
+    out_dtype: torch.dtype | str | None = None,
+) -> Any:
+    """activation(epilogue(conv(pad(upsample(prologue(x)))) + bias + residual)), over 1 to 6 spatial axes.
 
     Args:
         x: (batch, channels, *spatial), or (batch, *spatial, channels) with `channel_axis=-1`. Any strides.
@@ -45,11 +50,16 @@ def conv(
         padding_mode: "zeros", "reflect", "replicate" or "circular", for all axes or for each.
         flip: True convolution. The default is cross-correlation, as in PyTorch.
         channel_axis: 1 or -1. The result has its channels there too.
+        upsample: Repeats each cell so many times, on all spatial axes or on each. The larger tensor is not written.
         prefix: For streaming: the cells just before x on the first spatial axis. They replace that much padding.
         residual: Of the result's shape and dtype.
         activation: A name such as "relu" or "silu", or a pair such as ("leaky_relu", 0.2).
+        prologue: An expression in `x` and the operands' names, such as "silu(x * scale + shift)".
         epilogue: An expression in `y` and the operands' names, such as "y * gain + skip".
-        operands: Its tensors by name. Each broadcasts against the result, and may be float32 beside 16-bit ones.
+        operands: Their tensors by name. Each broadcasts against `x` or `y`, and may be float32 beside 16-bit ones.
+        moments: "batch" or "instance". It then returns (result, mean, biased variance): for each channel, or for
+            each sample and channel.
+        out_dtype: The result's. One of 8 bits rounds to nearest and saturates, and has no gradient.
 
     Raises:
         SpecError: The arguments do not fit together.
@@ -58,10 +68,13 @@ def conv(
     if padding_mode is not _ZEROS or flip is not False or activation is not None:  # the usual call has a shorter key
         keys |= {"padding_mode": padding_mode, "flip": flip, "activation": activation}
     tensors = calling.conv_tensors(x, weight, bias, residual, prefix)
-    if epilogue is not None or operands is not None:
-        calling.add_epilogue("conv", tensors, keys, epilogue, operands)
-    result: Tensor = calling.call("conv", tensors, channel_axis, keys)
-    return result
+    if type(upsample) is not int or upsample != 1:
+        keys["upsample"] = upsample
+    if not (prologue is None and epilogue is None and operands is None and moments is None and out_dtype is None):
+        calling.add_fused(
+            "conv", tensors, keys, operands, prologue=prologue, epilogue=epilogue, moments=moments, out_dtype=out_dtype
+        )
+    return calling.call("conv", tensors, channel_axis, keys)
 
 
 def conv_transpose(
@@ -79,9 +92,12 @@ def conv_transpose(
     channel_axis: int = 1,
     residual: Tensor | None = None,
     activation: Activation = None,
+    prologue: str | None = None,
     epilogue: str | None = None,
     operands: Mapping[str, Tensor] | None = None,
-) -> Tensor:
+    moments: str | None = None,
+    out_dtype: torch.dtype | str | None = None,
+) -> Any:
     """The transpose of `conv`, with which it shares its other arguments.
 
     Args:
@@ -94,7 +110,15 @@ def conv_transpose(
     keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     keys |= {"output_padding": output_padding, "output_size": output_size, "flip": flip, "activation": activation}
     tensors = calling.conv_tensors(x, weight, bias, residual)
-    if epilogue is not None or operands is not None:
-        calling.add_epilogue("conv_transpose", tensors, keys, epilogue, operands)
-    result: Tensor = calling.call("conv_transpose", tensors, channel_axis, keys)
-    return result
+    if not (prologue is None and epilogue is None and operands is None and moments is None and out_dtype is None):
+        calling.add_fused(
+            "conv_transpose",
+            tensors,
+            keys,
+            operands,
+            prologue=prologue,
+            epilogue=epilogue,
+            moments=moments,
+            out_dtype=out_dtype,
+        )
+    return calling.call("conv_transpose", tensors, channel_axis, keys)

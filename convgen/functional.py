@@ -57,7 +57,11 @@ def call_as_torch(op: str, dims: int, tensors: dict[str, Any], **keys: Any) -> A
     result = entry.run(op, _resolve, (op, dims, last, keys), tensors)
     if batched:
         return result
-    return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
+    return (
+        tuple(part.squeeze(0) if part.ndim > 1 else part for part in result)
+        if isinstance(result, tuple)
+        else result.squeeze(0)
+    )
 
 
 def _resolve(op: str, dims: int, last: bool | None, keys: dict[str, Any], given: dict[str, Facts]) -> DenseCall:

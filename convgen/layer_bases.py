@@ -4,7 +4,8 @@ A layer's twin is the class of the same name in `torch.nn`. A script runs the tw
 otherwise records the call through `layer_calls`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import cycle
 from types import FunctionType
 from typing import Any, ClassVar
@@ -14,9 +15,14 @@ from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function_variadic
 
 from convgen import calling, layer_calls, rerouting
+from convgen.codegen.errors import SpecError
+from convgen.codegen.specs import values
+from convgen.codegen.specs.spec import Spec
 from convgen.layer_calls import layer, layer_with_indices
 from convgen.runtime.base import scopes, subclasses, torch_internals
 from convgen.runtime.base.torch_internals import CONV_FORWARD
+
+_FUSED = {"prologue", "epilogue", "operands", "upsample", "moments", "out_dtype"}
 
 fx.wrap("layer")
 fx.wrap("layer_with_indices")
@@ -62,6 +68,8 @@ class _Layer(nn.Module):
         if has_torch_function_variadic(*tensors.values()):
             kinds = [type(one) for one in tensors.values()]
             if any(issubclass(kind, fx.Proxy) for kind in kinds):
+                if "operands" in more:
+                    raise SpecError("torch.fx cannot record a layer with operands. Use torch.export.")
                 x, second, bias, *_ = (*tensors.values(), None, None)
                 if self._gives_indices:
                     return layer_with_indices(self._text, x)
@@ -104,15 +112,55 @@ class _Convolves(_Layer):
     padding_mode: Any
     weight: Tensor
     bias: Tensor | None
+    # These are on the class for layers that have none, and for those from a pickle of 0.1.0.
+    _fused = ()  # type: tuple[tuple[str, Any], ...]
+    _own_operands = ()  # type: tuple[str, ...]
+
+    def _fuse(self, spec: Spec, given: dict[str, Any]) -> None:
+        """An operand that is a parameter becomes one of the layer's, and any other a buffer."""
+        if unknown := sorted(given.keys() - _FUSED):
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
+        tensors, keys = dict[str, Any](), dict[str, Any]()
+        calling.add_fused(spec.op, tensors, keys, given.pop("operands", None), **given)
+        names = keys.pop("operands")
+        # The expressions may name operands that come with a call, so they are read then.
+        replace(spec, **{key: keys[key] for key in keys.keys() - {"prologue", "epilogue"}})
+        for name, tensor in zip(names, tensors.values(), strict=True):
+            if not (isinstance(tensor, Tensor) and isinstance(name, str) and name.isidentifier()):
+                raise SpecError(f"{spec.op}: operands has {values.show(name)}. Give each tensor under a Python name.")
+            register = self.register_parameter if isinstance(tensor, nn.Parameter) else self.register_buffer
+            register(f"operand_{name}", tensor)  # type: ignore[arg-type]
+        if keys or names:
+            self._fused, self._own_operands = tuple(keys.items()), tuple(names)
+
+    def _operands(self, given: Any) -> dict[str, Any]:
+        """Its own, and those that a call gave."""
+        if not isinstance(given, Mapping | fx.Proxy | None):
+            raise SpecError(f"operands is a {type(given).__name__}. Pass tensors by name.")
+        own = {name: getattr(self, f"operand_{name}") for name in self._own_operands}
+        return own | dict(given) if isinstance(given, Mapping) else own
+
+    def _convolved(self, given: tuple[Any, ...], tensors: dict[str, Any], operands: Any, **more: Any) -> Any:
+        if (self._fused or operands is not None) and (own := self._operands(operands)):
+            calling.add_fused("conv", tensors, more, own)
+        return self._run(given, tensors, **more)
+
+    @property
+    def _text(self) -> str:
+        if self._own_operands or "moments" in dict(self._fused):
+            raise SpecError(
+                "TorchScript and torch.fx cannot record a layer with operands or moments. Use torch.export."
+            )
+        return super()._text
 
     def _call(self) -> tuple[str, dict[str, Any]]:
         keys = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
         op, own = ("conv_transpose", "output_padding") if self.transposed else ("conv", "padding_mode")
         keys[own] = getattr(self, own)
-        return op, keys
+        return op, keys | dict(self._fused) if self._fused else keys
 
     def _twin_can_run(self) -> bool:
-        if not hasattr(self, "_twins_method") or not isinstance(self.padding_mode, str):
+        if self._fused or not hasattr(self, "_twins_method") or not isinstance(self.padding_mode, str):
             return False
         if isinstance(self.padding, str):
             return self.padding in ("same", "valid") and max(self.stride) == 1 and not self.transposed
@@ -135,13 +183,21 @@ class _Convolves(_Layer):
 
 class Convolution(_Convolves):
     _TWINS_METHOD = CONV_FORWARD
-    forward = torch_internals.conv_forward
+
+    def forward(self, input: Tensor, operands: dict[str, Tensor] | None = None) -> Tensor:
+        """`operands` are those of the layer's expressions that it was not made with."""
+        if not is_scripting():  # noqa: SIM102 - TorchScript skips a branch only on this test alone
+            if not isinstance(operands, fx.Proxy | None):
+                tensors = calling.conv_tensors(input, self.weight, self.bias)
+                return self._convolved((input, self.weight, self.bias), tensors, operands)  # type: ignore[no-any-return]
+        result: Tensor = self._conv_forward(input, self.weight, self.bias)  # type: ignore[operator]
+        return result
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not is_scripting():
             if self._is_the_twins(input):
                 return self._twins_method(input, weight, bias)
-            result: Tensor = self._run((input, weight, bias), calling.conv_tensors(input, weight, bias))
+            result: Tensor = self._convolved((input, weight, bias), calling.conv_tensors(input, weight, bias), None)
         elif self._scripts_as_twin:
             result = self._twins_method(input, weight, bias)
         else:
@@ -157,13 +213,15 @@ class TransposedConvolution(_Convolves):
     _CONSTANTS = (*_Convolves._CONSTANTS, "output_padding")
     output_padding: tuple[int, ...]
 
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, output_size: list[int] | None = None, operands: dict[str, Tensor] | None = None
+    ) -> Tensor:
         """`output_size` is the spatial sizes, or the whole shape."""
         if not is_scripting():
             if self._is_the_twins(input):
                 return self._twins_method(input, output_size)
             tensors = calling.conv_tensors(input, self.weight, self.bias)
-            result: Tensor = self._run((input, output_size), tensors, output_size=output_size)
+            result: Tensor = self._convolved((input, output_size), tensors, operands, output_size=output_size)
         elif self._scripts_as_twin:
             result = self._twins_method(input, output_size)
         else:

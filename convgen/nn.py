@@ -1,7 +1,7 @@
 """Layers with PyTorch's parameters, initialisation and `state_dict`, and convgen's padding forms.
 
 Those of 1 to 3 axes are subclasses of their twins in `torch.nn`. `Conv`, `ConvTranspose`, `MaxPool` and `AvgPool` take
-any rank as `dims=`.
+any rank as `dims=`. Convolutions also take `prologue`, `epilogue`, `operands`, `upsample`, `moments` and `out_dtype`.
 """
 
 import math
@@ -45,6 +45,7 @@ class _Conv(layer_bases.Convolution):
         padding_mode: Any = "zeros",
         device: Any = None,
         dtype: Any = None,
+        **fused: Any,
     ) -> None:
         keys = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "dilation": dilation}
         sizes = {"in_channels": in_channels, "out_channels": out_channels, "groups": groups}
@@ -66,6 +67,7 @@ class _Conv(layer_bases.Convolution):
             dtype=dtype,
         )
         self.padding, self.padding_mode = pytorchs or (padding if isinstance(padding, str) else spec.padding), mode
+        self._fuse(spec, fused)
 
 
 class _ConvTranspose(layer_bases.TransposedConvolution):
@@ -83,6 +85,7 @@ class _ConvTranspose(layer_bases.TransposedConvolution):
         padding_mode: str = "zeros",
         device: Any = None,
         dtype: Any = None,
+        **fused: Any,
     ) -> None:
         keys = {"kernel_size": kernel_size, "stride": stride, "padding": padding, "dilation": dilation}
         sizes = {"in_channels": in_channels, "out_channels": out_channels, "groups": groups}
@@ -103,6 +106,7 @@ class _ConvTranspose(layer_bases.TransposedConvolution):
             dtype=dtype,
         )
         self.padding = _plain(spec) or (padding if isinstance(padding, str) else spec.padding)
+        self._fuse(spec, fused)
 
 
 class _AnyRank(nn.Module):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+import convgen
+
 Example = tuple[nn.Module, Tensor]
 
 
@@ -36,6 +38,31 @@ def decoder() -> Example:
         layers += [Residual(before, after), Residual(after, after), Residual(after, after)]
         layers += [nn.Upsample(scale_factor=2), nn.Conv2d(after, after, 3, padding=1)] if after > 128 else []
     return _in_production(nn.Sequential(*layers, *_normed_conv(128, 3)).eval(), (1, 4, 32, 32))
+
+
+def stable_diffusion_decoder() -> Example:
+    """The published one, without its attention. It needs diffusers."""
+    from diffusers.models.autoencoders.vae import Decoder
+
+    sizes = {"block_out_channels": (128, 256, 512, 512), "up_block_types": ("UpDecoderBlock2D",) * 4}
+    return _in_production(Decoder(4, 3, mid_block_add_attention=False, **sizes).eval(), (1, 4, 128, 128))
+
+
+def video_decoder() -> Example:
+    """Wan's, from 2 frames of 30x52 to 5 of 240x416. It runs frame by frame, with a cache. It needs diffusers."""
+    from diffusers import AutoencoderKLWan
+
+    class Decoding(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.decoder = AutoencoderKLWan().decoder
+
+        def forward(self, z: Tensor) -> list[Tensor]:
+            cache = [None] * sum(isinstance(layer, nn.Conv3d) for layer in self.decoder.modules())
+            return [self.decoder(frame, feat_cache=cache, feat_idx=[0]) for frame in z.split(1, 2)]
+
+    model = convgen.revert(convgen.convert(Decoding().to(torch.bfloat16), channels_last=True))
+    return model.eval(), torch.randn(1, 16, 2, 30, 52).to(torch.bfloat16, memory_format=torch.channels_last_3d)
 
 
 class Residual(nn.Module):

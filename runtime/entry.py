@@ -35,7 +35,7 @@ _calls: Memo[tuple[Any, ...], DenseCall] = Memo(4096)
 
 
 def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> Any:
-    """The op's result, or with `return_indices` a pair.
+    """The op's result, or a tuple of that and its indices or moments.
 
     `resolve(*arguments, facts)` checks the call, once for each set of arguments, shapes, strides and dtypes. This
     function is most of what a repeated call costs, so it is written for speed.
@@ -99,7 +99,7 @@ def run_call(call: DenseCall, given: Tensors, one: Pass | None) -> tuple[Tensor,
         name: each if name in ("weight", "bias") else each[(None,) * (given["x"].ndim - each.ndim)].movedim(-1, 1)
         for name, each in given.items()
     }
-    return tuple(result.movedim(1, -1) for result in run_family(call, moved, one))
+    return tuple(result.movedim(1, -1) if result.ndim > 2 else result for result in run_family(call, moved, one))
 
 
 def _state(backend: str, given: Tensors) -> tuple[object, ...] | None:

@@ -39,7 +39,7 @@ from convgen.codegen.schedules.schedule import Schedule
 
 
 def kernels(task):
-    yield window_kernel("naive", "forward", task.window, task.epilogue)
+    yield window_kernel("naive", task)
 
 
 def plans(problem, target):

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from convgen.codegen.emit.text import Term, divided, linear, lines
+from convgen.codegen.emit.text import Term, bracketed, divided, linear, lines
 from convgen.codegen.emit.walk import Walk
 
 
 @dataclass(frozen=True)
 class Axis(Walk):
     """It prints as its name."""
+
+    upsample: int = 1
 
     def __str__(self) -> str:
         return self.name
@@ -23,8 +25,8 @@ class Axis(Walk):
 
     @property
     def folds(self) -> bool:
-        """Whether its padding repeats cells of the tensor."""
-        return self.mode != "zeros"
+        """Whether its padding or its upsampling repeats cells of the tensor."""
+        return self.mode != "zeros" or self.upsample > 1
 
     @property
     def extent(self) -> int:
@@ -38,9 +40,10 @@ class Axis(Walk):
     def describe(self, flip: bool) -> str:
         facts = [f"{self.size} {'tap' if self.size == 1 else 'flipped taps' if flip else 'taps'}"]
         facts += [f"stride {self.stride}"] * (self.stride > 1) + [f"dilation {self.dilation}"] * (self.dilation > 1)
+        facts += [f"each cell {self.upsample} times"] * (self.upsample > 1)
         if self.before != 0:
             facts.append("padding by the call" if self.before is None else f"padding {self.before} before")
-        return f"Axis {self}: {', '.join(facts)}{f' ({self.mode})' if self.folds else ''}."
+        return f"Axis {self}: {', '.join(facts)}{f' ({self.mode})' if self.mode != 'zeros' else ''}."
 
     def first_cell(self, position: str = "{a}") -> str:
         """The cell that `position` reads at its first tap."""
@@ -64,14 +67,16 @@ class Axis(Walk):
         return f"{self.fill(cell)}.to(UNSIGNED) < x_size_{self}"
 
     def fold_in(self, cell: str = "cell_{a}") -> str:
-        """Brings `cell` from the padding back into the tensor, by the axis's mode."""
-        cell, size = self.fill(cell), f"x_size_{self}"
-        return {
+        """Brings `cell` from the padding back into the tensor, by the axis's mode, and then undoes the upsampling."""
+        cell, size = self.fill(cell), bracketed(linear((f"x_size_{self}", self.upsample)))
+        undone = f"{cell} = tl.where({cell} < 0, -1, {cell} // {self.upsample})" if self.upsample > 1 else ""
+        folded = {
             "zeros": "",
             "replicate": f"{cell} = tl.maximum(tl.minimum({cell}, {size} - 1), 0)",
             "reflect": f"{cell} = tl.minimum(tl.maximum({cell}, -{cell}), 2 * ({size} - 1) - {cell})",
             "circular": f"{cell} += tl.where({cell} < 0, {size}, tl.where({cell} >= {size}, -{size}, 0))",
         }[self.mode]
+        return lines(folded, undone)
 
     def weight_tap(self, flip: bool) -> str:
         """The weight's index for the current tap."""

@@ -26,7 +26,9 @@ def summary(spec: Spec) -> str:
         *[f"for y = {total}"] * bool(spec.epilogue.formula),
         f"with a {size} window" if spec.kernel_size else f"to {size}",
     ]
-    return ", ".join(facts + ["after a prefix"] * bool(spec.prefix))
+    facts += [f"with {spec.prologue.formula.text} for x"] if spec.prologue else []
+    facts += ["upsampled"] * spec.window.upsamples + ["after a prefix"] * bool(spec.prefix)
+    return ", ".join(facts + ["and its mean and variance"] * bool(spec.moments))
 
 
 def _tensors(spec: Spec) -> list[str]:

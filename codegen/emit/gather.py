@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 from convgen.codegen.emit.access import Access
 from convgen.codegen.emit.axes import Axes
+from convgen.codegen.emit.entering import Entering
 from convgen.codegen.emit.text import accumulate, lines
 
 
 @dataclass(frozen=True)
 class Gather:
     x: Access
+    entering: Entering
+    by_sample: bool
 
     @property
     def masked(self) -> Axes:
@@ -26,12 +29,15 @@ class Gather:
         x, axes = self.x, self.x.axes
         compared = axes.bounded - self.masked
         pointers = "x_ptr + (x_cells * X_UNIT + x_steps[None, :])" if axes.folded else "x_ptrs + x_steps[None, :]"
+        channel = f"(group * IN + {self.channel}[None, :])"
         return lines(
             self._cells(compared + axes.folded),
             self._steps(),
             self._mask(compared),
             self._cells(axes.straight - compared),
-            x.read(pointers, "x_ok", "n[:, None]", f"(group * IN + {self.channel}[None, :])"),
+            x.read(pointers, "x_ok", "n[:, None]", channel),
+            f"source = {channel[1:-1]}",
+            self.entering.tile("x_ok", "sample" if self.by_sample else "n[:, None]", "source", not axes.bounded),
         )
 
     @staticmethod

@@ -14,7 +14,9 @@ def details(context: dict[str, Any]) -> Iterator[str]:
     if pool := context.get("pool"):
         yield "" if pool.divisor == 1 else f"over_{pool.divisor}".replace("-", "m")
         yield "indices" * pool.returns_indices
-    yield from (word for word in ("flip", "cropped") if context.get(word))
+    if prologue := context.get("prologue"):
+        yield "_".join(["after", *prologue.words])
+    yield from (word for word in ("flip", "cropped", "only_reads") if context.get(word))
 
     axes = context.get("axes", ())
     marks = [{"zeros": ""}.get(a.mode, a.mode) or _ends(a) for a in axes]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convgen.codegen.emit import registers
+from convgen.codegen.emit import registers, tally
 from convgen.codegen.emit.access import Access
 from convgen.codegen.emit.pointwise import Printer
 from convgen.codegen.emit.text import block, lines
@@ -12,20 +12,31 @@ from convgen.codegen.specs.epilogue import PLAIN, SUM, Epilogue
 @dataclass(frozen=True)
 class Result(Access):
     epilogue: Epilogue = PLAIN
+    by_sample: bool = False  # a tile lies within one sample, whose number is `sample`
+    stores: bool = True  # else it only tallies
+
+    @property
+    def tallies(self) -> tally.Lanes:
+        """Those of `store`. A kernel that does not begin and end them cannot have totals."""
+        return tally.Lanes(self.epilogue)
 
     def store(self, channel_ok: str | None = "channel_ok") -> str:
         """`n`, the positions, `channel` and `mask` must broadcast against `acc`."""
-        return self._finish(self.locate(), channel_ok)
+        return self._finish(self.locate(), channel_ok, self.tallies)
 
     def store_rows(self) -> str:
         """`store` for a sparse result, at the rows `target`. Its operands lie as it does."""
+        tallies = tally.Tile(self.epilogue, "0")
         return lines(
             "y_offsets, mask = target * (GROUPS * OUT) + channel, (target >= 0) & channel_ok",
-            self._finish("", "channel_ok", offsets="y_offsets"),
+            "row_ok = target >= 0",
+            tallies.begin("(first // BLOCK_M)"),
+            self._finish("", "channel_ok", tallies, offsets="y_offsets"),
         )
 
     def store_tile(self) -> str:
         """`store` for a (rows, columns) tile whose rows' positions are vectors, with `row_ok` for those that exist."""
+        tallies = tally.Tile(self.epilogue, "1 - ACROSS")
         return lines(
             self.axes.leave_phases("row_ok"),
             "# Neighbouring threads take the last axis of a tile, "
@@ -33,6 +44,7 @@ class Result(Access):
             "ACROSS: tl.constexpr = 0 if Y_CHANNELS_FIRST else 1",
             "n, row_ok = tl.expand_dims(n, ACROSS), tl.expand_dims(row_ok, ACROSS)",
             *self.axes.each("{a} = tl.expand_dims({a}, ACROSS)"),
+            tallies.begin("(tl.program_id(0) // (COLUMN_BLOCKS * GROUPS))"),
             "\n# A large tile is finished in parts, so that its addresses and temporaries fit the registers.",
             registers.halve("acc", "BLOCK_M", "BLOCK_N", "HALVINGS"),
             "WIDTH: tl.constexpr = BLOCK_N >> HALVINGS",
@@ -42,7 +54,7 @@ class Result(Access):
                 "column = tl.expand_dims(first_column + part * WIDTH + tl.arange(0, WIDTH), 1 - ACROSS)",
                 "channel, channel_ok = group * OUT + column, (column < OUT) | (OUT % BLOCK_N == 0)",
                 "mask = row_ok & channel_ok",
-                self.store(),
+                self._finish(self.locate(), "channel_ok", tallies),
             ),
         )
 
@@ -50,26 +62,34 @@ class Result(Access):
         """Sets `y_offsets`."""
         return lines(self.rows("y_rows"), f"y_offsets = {self.element('y_rows', 'channel')}")
 
-    def _finish(self, locate: str, channel_ok: str | None, offsets: str | None = None) -> str:
+    def _finish(
+        self, locate: str, channel_ok: str | None, tallies: tally.Tile | tally.Lanes, offsets: str | None = None
+    ) -> str:
         """`offsets` are those of an operand's elements, where they are already known."""
         epilogue = self.epilogue
 
         def load(name: str) -> tuple[str, str]:
-            finding = ""
-            if epilogue.operand(name).per_channel:
+            finding, per, access = "", epilogue.operand(name).per, Access(name, self.axes)
+            if per == "channel":
                 arguments = [f"{name}_ptr + channel * {name.upper()}_STRIDE", channel_ok]
             elif offsets:
                 arguments = [f"{name}_ptr + {offsets}", "mask"]
+            elif per == "sample":
+                n, mask = ("sample", channel_ok) if self.by_sample else ("n", "mask")
+                arguments = [access.pointers(f"{n} * {access.stride('n')}", "channel"), mask]
             else:
-                access = Access(name, self.axes)
                 finding, arguments = access.rows(f"{name}_rows"), [access.pointers(f"{name}_rows", "channel"), "mask"]
             return finding, f"tl.load({', '.join(filter(None, arguments))}).to(SUM)"
 
-        printer = Printer([epilogue.expression], {SUM: "acc"}, load, "acc")
+        printer = Printer([epilogue.expression, *epilogue.sums.values()], {SUM: "acc"}, load, "acc")
         total = printer.value(epilogue.total)  # first, so that its addresses and the result's need not both be held
+        for plane, term in enumerate(epilogue.sums.values()):
+            printer.add(tallies.add(plane, printer.value(term)))
         printer.add(locate)
         if epilogue.has_extra:
             keep = f"tl.store(preactivation_ptr + y_offsets, {total}, mask)"
             printer.add(block("if preactivation_ptr is not None:  # a backward pass will follow", keep))
-        printer.add(f"tl.store(y_ptr + y_offsets, {printer.value(epilogue.expression)}, mask)")
+        result = printer.value(epilogue.expression)
+        printer.add(f"tl.store(y_ptr + y_offsets, {result}, mask)" * self.stores)
+        printer.add(tallies.moments(result) if epilogue.moments else "")
         return printer.text()

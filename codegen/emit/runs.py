@@ -6,6 +6,7 @@ from convgen.codegen.emit import registers
 from convgen.codegen.emit.access import Access, Streamed
 from convgen.codegen.emit.axes import Axes, Index
 from convgen.codegen.emit.axis import Axis
+from convgen.codegen.emit.entering import Entering
 from convgen.codegen.emit.text import block, bracketed, divided, linear, lines
 
 
@@ -14,6 +15,7 @@ class Run:
     """It prints as its axis's name. The fields from `index` on are those of the depthwise schedule's `Run`."""
 
     x: Access
+    entering: Entering
     across: str | None  # the last axis, if a weight gradient holds the sums of its taps as well
     index: int
     name: str
@@ -81,6 +83,7 @@ class Run:
             self._locate(mask, channel),
             x.locate_prefix(self.others, "n", channel) if isinstance(x, Streamed) else "",
             f"x_ptrs = x_ptr + (x_offsets + first * x_stride_{a} * X_UNIT)",
+            self.entering.operands("n", channel),
             f"cells, limit = (), tl.where(x_ok, x_size_{a}, 0)  # an empty range masks the whole run",
             block(
                 f"for j in tl.static_range({self._cell_count()}):",
@@ -88,7 +91,7 @@ class Run:
                 a.fold_in("cell"),
                 f"cell_ptrs = {self._cell_pointers()}",
                 self._load("cell.to(UNSIGNED) < limit"),
-                registers.append_widened("cells"),
+                self._keep("cell.to(UNSIGNED) < limit"),
             ),
         )
 
@@ -116,6 +119,11 @@ class Run:
         if self.axis.folds:
             return f"x_ptr + (x_offsets + cell * x_stride_{self} * X_UNIT)"
         return f"x_ptrs + {linear((f'x_stride_{self}.to(INDEX)', self.pitch))} * (j * X_UNIT)"
+
+    def _keep(self, mask: str) -> str:
+        if not self.entering:
+            return registers.append_widened("cells")
+        return lines(self.entering.value("value"), f"cells += (tl.where({mask}, entered, 0.0),)")
 
     def _load(self, mask: str) -> str:
         x = self.x

@@ -1,6 +1,7 @@
 """The names that a kernel's template can use: its context, and the hooks that follow from that."""
 
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 from convgen.codegen.emit import registers, table, text
@@ -8,13 +9,14 @@ from convgen.codegen.emit.access import Access, Streamed, Weight
 from convgen.codegen.emit.axes import Axes
 from convgen.codegen.emit.axis import Axis
 from convgen.codegen.emit.boxes import Boxes
+from convgen.codegen.emit.entering import Entering
 from convgen.codegen.emit.gather import Gather
 from convgen.codegen.emit.gradient import Gradient
 from convgen.codegen.emit.lanes import Lanes
 from convgen.codegen.emit.reduction import Reduction
 from convgen.codegen.emit.result import Result
 from convgen.codegen.emit.runs import Run
-from convgen.codegen.specs.epilogue import PLAIN, Epilogue
+from convgen.codegen.specs.epilogue import Epilogue
 
 # A kernel without a window gives only each axis's name and mode.
 _POINT = Axis("w", 1, 1, 1, 0, "zeros", step=1, tap_step=1, origin=0, taps=1, bounded=False)
@@ -28,22 +30,31 @@ _MODULES = {"registers": registers, "table": table}
 
 
 def names(context: dict[str, Any]) -> dict[str, Any]:
-    axes = Axes(tuple(replace(_POINT, **vars(walk)) for walk in context.get("axes", ())), context.get("flip", False))
-    x = _source(axes, context)
+    walks = zip(context.get("axes", ()), context.get("upsample") or repeat(1), strict=False)
+    axes = Axes(
+        tuple(replace(_POINT, **vars(walk), upsample=factor) for walk, factor in walks), context.get("flip", False)
+    )
+    x, entering = _source(axes, context), Entering(context.get("prologue"), axes)
+    epilogue, by_sample = (
+        context.get("epilogue") or Epilogue(activation=context.get("activation")),
+        context.get("by_sample", False),
+    )
     hooks = {
         "axes": axes,
         "x": x,
         "weight": Weight("weight", axes),
-        "y": Result("y", axes, context.get("epilogue", PLAIN)),
-        "gradient": Gradient(Epilogue(activation=context.get("activation"), formula=context.get("formula"))),
+        "y": Result("y", axes, epilogue, by_sample, not context.get("only_reads")),
+        "entering": entering,
+        "by_sample": by_sample,
+        "gradient": Gradient(epilogue),
         "choices": Access("choices", axes),
         "operand": lambda name: Access(name, axes),
         "boxes": Boxes(axes),
-        "gather": Gather(x),
+        "gather": Gather(x, entering, by_sample),
         "lanes": Lanes(axes),
     }
     if "run" in context:
-        hooks["run"] = Run(x, context.get("across"), **vars(context["run"]))
+        hooks["run"] = Run(x, entering, context.get("across"), **vars(context["run"]))
     if "pool" in context:
         hooks["pool"] = Reduction(**vars(context["pool"]), axes=axes)
     elif "kind" in context:  # of a sparse pool

@@ -49,7 +49,7 @@ def walks(window: Window, transposed: bool) -> tuple[Walk, ...]:
     result, bits = [], 0
     for name, axis in zip(axis_names(len(window.axes)), window.axes, strict=True):
         walk = _backwards(name, axis) if transposed else _forwards(name, axis)
-        if walk.bounded and bits + walk.taps <= MASK_BITS:
+        if walk.bounded and axis.upsample == 1 and bits + walk.taps <= MASK_BITS:
             walk, bits = replace(walk, bit=bits), bits + walk.taps
         result.append(walk)
     # Only with three axes or more does a tile usually lie within one position of the first.
@@ -94,7 +94,7 @@ def _backwards(name: str, axis: Axis) -> Walk:
 def label(window: Window, epilogue: Epilogue | None = None, prefix: bool = False) -> str:
     """A few letters for a kernel's name, such as "k3x3_s2_p1_bias_relu". Padding is that before, or n by the call."""
     words = ["k" + "x".join(map(str, window.sizes))]
-    for letter, field, usual in (("s", "stride", 1), ("d", "dilation", 1), ("p", "before", 0)):
+    for letter, field, usual in (("s", "stride", 1), ("d", "dilation", 1), ("p", "before", 0), ("u", "upsample", 1)):
         numbers = [getattr(axis, field) for axis in window.axes]
         if set(numbers) != {usual}:
             texts = ["n" if number is None else str(number).replace("-", "m") for number in numbers]

@@ -2,16 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from convgen.codegen.planning.view import View
+from convgen.codegen.planning.view import ITEMSIZES, View
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.geometry import RESULT_OF, Geometry
 from convgen.codegen.specs.padding import Pair
 from convgen.codegen.specs.pooling import Pool
+from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.window import Window
 
 
@@ -27,6 +28,20 @@ class Task:
     prefix: bool = False
     pool: Pool | None = None  # None for a convolution
     sparse: bool = False
+    prologue: Prologue | None = None  # of the tensor that the window slides over
+    prologue_of_y: bool = False  # or, in the weight gradient of a transposed op, of the other one
+
+    @property
+    def fuses(self) -> set[str]:
+        """What it has besides an expression after the sum. A schedule must take on each of these."""
+        has = {"prologue": self.prologue, "upsample": self.window.upsamples, "totals": self.epilogue.planes}
+        return {name for name, does in has.items() if does}
+
+    @property
+    def tiles_by_sample(self) -> bool:
+        """Whether a tile of the result must lie within one sample."""
+        operands = self.prologue.operands if self.prologue else ()
+        return self.epilogue.tallies_samples or any(one.per == "sample" for one in operands)
 
     @property
     def family(self) -> str:
@@ -81,7 +96,25 @@ class Problem(ABC):
 
     @property
     def dtype(self) -> str:
-        return self.x.dtype
+        """Of the factors. The result may have another."""
+        return self.source.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.source.itemsize
+
+    @property
+    def totals(self) -> tuple[View, ...]:
+        """Further results, which add up the first: its moments, or the epilogue's sums."""
+        (batch, channels, *_), epilogue = self.result.shape, self.epilogue
+        samples = (batch,) * epilogue.tallies_samples
+        if epilogue.moments:
+            return tuple(View.dense(name, (*samples, channels), self.sum_dtype) for name in ("mean", "variance"))
+        return (View.dense("sums", (*samples, epilogue.planes, channels), self.sum_dtype),) * bool(epilogue.planes)
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        return (self.result, *filter(None, [self.extra]), *self.totals)
 
     @property
     def sum_dtype(self) -> str:
@@ -89,6 +122,11 @@ class Problem(ABC):
 
     def replacing(self, **changes: Any) -> Self:
         return replace(self, **changes)
+
+    def giving(self, epilogue: Epilogue, with_extra: bool) -> Self:
+        """With the `results` of that epilogue. It does not have the operands yet."""
+        result = {RESULT_OF[self.pass_name]: replace(self.result, dtype=epilogue.stored_dtype or self.result.dtype)}
+        return replace(self, epilogue=epilogue, with_extra=with_extra, **result)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +138,9 @@ class ConvProblem(Problem):
     operands: tuple[View, ...] = field(default=(), repr=False)  # the epilogue's, in its order
     # Cells before x's on the first axis. The window and pads are then those of the two joined.
     prefix: View | None = field(default=None, repr=False)  # the repr is the key of cache entries in format 1
+    prologue: Prologue | None = field(default=None, repr=False)
+    prologue_of: str = field(default="x", repr=False)  # "x" or "y"
+    prologue_operands: tuple[View, ...] = field(default=(), repr=False)
 
     @classmethod
     def dense(cls, geometry: Geometry, pass_name: str, dtype: str, channels_last: bool, tf32: bool) -> Self:
@@ -113,27 +154,43 @@ class ConvProblem(Problem):
     @cached_property
     def task(self) -> Task:
         channels = (self.groups, self.in_per_group, self.out_per_group)
-        return Task(self.pass_name, self.window, self.epilogue, channels, self.prefix is not None, sparse=self.sparse)
+        of_y = bool(self.prologue) and self.pass_name == "grad_weight" and self.prologue_of == "y"
+        given = (self.pass_name, self.window, self.epilogue, channels, self.prefix is not None)
+        return Task(*given, sparse=self.sparse, prologue=self.prologue, prologue_of_y=of_y)
 
     @property
     def extra(self) -> View | None:
         """The value that the epilogue's derivative needs. Or, with the weight's gradient, the bias's."""
         if self.with_extra and self.pass_name == "grad_weight":
             return View.dense("extra", self.y.shape[1:2], self.dtype)
-        return self.result.renamed("extra") if self.with_extra else None
+        widest = max(self.dtype, self.result.dtype, key=ITEMSIZES.__getitem__)
+        return replace(self.result, buffer="extra", dtype=widest) if self.with_extra else None
 
     @property
     def views(self) -> tuple[View, ...]:
-        return (self.x, self.weight, self.y, *self.operands, *(view for view in (self.prefix, self.extra) if view))
+        return (
+            self.x,
+            self.weight,
+            self.y,
+            *self.named_operands.values(),
+            *(view for view in (self.prefix, self.extra) if view),
+        )
 
     @cached_property
     def named_operands(self) -> dict[str, View]:
-        return {one.name: view for one, view in zip(self.epilogue.operands, self.operands, strict=True)}
+        """The epilogue's and the prologue's."""
+        return _named(self.epilogue, self.operands) | _named(self.prologue, self.prologue_operands)
 
     @property
     def like_result(self) -> dict[str, View]:
         """The operands that have the result's shape. Whatever restates its axes must restate theirs."""
-        return {name: view for name, view in self.named_operands.items() if len(view.shape) > 1}
+        return {name: view for name, view in _named(self.epilogue, self.operands).items() if len(view.shape) > 1}
+
+    @property
+    def like_input(self) -> dict[str, View]:
+        """The same for the prologue's, and the tensor that it takes."""
+        named = _named(self.prologue, self.prologue_operands)
+        return {name: view for name, view in named.items() if len(view.shape) > 1}
 
     @property
     def residual(self) -> View | None:
@@ -142,9 +199,11 @@ class ConvProblem(Problem):
 
     def replacing(self, **changes: Any) -> Self:
         """An operand is replaced by its name, like a field."""
-        names = [one.name for one in changes.get("epilogue", self.epilogue).operands]
-        operands = tuple(changes.pop(name) if name in changes else self.named_operands[name] for name in names)
-        return replace(self, operands=operands, **changes)
+        for key, kept in (("epilogue", "operands"), ("prologue", "prologue_operands")):
+            expression = changes.get(key, getattr(self, key))
+            names = [one.name for one in expression.operands] if expression else []
+            changes[kept] = tuple(changes.pop(name) if name in changes else self.named_operands[name] for name in names)
+        return replace(self, **changes)
 
     @property
     def in_per_group(self) -> int:
@@ -161,7 +220,7 @@ class ConvProblem(Problem):
     @property
     def matrix_unit(self) -> str:
         """Which arithmetic `tl.dot` gets, by `Target.peak`'s names."""
-        return "tensor" if self.x.itemsize == 2 else "tf32" if self.tf32 else self.dtype
+        return "tensor" if self.itemsize == 2 else "tf32" if self.tf32 else self.dtype
 
     def with_prefix(self, cells: int) -> Self:
         """With x's first `cells` as a dense tensor of their own. The input gradient is one tensor for both."""
@@ -174,18 +233,20 @@ class ConvProblem(Problem):
         )
         return replace(self, x=x, prefix=prefix)
 
-    def with_epilogue(self, epilogue: Epilogue, shapes: Iterable[tuple[int, ...]], training: bool) -> Self:
-        """With operands of those shapes, each dense and in the result's layout."""
-        result, operands = self.result, []
-        for one, shape in zip(epilogue.operands, shapes, strict=True):
-            view = View.dense(one.name, shape, self.dtype, len(shape) > 1 and result.channels_last)
-            if one.per_channel:
-                operands.append(View.of(one.name, result.shape[1:2], (int(math.prod(shape) > 1),), self.dtype))
-            else:
-                operands.append(
-                    result.renamed(one.name) if shape == result.shape else replace(view, shape=result.shape)
-                )
-        return replace(self, epilogue=epilogue, operands=tuple(operands), with_extra=training and epilogue.has_extra)
+    def fusing(
+        self, epilogue: Epilogue, prologue: Prologue | None, prologue_of: str, views: Mapping[str, View]
+    ) -> Self:
+        """With `views` in the place of its own. Among them are the operands, which it broadcasts."""
+        changes = dict(views)
+        for expression, tensor in ((epilogue, RESULT_OF[self.pass_name]), (prologue, prologue_of)):
+            whole = views.get(tensor) or getattr(self, tensor)
+            for one in expression.operands if expression else ():
+                if not one.per_channel:
+                    changes[one.name] = replace(views[one.name], shape=whole.shape)
+        changes[RESULT_OF[self.pass_name]] = self.giving(epilogue, False).result
+        return self.replacing(
+            **changes, epilogue=epilogue, prologue=prologue, prologue_of=prologue_of if prologue else "x"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,6 +282,10 @@ class PoolProblem(Problem):
     def flops(self) -> int:
         """One operation per cell of each window."""
         return max(math.prod(self.y.shape) * self.window.taps, math.prod(self.x.shape) * self.pool.adaptive)
+
+
+def _named(expression: Epilogue | None, views: Iterable[View]) -> dict[str, View]:
+    return {one.name: view for one, view in zip(expression.operands if expression else (), views, strict=True)}
 
 
 def sum_dtype(dtype: str) -> str:

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 
 from convgen.codegen.specs.values import DTYPES
 
-ITEMSIZES = {**DTYPES, "uint8": 1, "int32": 4, "int64": 8}  # with those of choices and tables
+ITEMSIZES = {
+    **DTYPES,
+    "uint8": 1,
+    "int8": 1,
+    "int32": 4,
+    "int64": 8,
+}  # also for choices, tables and results
 VECTOR_BYTES = 16  # the widest load of one thread
 
 

@@ -1,24 +1,34 @@
 """The arguments that most kernels share."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from convgen.codegen.emit.walk import axis_names
 from convgen.codegen.planning.plan import Argument, Type
-from convgen.codegen.planning.problem import ConvProblem, Problem
+from convgen.codegen.planning.problem import ConvProblem, Problem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import schedule
+from convgen.codegen.specs import pointwise
+from convgen.codegen.specs.epilogue import SUM
+from convgen.codegen.specs.window import Axis
 
 Arguments = dict[str, Argument]
 Schedule = schedule.Schedule  # the manual of 0.1.0 has it here
 
 # Positions run past a tensor's end by up to a tile before they are masked, and must not wrap on the way.
 INDEX_LIMIT = 2**31 - 2**21
+_INSTRUCTIONS = {"+": 0.5, "-": 0.5, "*": 1, "relu": 2, "relu6": 3, "leaky_relu": 3, "where": 1, "hardswish": 5}
 
 
-def prefix_context(prefix: bool) -> dict[str, bool]:
-    """Templates that can read a prefix ask whether this is defined."""
-    return {"prefix": True} if prefix else {}
+def input_context(task: Task) -> dict[str, Any]:
+    """What happens to x on its way in. Only what applies is there, so that it changes no other kernel's name."""
+    context = {
+        "prefix": task.prefix,
+        "prologue": task.prologue,
+        "upsample": task.window.upsamples and task.window.factors,
+    }
+    return {name: value for name, value in context.items() if value}
 
 
 def cdiv(count: int, block: int) -> int:
@@ -59,7 +69,7 @@ def index_type(*reaches: int | View | None) -> Type:
 
 def reaches(problem: Problem, overhang: int) -> list[int]:
     """The largest numbers that walking the window meets, if positions pass an axis's end by `overhang`."""
-    axes = list(zip(problem.window.axes, problem.x.shape[2:], problem.pads, strict=True))
+    axes = list(zip(problem.window.axes, problem.window.upsampled(problem.x.shape)[1][2:], problem.pads, strict=True))
     cells = [size + abs(pad[0]) + abs(pad[1]) + a.extent + a.stride * a.dilation * overhang for a, size, pad in axes]
     # Reflection doubles a size, and finding a phase's first tap multiplies two numbers below the stride.
     mirrored = [2 * size for axis, size, _ in axes if axis.mode == "reflect"]
@@ -87,8 +97,34 @@ def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -
     }
 
 
-def prefix_arguments(problem: ConvProblem, target: Target) -> Arguments:
-    return {**strided("prefix", problem.prefix), "TWO_LOADS": target.amd} if problem.prefix else {}
+def input_arguments(problem: ConvProblem, target: Target) -> Arguments:
+    """For what `input_context` names."""
+    prefix: Arguments = {**strided("prefix", problem.prefix), "TWO_LOADS": target.amd} if problem.prefix else {}
+    return prefix | operand_arguments({view.buffer: view for view in problem.prologue_operands})
+
+
+def prologue_instructions(problem: ConvProblem) -> float:
+    """For each cell that a kernel loads: to widen it, to compute, to mask and to narrow."""
+    if problem.prologue is None:
+        return 0
+    parts = (one for one in pointwise.terms(problem.prologue.expression) if isinstance(one, pointwise.Pointwise))
+    own = sum(_INSTRUCTIONS.get(one.function, 8) for one in parts if SUM in pointwise.names(one))
+    return 3 + own + len(problem.prologue.operands) / 2
+
+
+def prologue_wait(problem: ConvProblem) -> float:
+    """As an issue load. A product does not overlap the next step's prologue, but for that of another program."""
+    return 0.5 if problem.prologue else 0
+
+
+def prologue_tiles(problem: ConvProblem) -> int:
+    """How many of its operands a matrix product loads as whole tiles, and not as one row or column."""
+    if problem.prologue is None:
+        return 0
+    vectors = {"channel"}
+    if problem.pass_name != "grad_weight":
+        vectors |= {"sample", "position"} if all(axis == Axis() for axis in problem.window.axes) else {"sample"}
+    return sum(one.per not in vectors for one in problem.prologue.operands)
 
 
 def result_arguments(problem: ConvProblem) -> Arguments:

@@ -1,13 +1,20 @@
 """A schedule is one way to run a pass. It says itself which problems it supports, and why not the others."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem, Task
 from convgen.codegen.planning.target import Target
+
+FUSIBLE = {
+    "prologue": "a helper for the prologue",
+    "upsample": "the upsampling folded into the weight",
+    "totals": "a helper for the moments or sums",
+}
 
 
 @dataclass(frozen=True)
@@ -30,16 +37,19 @@ class Schedule:
         reads_prefix: bool = False,
         needs: Mapping[str, Callable[[Task], object]] = {},
         problem_needs: Mapping[str, Callable[[Any, Target], object]] = {},
+        fuses: Collection[str] = (),
     ) -> None:
         """`plans` gives every config worth ranking, and `kernels` every kernel that those plans can launch.
 
         Each need is its wording and its test. `needs` can be told from a spec, so they also keep kernels out of a
         package. `problem_needs` take sizes, types or the target. The two functions see only what passes the tests.
+        `fuses` says which of `FUSIBLE` its kernels do themselves. Helpers do the others around it.
         """
         self._plans, self._kernels, self.name, self.family = plans, kernels, name, family
         self._needs: dict[str, Callable[[Task], object]] = {
             f"a {family}": lambda task: family in (None, task.family),
             "an input without a prefix": lambda task: reads_prefix or not task.prefix,
+            **{need: partial(_lacks, name) for name, need in FUSIBLE.items() if name not in fuses},
             **needs,
         }
         self._problem_needs = problem_needs
@@ -65,9 +75,13 @@ class Schedule:
         )
 
 
+def _lacks(name: str, task: Task) -> bool:
+    return name not in task.fuses
+
+
 def relaying(plans: Callable[[Any, Target], Iterable[Plan]], kernels: Callable[[Task], Iterable[Kernel]]) -> Schedule:
     """One that hands every problem on to others, which say for themselves what they support."""
-    return Schedule(plans, kernels, family=None, reads_prefix=True)
+    return Schedule(plans, kernels, family=None, reads_prefix=True, fuses=FUSIBLE)
 
 
 def any_of(*schedules: Schedule) -> Schedule:

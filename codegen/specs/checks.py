@@ -8,9 +8,11 @@ from typing import Any
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import geometry, padding, slips, values
 from convgen.codegen.specs.description import Description
-from convgen.codegen.specs.epilogue import Epilogue
-from convgen.codegen.specs.epilogue_keys import read_activation, read_formula, read_operands
+from convgen.codegen.specs.epilogue import MOMENTS, Epilogue
+from convgen.codegen.specs.epilogue_keys import read_activation, read_formulas, read_operands
+from convgen.codegen.specs.functions import NARROW
 from convgen.codegen.specs.ops import KEYS, LAYOUTS, MAX_SHAPES, OPS, SITES
+from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.window import extent
 
 
@@ -49,6 +51,7 @@ def _read_window(spec: Description, channel_axis: int) -> None:
         spec, "stride", lambda key, value: spec.default_stride if value is None else each(values.integer)(key, value)
     )
     _convert(spec, "dilation", each(values.integer))
+    _convert(spec, "upsample", each(partial(values.integer, most=values.MAX_UPSAMPLE)))
     _convert(spec, "padding", lambda _, value: padding.read(value, spec.dims, channel_axis))
     _convert(spec, "padding_mode", each(partial(values.word, known=padding.MODES)))
     _convert(spec, "output_padding", each(partial(values.integer, least=0)))
@@ -61,10 +64,7 @@ def _read_options(spec: Description) -> None:
     for key in ("flip", "bias", "residual", "ceil_mode", "return_indices", "count_include_pad"):
         _convert(spec, key, values.flag)
     _convert(spec, "prefix", partial(_read_prefix, spec))
-    _convert(spec, "activation", lambda _, value: read_activation(value))
-    _convert(spec, "operands", read_operands)
-    formula = read_formula("epilogue", spec.epilogue, spec.operands)
-    object.__setattr__(spec, "epilogue", Epilogue(spec.bias, spec.residual, spec.activation, formula))
+    _read_pointwise(spec)
     _convert(spec, "divisor_override", values.divisor, optional=True)
     _convert(spec, "p", values.power)
     _convert(spec, "dtype", values.dtype, optional=True)
@@ -74,6 +74,19 @@ def _read_options(spec: Description) -> None:
     _convert(spec, "sites", partial(values.word, known=SITES))
     _convert(spec, "rows", partial(values.integer, most=values.MAX_ROWS), optional=True)
     _convert(spec, "name", values.identifier, optional=True)
+
+
+def _read_pointwise(spec: Description) -> None:
+    _convert(spec, "activation", lambda _, value: read_activation(value))
+    _convert(spec, "operands", read_operands)
+    _convert(spec, "moments", partial(values.word, known=MOMENTS), optional=True)
+    _convert(spec, "out_dtype", partial(values.dtype, known=(*values.DTYPES, *NARROW)), optional=True)
+    first, second = read_formulas(spec.prologue, spec.epilogue, spec.operands, spec.sparse)
+    epilogue = Epilogue(spec.bias, spec.residual, spec.activation, second, spec.moments, spec.out_dtype)
+    if epilogue.narrows and spec.moments:
+        raise SpecError(f'moments needs a result of 16 bits or more, but out_dtype = "{spec.out_dtype}". Remove one.')
+    object.__setattr__(spec, "prologue", first and Prologue(formula=first))
+    object.__setattr__(spec, "epilogue", epilogue)
 
 
 def _read_prefix(spec: Description, key: str, value: Any) -> int:
@@ -99,6 +112,8 @@ def _check_keys(spec: Description) -> None:
 
 
 def _check_padding(spec: Description) -> None:
+    if spec.prefix and spec.window.upsamples:
+        raise SpecError("a prefix cannot be combined with upsample. Upsample x first, or join the prefix to it.")
     for index, (pad, mode) in enumerate(zip(spec.padding, spec.padding_mode, strict=True)):
         if mode != "zeros" and isinstance(pad, tuple) and min(pad) < 0:
             raise SpecError(f'padding {pad} crops, which padding_mode = "{mode}" cannot. Use "zeros" on that axis.')

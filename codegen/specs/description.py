@@ -7,6 +7,7 @@ from typing import Any
 
 from convgen.codegen.specs import padding, values
 from convgen.codegen.specs.epilogue import Activation, Epilogue, Operand, argument
+from convgen.codegen.specs.epilogue_keys import given_names
 from convgen.codegen.specs.ops import ALL_KEYS, KEYS, OPS, PASSES
 from convgen.codegen.specs.pooling import Pool
 from convgen.codegen.specs.use import Use
@@ -33,8 +34,12 @@ class Description:
     residual: bool = False
     prefix: int = 0  # its cells; true is all of the first axis's padding before
     activation: Any = None
-    epilogue: Any = None  # given as text, and stored as the `Epilogue` with the three above in it
+    epilogue: Any = None  # given as text, and stored as the `Epilogue` with all else that follows the sum
+    prologue: Any = None  # given as text, and stored as a `Prologue`
     operands: Any = ()
+    upsample: Any = 1
+    moments: str | None = None
+    out_dtype: Any = None
     ceil_mode: bool = False
     return_indices: bool = False
     count_include_pad: bool = True
@@ -75,22 +80,39 @@ class Description:
     @property
     def sums_bias_with_weight(self) -> bool:
         """Whether the weight-gradient pass has the bias's gradient as the sum of its own y."""
-        return self.bias and self.epilogue.only_adds and self.op == "conv"
+        return self.bias and self.epilogue.only_adds and self.op == "conv" and not self.window.upsamples
+
+    @property
+    def input_name(self) -> str:
+        """What passes call the op's input."""
+        return "y" if self.transposed else "x"
 
     @cached_property
     def arguments(self) -> dict[str, Operand]:
         """The epilogue's operands, by the names that a call gives them."""
-        names = [*(one.name for one in self.epilogue.addends), *(argument(name) for name, _ in self.operands)]
-        return dict(zip(names, self.epilogue.operands, strict=True))
+        own = given_names(self.epilogue.formula, self.operands)
+        return {one.name: one for one in self.epilogue.addends} | {argument(name): one for name, one in own.items()}
 
-    def operand_shapes(self, result: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """Of `arguments`, for a result of that shape. A user's own have one cell on each axis that they do not list."""
+    @cached_property
+    def prologue_arguments(self) -> dict[str, Operand]:
+        own = given_names(self.prologue and self.prologue.formula, self.operands)
+        return {argument(name): one for name, one in own.items()}
+
+    def operand_shapes(self, source: tuple[int, ...], result: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """Of all those arguments, for an input and a result of these shapes.
+
+        A user's own have one cell on each axis that they do not list. So has one of both expressions, wherever the
+        two shapes differ.
+        """
         # A sparse result is (rows, channels), and its rows go through the samples and the space.
         axes = [{"batch", "spatial"} if self.sparse else {"batch"}, {"channel"}, *[{"spatial"}] * (len(result) - 2)]
-        shapes = {one.name: result[1:2] if one.per_channel else result for one in self.epilogue.addends}
-        for name, varies in self.operands:
-            sizes = zip(axes, result, strict=True)
-            shapes[argument(name)] = tuple(size if own & set(varies) else 1 for own, size in sizes)
+        shapes = {one.name: one.shape(result) for one in self.epilogue.addends}
+        for name, varies in ((argument(name), set(varies)) for name, varies in self.operands):
+            whole = result if name in self.arguments else source
+            if name in self.arguments and name in self.prologue_arguments:
+                listed = zip(axes, source, result, strict=True)
+                whole = tuple(size if own & varies and size == other else 1 for own, size, other in listed)
+            shapes[name] = tuple(size if own & varies else 1 for own, size in zip(axes, whole, strict=True))
         return shapes
 
     @cached_property
@@ -169,7 +191,7 @@ class Description:
         if self.ceil_mode and stride > 1:
             after = None  # the last window may hang over by more
         mode = "zeros" if (before, after) == (0, 0) else self.padding_mode[index]
-        return Axis(size, stride, dilation, before, after, mode)
+        return Axis(size, stride, dilation, before, after, mode, self.upsample[index])
 
 
 def _as_lists(value: Any) -> Any:

@@ -4,18 +4,20 @@ A bias, a residual and an activation are parts of it. Schedules and kernels see 
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 from convgen.codegen.specs import pointwise
-from convgen.codegen.specs.functions import FUNCTIONS
+from convgen.codegen.specs.functions import FUNCTIONS, NARROW
 from convgen.codegen.specs.pointwise import GRAD, Pointwise, Term
 
 ACTIVATIONS = tuple(name for name, row in FUNCTIONS.items() if row.is_activation)
-OWN = "operand"  # starts the name of a formula's operand, both in a pass and in a call
-OPERANDS = f"{OWN}s."
+OWN, EARLY = "operand", "prologue"  # they start a pass's names for the operands of an epilogue and of a prologue
+OPERANDS = f"{OWN}s."  # and this one a call's
 _WORDS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow"}
 SUM, SAVED = "y", "saved"  # in expressions: the convolution's own value, and what the forward pass kept
+OUTCOME = "outcome"  # the result, where the derivative needs it besides `SAVED`
+MOMENTS = {"batch": "channel", "instance": "sample"}  # with what each has one value per
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,27 @@ class Activation:
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor that the epilogue reads. Passes get it as (channels,), or else broadcast to the result's shape."""
+    """A tensor that an expression reads. It has one value `per`:
+
+    - "channel". Passes get it as (channels,).
+    - "sample", and channel. Passes get it as (batch, channels, 1, ...).
+    - "position", in each sample, or "cell". Passes get those broadcast to the whole shape.
+    """
 
     name: str
-    per_channel: bool = False
+    per: str = "cell"
+
+    @property
+    def per_channel(self) -> bool:
+        return self.per == "channel"
+
+    @property
+    def is_summed(self) -> bool:
+        """Whether kernels add up its gradient. Any other's they write whole."""
+        return self.per in ("channel", "sample")
+
+    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        return {"channel": whole[1:2], "sample": (*whole[:2], *[1] * len(whole[2:]))}.get(self.per, whole)
 
 
 @dataclass(frozen=True)
@@ -68,28 +87,47 @@ class Derivative:
 
 @dataclass(frozen=True, repr=False)
 class Epilogue:
-    """activation(formula(sum + bias + residual))."""
+    """activation(formula(sum + bias + residual)), in `out_dtype`, and that result's `moments`."""
 
     bias: bool = False
     residual: bool = False
     activation: Activation | None = None
     formula: Formula | None = None
+    moments: str | None = None
+    out_dtype: str | None = None
 
     def __repr__(self) -> str:
-        """Tuning keys of 0.1.0 hash this text, and knew no formula."""
-        formula = f", formula={self.formula}" if self.formula else ""
-        return f"Epilogue(bias={self.bias}, residual={self.residual}, activation={self.activation}{formula})"
+        """Tuning keys of 0.1.0 hash this text, and knew only the first three."""
+        shown = (one.name for index, one in enumerate(fields(self)) if index < 3 or getattr(self, one.name))
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @cached_property
     def addends(self) -> tuple[Operand, ...]:
-        return (Operand("bias", per_channel=True),) * self.bias + (Operand("residual"),) * self.residual
+        return (Operand("bias", "channel"),) * self.bias + (Operand("residual"),) * self.residual
 
     @cached_property
     def operands(self) -> tuple[Operand, ...]:
         return self.addends + (self.formula.operands if self.formula else ())
 
     def operand(self, name: str) -> Operand:
-        return next(one for one in self.operands if one.name == name)
+        """Also one that only the derivative reads."""
+        of_moments = (Operand(one, MOMENTS[self.moments or "batch"]) for one in ("mean", "mean_grad", "variance_grad"))
+        return next(one for one in (*self.operands, *of_moments, Operand(OUTCOME)) if one.name == name)
+
+    @property
+    def sums(self) -> Mapping[Operand, Term]:
+        """What a kernel adds up beside its result, over the cells that share a value of that operand."""
+        return {}
+
+    @property
+    def planes(self) -> int:
+        """How many numbers a tile tallies for each channel. For moments: a count, a sum and squared deviations."""
+        return 3 if self.moments else len(self.sums)
+
+    @property
+    def tallies_samples(self) -> bool:
+        """Whether each sample has totals of its own."""
+        return self.moments == "instance" or any(one.per == "sample" for one in self.sums)
 
     @cached_property
     def total(self) -> Term:
@@ -102,14 +140,27 @@ class Epilogue:
     @cached_property
     def expression(self) -> Term:
         value = pointwise.substituted(self.formula.expression, {SUM: self.total}) if self.formula else self.total
-        if not self.activation:
-            return value
-        number = () if self.activation.parameter is None else (self.activation.parameter,)
-        return pointwise.apply(self.activation.name, value, *number)
+        if self.activation:
+            number = () if self.activation.parameter is None else (self.activation.parameter,)
+            value = pointwise.apply(self.activation.name, value, *number)
+        return pointwise.apply(f"as {self.out_dtype}", value) if self.narrows else value
+
+    @property
+    def narrows(self) -> bool:
+        """To 8 bits. Such a result has no gradient."""
+        return self.out_dtype in NARROW
+
+    @property
+    def stored_dtype(self) -> str | None:
+        return NARROW.get(self.out_dtype or "", self.out_dtype)
 
     @property
     def only_adds(self) -> bool:
-        return not (self.activation or self.formula)
+        return not (self.activation or self.formula or self.moments or self.out_dtype)
+
+    @cached_property
+    def without_moments(self) -> "Epilogue":
+        return replace(self, moments=None) if self.moments else self
 
     @cached_property
     def derivative(self) -> Derivative:
@@ -117,15 +168,21 @@ class Epilogue:
 
         A value between the two would spare some work, but it may not survive being stored in 16 bits.
         """
+        if self.moments:
+            return _with_moments(self.without_moments.derivative, self.expression)
+        gradients = self._gradients()
+        if SUM not in pointwise.names(*gradients.values()):
+            return Derivative(None, gradients, {})
+        from_result = in_terms_of(self.expression, gradients)
+        if SUM not in pointwise.names(*from_result.values()):
+            return Derivative(self.expression, from_result, {})
+        return Derivative(self.total, in_terms_of(self.total, gradients), pointwise.gradients(self.total))
+
+    def _gradients(self) -> dict[str, Term]:
         gradients = pointwise.gradients(self.expression)
         for operand in self.formula.operands if self.formula and self.formula.frozen else ():
             del gradients[operand.name]
-        if SUM not in pointwise.names(*gradients.values()):
-            return Derivative(None, gradients, {})
-        from_result = _in_terms_of(self.expression, gradients)
-        if SUM not in pointwise.names(*from_result.values()):
-            return Derivative(self.expression, from_result, {})
-        return Derivative(self.total, _in_terms_of(self.total, gradients), pointwise.gradients(self.total))
+        return gradients
 
     def training(self, names: Iterable[str]) -> "Epilogue":
         """As a backward pass sees it, if only the tensors of those names need gradients."""
@@ -148,13 +205,30 @@ class Epilogue:
         parts = pointwise.terms(self.formula.expression) if self.formula else []
         functions = dict.fromkeys(part.function for part in parts if isinstance(part, Pointwise) and not part.is_test)
         own = [_WORDS.get(name.partition(" ")[0], name) for name in functions if name != pointwise.CONSTANT]
-        return [*(one.name for one in self.addends), *own[:4], *([self.activation.name] if self.activation else [])]
+        last = (
+            self.activation.name if self.activation else None,
+            self.out_dtype,
+            self.moments and f"{self.moments}_moments",
+        )
+        return [*(one.name for one in self.addends), *own[:4], *filter(None, last)]
 
 
 PLAIN = Epilogue()
 
 
-def _in_terms_of(saved: Term, gradients: Mapping[str, Term]) -> dict[str, Term]:
+def _with_moments(plain: Derivative, expression: Term) -> Derivative:
+    """Each cell has a share in its mean and variance. Their gradients come divided by the count of cells."""
+    saved = plain.saved or expression
+    deviation = pointwise.apply("-", SAVED if saved == expression else OUTCOME, "mean")
+    share = pointwise.apply(
+        "+", "mean_grad", pointwise.apply("*", "variance_grad", pointwise.apply("*", deviation, 2.0))
+    )
+    arriving: dict[Term, Term] = {GRAD: pointwise.apply("+", GRAD, share)}
+    gradients = {name: pointwise.substituted(term, arriving) for name, term in plain.gradients.items()}
+    return Derivative(saved, gradients, plain.of_saved)
+
+
+def in_terms_of(saved: Term, gradients: Mapping[str, Term]) -> dict[str, Term]:
     return {name: pointwise.substituted(term, {saved: SAVED}) for name, term in gradients.items()}
 
 

@@ -1,4 +1,4 @@
-"""Reads the keys that make up an epilogue: `activation`, `operands` and `epilogue` itself."""
+"""Reads the keys that hold pointwise work: `activation`, `operands`, `prologue` and `epilogue`."""
 
 import keyword
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import expressions, pointwise, values
-from convgen.codegen.specs.epilogue import ACTIVATIONS, OWN, SUM, Activation, Epilogue, Formula, Operand
+from convgen.codegen.specs.epilogue import ACTIVATIONS, EARLY, OWN, SUM, Activation, Epilogue, Formula, Operand
 from convgen.codegen.specs.functions import FUNCTIONS
 
 AXES = ("batch", "channel", "spatial")
@@ -58,24 +58,44 @@ def read_operands(key: str, value: Any) -> Declared:
     return tuple(declared)
 
 
-def read_formula(key: str, value: Any, declared: Declared) -> Formula | None:
+def read_formulas(
+    prologue: Any, epilogue: Any, declared: Declared, sparse: bool = False
+) -> tuple[Formula | None, Formula | None]:
+    first = _read_formula("prologue", prologue, "x", EARLY, declared, sparse)
+    second = _read_formula("epilogue", epilogue, SUM, OWN, declared, sparse)
+    used = [name for formula in (first, second) for name in given_names(formula, declared)]
+    if unused := [name for name, _ in declared if name not in used]:
+        raise SpecError(f"operands has {values.show(unused[0])}, which no expression names. Use it, or remove it.")
+    return first, second
+
+
+def given_names(formula: Formula | None, declared: Declared) -> dict[str, Operand]:
+    """Its operands, by the names that the user gave them."""
+    own = formula.operands if formula else ()
+    return {declared[int(one.name.removeprefix(OWN).removeprefix(EARLY))][0]: one for one in own}
+
+
+def _read_formula(key: str, value: Any, variable: str, stem: str, declared: Declared, sparse: bool) -> Formula | None:
     if isinstance(value, Epilogue):  # as a spec stores it
         value = value.formula and value.formula.text
-    if not isinstance(value, str | None):
-        raise SpecError(f'{key} = {values.show(value)} is not text. Write an expression, as in "y * gain".')
-    if value is None and not declared:
+    if value is None:
         return None
-    text = SUM if value is None else " ".join(value.split())
-    names = {name: f"{OWN}{index}" for index, (name, _) in enumerate(declared)}
-    expression = expressions.read(key, text, {SUM: SUM} | names)
+    if not isinstance(value, str):
+        raise SpecError(f'{key} = {values.show(value)} is not text. Write an expression, as in "{variable} * gain".')
+    text = " ".join(value.split())
+    names = {name: f"{stem}{index}" for index, (name, _) in enumerate(declared)}
+    expression = expressions.read(key, text, {variable: SUM} | names)
     used = pointwise.names(expression)
     if SUM not in used:
-        raise SpecError(
-            f"{key} = {values.show(text)} does not use y, the convolution's result. Write it in terms of y."
-        )
-    if unused := [name for name, own in names.items() if own not in used]:
-        raise SpecError(
-            f"operands has {values.show(unused[0])}, which no expression names. Use it in {key}, or remove it."
-        )
-    operands = tuple(Operand(names[name], set(axes) <= {"channel"}) for name, axes in declared)
+        what = "the convolution's result" if variable == SUM else "the input"
+        raise SpecError(f"{key} = {values.show(text)} does not use {variable}, {what}. Write it in terms of that.")
+    operands = tuple(Operand(names[name], _per(axes, sparse)) for name, axes in declared if names[name] in used)
     return None if expression == SUM else Formula(expression, operands, text=text)
+
+
+def _per(axes: tuple[str, ...], sparse: bool) -> str:
+    if set(axes) <= {"channel"}:
+        return "channel"
+    if sparse:  # its rows go through the samples and the space
+        return "cell"
+    return "sample" if "spatial" not in axes else "cell" if "channel" in axes else "position"

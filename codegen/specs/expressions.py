@@ -19,6 +19,7 @@ _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"
     ast.Eq: "==",
     ast.NotEq: "!=",
 }
+_HOMES = {"x": "Only a prologue has it.", "y": "Only an epilogue has it."}
 _ALLOWED = "Use names, numbers, + - * / **, single comparisons and calls such as maximum(y, 0)."
 
 
@@ -66,7 +67,7 @@ class _Reader:
                 return float(number)
             case ast.Name(name):
                 if name not in self._names:
-                    hint = f"Write {name}(...)." if name in NAMED else "Add it to operands."
+                    hint = f"Write {name}(...)." if name in NAMED else _HOMES.get(name, "Add it to operands.")
                     known = values.suggestion(name, self._names)
                     raise self.fault(node, f"{values.show(name)} is not a tensor of this call.{known} {hint}")
                 return self._names[name]

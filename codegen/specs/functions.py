@@ -32,6 +32,35 @@ def _power(exponent: str) -> str:
     )
 
 
+def _as_integer(name: str, low: int, high: int) -> Function:
+    return Function(
+        f"bounded = tl.where(a != a, 0.0, tl.minimum(tl.maximum(a, {low}.0), {high}.0)).to(tl.float32)\n"
+        "# Beside 1.5 * 2**23, float32 has no room for a fraction, so the sum rounds to the nearest even.\n"
+        "((bounded + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000).to(tl.float32)",
+        (None,),
+        f"a.nan_to_num().clamp({low}, {high}).round().to(torch.{name})",
+    )
+
+
+def _as_float8(name: str, fraction: int, bias: int, most: int) -> Function:
+    """It gives the number's byte. Not every GPU has the type, and Triton's interpreter rounds to it wrongly."""
+    dropped, unit = 23 - fraction, 24 - bias - fraction  # 2 ** unit has the least float8 as its last place
+    return Function(
+        f"size = tl.minimum(tl.abs(a), {most}.0).to(tl.float32)\n"
+        "code = size.to(tl.int32, bitcast=True)\n"
+        f"code += {2 ** (dropped - 1) - 1} + ((code >> {dropped}) & 1)  # a tie goes to the even neighbour\n"
+        f"code = (code >> {dropped}) - {(127 - bias) << fraction}\n"
+        f"tiny = (size + {2**unit}.0).to(tl.int32, bitcast=True) - {(127 + unit) << 23}\n"
+        f"code = tl.where(size < 1 / {2 ** (bias - 1)}, tiny, code)\n"
+        "code += tl.where(a.to(tl.float32).to(tl.int32, bitcast=True) < 0, 128, 0)\n"
+        "tl.where(a != a, 127, code).to(tl.float32)",
+        (None,),
+        f"a.float().clamp(-{most}, {most}).to(torch.{name}).view(torch.uint8).masked_fill(a != a, 127)",
+    )
+
+
+# The 8-bit types of a result, with the type of its memory.
+NARROW = {"int8": "int8", "uint8": "uint8", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _FLOORED = "floored = tl.where(a != a, a, tl.where(a >= b, a, b))\n"
 _GROWTH = "growth = tl.exp(tl.where(a > 20, 20.0, a))\n"
@@ -82,6 +111,10 @@ FUNCTIONS = {
         (None,),
         "torch.round(a)",
     ),
+    "as int8": _as_integer("int8", -128, 127),
+    "as uint8": _as_integer("uint8", 0, 255),
+    "as float8_e4m3fn": _as_float8("float8_e4m3fn", 3, 7, 448),
+    "as float8_e5m2": _as_float8("float8_e5m2", 2, 15, 57344),
     "abs": Function("tl.abs(a)", ("tl.where(a > 0, grad, tl.where(a < 0, -grad, 0.0))",)),
     "exp": Function("tl.exp(a)", ("grad * result",)),
     "log": Function("tl.log(a)", ("grad / a",)),

@@ -199,6 +199,8 @@ class _Place:
 
 def _direct_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
     axis, form = place.axis, place.form
+    if axis.upsample > 1 and _is_too_long(size := size * axis.upsample):
+        raise SpecError(f"upsampled, input {place.shown} has an axis past {values.MAX_EXTENT} cells. Split it.")
     pair = padding.fixed(form, axis.extent, axis.stride) or padding.same(form, size, axis.extent, axis.stride)
     if place.spec.prefix and not place.spatial:
         pair, size = (pair[0] - check_prefix(place.spec.prefix, pair[0]), pair[1]), size + place.spec.prefix

@@ -2,14 +2,15 @@
 
 _COMMON = ("op", "dims", "in_channels", "dtype", "layout", "shapes")
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
-_EPILOGUE = ("bias", "residual", "activation", "epilogue", "operands")
+_EPILOGUE = ("bias", "residual", "activation", "epilogue", "operands", "moments")
 _CONV = (*_WINDOW, "groups", "flip", *_EPILOGUE, "out_channels", "weight_layout")
 _POOL = (*_WINDOW, "ceil_mode")
+_DENSE_ONLY = ("layout", "padding_mode", "prefix", "prologue", "upsample", "out_dtype")
 KEYS = {
     op: (*_COMMON, *keys)
     for op, keys in {
-        "conv": (*_CONV, "padding_mode", "prefix"),
-        "conv_transpose": (*_CONV, "output_padding", "output_size"),
+        "conv": (*_CONV, "padding_mode", "prefix", "prologue", "upsample", "out_dtype"),
+        "conv_transpose": (*_CONV, "output_padding", "output_size", "prologue", "out_dtype"),
         "max_pool": (*_POOL, "return_indices"),
         "min_pool": (*_POOL, "return_indices"),
         "avg_pool": (*_POOL, "count_include_pad", "divisor_override"),
@@ -22,7 +23,7 @@ KEYS = {
 }
 DENSE_OPS = tuple(KEYS)
 KEYS |= {
-    f"sparse_{op}": (*(key for key in KEYS[op] if key not in ("layout", "padding_mode", "prefix")), "sites", "rows")
+    f"sparse_{op}": (*(key for key in KEYS[op] if key not in _DENSE_ONLY), "sites", "rows")
     for op in DENSE_OPS
     if "kernel_size" in KEYS[op]
 }

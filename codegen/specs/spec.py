@@ -1,6 +1,6 @@
 """A spec: everything about an op that is known before it is called, checked once and frozen."""
 
-from dataclasses import KW_ONLY, InitVar, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass, replace
 from typing import Any
 
 from convgen.codegen.errors import blame
@@ -25,14 +25,20 @@ class Spec(Description):
             checks.settle(self, _channel_axis)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of 0.1.0 holds only the epilogue's parts."""
-        vars(self).update({"epilogue": Epilogue(state["bias"], state["residual"], state["activation"])} | state)
+        """A pickle of 0.1.0 holds only the epilogue's parts, and no upsampling."""
+        epilogue = Epilogue(state["bias"], state["residual"], state["activation"])
+        vars(self).update({"epilogue": epilogue, "upsample": (1,) * state["dims"]} | state)
 
     @property
     def weight_shape(self) -> tuple[int, ...] | None:
         if self.pool or self.in_channels is None or self.out_channels is None:
             return None
         return geometry.weight_shape(self, self.in_channels, self.out_channels)
+
+    @property
+    def of_kernels(self) -> "Spec":
+        """Without what no kernel does for it: the moments of each sample of a sparse tensor."""
+        return replace(self, moments=None) if self.sparse and self.moments == "instance" else self
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The result's shape for an input of (batch, channels, *spatial)."""

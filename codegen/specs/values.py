@@ -17,6 +17,7 @@ MAX_TAPS = MAX_CHANNELS = 2**20
 MAX_SPARSE_TAPS = 2**15
 MAX_ROWS = 2**31 - 2**28  # of a sparse tensor. Tables hold int32, with room for a plan's capacity
 MAX_EXTENT = 2**31 - 1
+MAX_UPSAMPLE = 1024
 
 T = TypeVar("T")
 
@@ -81,9 +82,9 @@ def word(key: str, value: object, known: Collection[str]) -> str:
     raise SpecError(f"{key} = {show(value)} is not known.{suggestion(value, known)} Use {options}.")
 
 
-def dtype(key: str, value: object) -> str:
+def dtype(key: str, value: object, known: Collection[str] = DTYPES) -> str:
     named = str(value).removeprefix("torch.") if type(value).__name__ == "dtype" else value
-    return word(key, named, DTYPES)
+    return word(key, named, known)
 
 
 def divisor(key: str, value: object) -> int:

@@ -1,7 +1,7 @@
 """The window that slides over the spatial axes. Rank is the length of a tuple."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Axis:
     before: int | None = 0
     after: int | None = 0
     mode: str = "zeros"
+    # Each cell of the input counts this many times, before the padding. The repr is part of the keys of 0.1.0.
+    upsample: int = field(default=1, repr=False)
 
     @property
     def extent(self) -> int:
@@ -49,6 +51,21 @@ class Window:
     @property
     def has_modes(self) -> bool:
         return any(axis.mode != "zeros" for axis in self.axes)
+
+    @property
+    def factors(self) -> tuple[int, ...]:
+        return tuple(axis.upsample for axis in self.axes)
+
+    @property
+    def upsamples(self) -> bool:
+        return any(axis.upsample > 1 for axis in self.axes)
+
+    def upsampled(self, shape: tuple[int, ...]) -> tuple["Window", tuple[int, ...]]:
+        """The window and the input's shape, once the larger tensor exists."""
+        sizes = (
+            size * axis.upsample if axis.upsample > 1 else size for size, axis in zip(shape[2:], self.axes, strict=True)
+        )
+        return replace(self, axes=tuple(replace(axis, upsample=1) for axis in self.axes)), (*shape[:2], *sizes)
 
 
 def extent(size: int, dilation: int) -> int:

@@ -83,7 +83,8 @@ def conv(
         else:
             padding = values.word("padding", padding, ("same", "valid"))
     options: dict[str, Any] = {"stride": stride, "dilation": rate, "groups": feature_group_count}
-    return convgen.conv(x, weight, _bias(b), padding=padding, channel_axis=axis, **options)
+    y: Tensor = convgen.conv(x, weight, _bias(b), padding=padding, channel_axis=axis, **options)
+    return y
 
 
 def conv_transpose(
@@ -114,7 +115,8 @@ def conv_transpose(
                 )
             crop = [(size - 1 - before, size - 1 - after) for size, (before, after) in zip(kernel, pairs, strict=True)]
     options: dict[str, Any] = {"stride": stride, "padding": crop, "output_size": values.repeated(output_shape, dims)}
-    return convgen.conv_transpose(x, weight, _bias(b), flip=True, channel_axis=axis, **options)
+    y: Tensor = convgen.conv_transpose(x, weight, _bias(b), flip=True, channel_axis=axis, **options)
+    return y
 
 
 def _pool(

@@ -102,7 +102,7 @@ def conv2d_transpose(
                 f"output_shape = {values.show(output_shape)} is not allowed. Give (batch, channels, rows, columns)."
             )
     options = {"stride": input_dilation, "dilation": filter_dilation, "groups": num_groups, "flip": bool(filter_flip)}
-    result = convgen.conv_transpose(input, filters, padding=padding, output_size=output_shape[2:], **options)
+    result: Tensor = convgen.conv_transpose(input, filters, padding=padding, output_size=output_shape[2:], **options)
     with blame("theano.conv2d_transpose"):
         _check_shapes(2, output=(result, output_shape))
     return result
@@ -128,7 +128,10 @@ def pool_3d(
 
 
 def _conv(x: Tensor, weight: Tensor, padding: Any, stride: Any, dilation: Any, groups: int, flip: bool) -> Tensor:
-    return convgen.conv(x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups, flip=bool(flip))
+    y: Tensor = convgen.conv(
+        x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups, flip=bool(flip)
+    )
+    return y
 
 
 def _border(mode: Any, dims: int) -> Any:

@@ -1,11 +1,11 @@
-"""A `torch.compile` backend that folds the pad before a convolution, and the pointwise operators after it, into it."""
+"""A `torch.compile` backend that folds what surrounds a convolution into it: pads, norms and pointwise operators."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
-from convgen.fusion import chains, nodes, pads, safety
+from convgen.fusion import epilogues, layout, nodes, norms, pools, prologues, safety, windows
 from convgen.runtime.base import torch_internals
 
 
@@ -24,14 +24,37 @@ def fusing(backend: Any = "inductor") -> Callable[..., Any]:
 fuse_for_inductor = fusing()  # `backend="convgen"`, through the package's entry point
 
 
+# From the convolution outwards, on each side.
+_FOLDS = (windows.padded, windows.joined, windows.upsampled, prologues.folds, windows.cropped, epilogues.folds)
+
+
 def fuse(module: fx.GraphModule) -> None:
-    for node in list(module.graph.nodes):
+    """In the graph's order, so an operator between two convolutions goes into the first if it can."""
+    graph = module.graph
+    for node in graph.nodes:
         nodes.take_over(node)
-        for folds in (pads.padded, pads.joined, chains.folds):
-            convolution = nodes.read(node)
-            for fused, covered in folds(convolution, node) if convolution else ():
-                if safety.nothing_changes_between(covered) and safety.gives_the_same(fused, covered[-1]):
-                    node = nodes.put(module.graph, fused, covered)
-                    break
-    module.graph.lint()
+    for node in list(graph.nodes):
+        if not node.users and node not in graph.nodes:  # an earlier one has taken it in
+            continue
+        if nodes.read(node):
+            norms.from_moments(_folded(node))
+        else:
+            pools.fold_pad(node)
+            norms.for_a_prologue(node)
+    layout.choose(graph)
+    graph.lint()
     module.recompile()
+
+
+def _folded(node: fx.Node) -> fx.Node:
+    for folds in _FOLDS:
+        convolution = nodes.read(node)
+        for fused, covered in (
+            folds(convolution, node) if convolution and convolution.keys.get("moments") is None else ()
+        ):
+            if not safety.nothing_changes_between(covered):
+                nodes.note(covered, "a tensor that it reads, or a mode, may change before the convolution runs")
+            elif found := safety.giving_the_same(fused, covered[-1]):
+                node = nodes.put(*found, covered)
+                break
+    return node

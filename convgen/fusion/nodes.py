@@ -1,10 +1,12 @@
 """A convolution in Dynamo's graph: how it is recognised, and how a fused one takes its place."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from convgen import calling, functional, rerouting
@@ -12,6 +14,7 @@ from convgen.runtime.base import torch_internals
 from convgen.runtime.passes import routing
 from convgen.runtime.pytorch import graph_node, guarded
 
+_NOTE = "convgen_left"
 _CALL, _AS_TORCH = "convgen.calling:call", "convgen.functional:call_as_torch"
 _REROUTE = "convgen.rerouting:reroute"
 
@@ -48,6 +51,18 @@ class Convolution:
     def with_views(self, view: Callable[[PerChannel], Any]) -> "Convolution":
         return self.adding({name: view(one) for name, one in self.tensors.items() if isinstance(one, PerChannel)})
 
+    def evaluated(self, values: Callable[[fx.Node], Any] | None = None) -> Any:
+        """On the graph's fake tensors, or on those that `values` gives."""
+        given = values or value_of
+        viewed = self.with_views(lambda operand: given(operand.node).view(operand.shape))
+        with torch_internals.fake_mode_of(given(self.tensors["x"])):
+            return graph_node.run(*fx.node.map_arg(viewed.arguments, given))
+
+    @property
+    def has_channels_second(self) -> bool:
+        """With a batch axis before them."""
+        return self.number != -1 and value_of(self.tensors["x"]).ndim == value_of(self.tensors["weight"]).ndim
+
     def adding(self, tensors: dict[str, Any], **keys: Any) -> "Convolution":
         return replace(self, tensors=self.tensors | tensors, keys=self.keys | keys)
 
@@ -58,10 +73,27 @@ def take_over(node: fx.Node) -> None:
     tensors = [value for value in map(value_of, (node, *node.all_input_nodes)) if isinstance(value, Tensor)]
     # A subclass may have a convolution of its own.
     if name.startswith("conv") and tensors and routing.are_traced(tensors):
-        settings = [torch_internals.guarded_value(guarded, setting) for setting in ("backend", "has_trace")]
-        arguments: Any = (_REROUTE, *settings, (name, node.args, node.kwargs), {})
-        node.target, node.args, node.kwargs = graph_node.run, arguments, {}
-        graph_node.add_key(node)
+        reroute(node, name, node.args, dict(node.kwargs))
+
+
+def reroute(node: fx.Node, name: str, arguments: tuple[Any, ...], keys: dict[str, Any]) -> None:
+    """Makes it a call of that function of `convgen.functional`."""
+    settings = [torch_internals.guarded_value(guarded, setting) for setting in ("backend", "has_trace")]
+    rewrite(node, (_REROUTE, *settings, (name, arguments, keys), {}))
+
+
+def rewrite(node: fx.Node, arguments: tuple[Any, ...]) -> None:
+    node.target, node.args, node.kwargs = graph_node.run, arguments, {}
+    graph_node.add_key(node)
+
+
+def rerouted(node: fx.Node) -> tuple[str, tuple[Any, ...], dict[str, Any]] | None:
+    """The name and the arguments of a convolution or pool of PyTorch's, whether convgen has taken it over or not."""
+    given: Any = node.args
+    if node.target is graph_node.run:
+        return (given[3][0], tuple(given[3][1]), dict(given[3][2])) if given[0] == _REROUTE else None
+    name = rerouting.NAMES.get(node.target) if callable(node.target) else None
+    return (name, given, dict(node.kwargs)) if name else None
 
 
 def read(node: fx.Node) -> Convolution | None:
@@ -79,6 +111,8 @@ def read(node: fx.Node) -> Convolution | None:
         function, arguments = _AS_TORCH, (name[:-2], int(name[-2]), tensors)
     if function not in (_CALL, _AS_TORCH) or not arguments[0].startswith("conv"):
         return None
+    if not routing.are_traced(value_of(one) for one in node.all_input_nodes if isinstance(value_of(one), Tensor)):
+        return None  # as inside `torch.vmap`
     if function == _CALL:
         return Convolution(function, settings, arguments[0], dict(arguments[1]), arguments[2], dict(arguments[3]))
     return Convolution(function, settings, arguments[0], dict(arguments[2]), arguments[1], keys)
@@ -88,19 +122,70 @@ def value_of(node: fx.Node) -> Any:
     return torch_internals.example_value(node)
 
 
-def put(graph: fx.Graph, fused: Convolution, covered: Sequence[fx.Node]) -> fx.Node:
-    """In the place of the last of the nodes that it covers."""
+def name_of(node: fx.Node) -> str:
+    """Of a method, or of one of PyTorch's or Python's own functions. Else empty."""
+    name = str(node.target if node.op == "call_method" else getattr(node.target, "__name__", ""))
+    homes = (operator, torch, torch.nn.functional)
+    return name if node.op == "call_method" or any(getattr(home, name, None) is node.target for home in homes) else ""
 
-    def view(operand: PerChannel) -> fx.Node:
-        node = graph.call_method("view", (operand.node, operand.shape))
-        torch_internals.set_example_value(node, value_of(operand.node).view(operand.shape))
-        return node
 
-    with graph.inserting_before(covered[-1]):
-        new = graph.call_function(graph_node.run, fused.with_views(view).arguments)
-    new.meta = dict(covered[-1].meta)
+def evaluated(node: fx.Node, values: Callable[[fx.Node], Any] = value_of) -> Any:
+    """What it gives on fake tensors."""
+    arguments, keys = fx.node.map_arg((node.args, node.kwargs), values)
+    target: Any = node.target
+    return (
+        getattr(arguments[0], target)(*arguments[1:], **keys)
+        if node.op == "call_method"
+        else target(*arguments, **keys)
+    )
+
+
+def written(before: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+    """Traces `function` into the graph, as a part of what `before` does. Returns the node of its result."""
+    graph, start = before.graph, before.prev
+    given = [value_of(one) for one in (before, *arguments) if isinstance(one, fx.Node)]
+    like = next(one for one in given if isinstance(one, Tensor))
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    with graph.inserting_before(before):
+        result: fx.Node = function(*fx.node.map_arg(arguments, lambda one: fx.Proxy(one, tracer))).node
+    with torch_internals.fake_mode_of(like), torch.set_grad_enabled(like.requires_grad):
+        while (start := start.next) is not before:
+            start.meta = {key: value for key, value in before.meta.items() if key != _NOTE}
+            torch_internals.set_example_value(start, evaluated(start))
+    return result
+
+
+def called(function: Callable[..., Any], first: fx.Proxy, *others: Any) -> fx.Proxy:
+    """Inside `written`: one node for a function of convgen's, which the layers below Dynamo trace."""
+    torch_internals.allow_in_cached_graphs(function)
+    return first.tracer.create_proxy("call_function", function, (first, *others), {})
+
+
+def put(fused: Convolution, value: Any, covered: Sequence[fx.Node]) -> fx.Node:
+    """In the place of the last of the nodes that it covers. Those that something else reads stay."""
+    graph, last = covered[-1].graph, covered[-1]
+    viewed = fused.with_views(lambda operand: written(last, lambda one: one.view(operand.shape), operand.node))
+    with graph.inserting_before(last):
+        new = graph.call_function(graph_node.run, viewed.arguments)
+    new.meta = {key: value for key, value in last.meta.items() if key != _NOTE}
+    torch_internals.set_example_value(new, value)
     graph_node.add_key(new)
-    covered[-1].replace_all_uses_with(new)
-    for old in reversed(covered):
-        graph.erase_node(old)
+    last.replace_all_uses_with(written(last, lambda one: one[0], new) if isinstance(value, tuple) else new)
+    erase(covered)
     return new
+
+
+def erase(covered: Sequence[fx.Node]) -> None:
+    for old in reversed(covered):
+        if not old.users:
+            old.graph.erase_node(old)
+
+
+def note(left: Iterable[fx.Node], why: str) -> None:
+    """For `convgen explain`. The first reason stands."""
+    for node in left:
+        node.meta.setdefault(_NOTE, why)
+
+
+def noted(node: fx.Node) -> str | None:
+    return node.meta.get(_NOTE)

@@ -1,37 +1,87 @@
-"""PyTorch's pointwise operators, as parts of an epilogue."""
+"""PyTorch's pointwise operators, as parts of an expression."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from convgen.codegen.specs.expressions import NAMED
 from convgen.codegen.specs.functions import FUNCTIONS
-from convgen.fusion.nodes import PerChannel, value_of
+from convgen.fusion.nodes import PerChannel, called, name_of, value_of, written
+from convgen.runtime.base import torch_internals
+from convgen.runtime.passes import routing
 
 # A tensor, a number, or a tuple of a function of `FUNCTIONS` and its arguments.
 Part = Any
 
 _SIGNS = {"pow": "**", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_COPIES = ("to", "float", "double", "half", "bfloat16", "type_as", "contiguous", "clone")
+_REDUCTIONS = ("mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "amax", "amin")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ipow")
 
 
 def part_of(node: fx.Node) -> Part | None:
-    """What the node computes from its arguments, or None if no epilogue can."""
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    is_known = node.op == "call_method" or any(getattr(home, str(name), None) is node.target for home in _HOMES)
-    name = str(name)[1:] if name in _IN_PLACE else str(name).removesuffix("_")
-    if not is_known or name not in _FORMS or node.target in (torch.batch_norm, "where"):  # those take other arguments
+    """What the node computes from its arguments, or None if no expression can."""
+    name = name_of(node)
+    name = name[1:] if name in _IN_PLACE else name.removesuffix("_")
+    if name in _COPIES or node.target is laid_out:
+        return _copied(node)
+    if name not in _FORMS or node.target in (torch.batch_norm, "where"):  # those take other arguments
         return None
     try:
         part = _FORMS[name](*node.args, **node.kwargs)
     except TypeError:  # an argument such as `out`
         return None
     return part if _is_plain(part) else None
+
+
+def laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Dense, with its axes in that order in memory."""
+    return tensor.permute(order).contiguous().permute(sorted(range(len(order)), key=order.__getitem__))
+
+
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    strides = [torch_internals.example_size(stride) or 0 for stride in tensor.stride()]
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
+
+
+def as_before(before: fx.Node, node: fx.Node, wanted: Tensor) -> fx.Node:
+    """`node`, with the strides of `wanted`."""
+    return node if lies_alike(value_of(node), wanted) else written(before, called, laid_out, node, order_of(wanted))
+
+
+def lies_alike(got: Tensor, wanted: Tensor) -> bool:
+    steps = zip(got.shape, got.stride(), wanted.stride(), strict=False)
+    return all(guard_or_false(own == other) or guard_or_false(size == 1) for size, own, other in steps)
+
+
+def is_computed_in(node: fx.Node, like: Tensor) -> bool:
+    """Whether a kernel whose tensors are `like` that one can hold the node's value, with no loss."""
+    value, part = value_of(node), part_of(node)
+    if part is None or not routing.are_traced([value]) or value.shape != like.shape:
+        return False
+    if isinstance(part, tuple) and FUNCTIONS[part[0]].is_test:
+        return bool(value.dtype == torch.bool)
+    return value.dtype == like.dtype or (value.dtype == torch.float32 and like.itemsize == 2)
+
+
+def is_only_reduced(node: fx.Node) -> bool:
+    """Whether it is a reduction, or pointwise and read by nothing else. A compiler writes no such tensor."""
+    if name_of(node) in _REDUCTIONS or node.target is torch.linalg.vector_norm:
+        return True
+    is_new = part_of(node) is not None and not any(value_of(one) is value_of(node) for one in node.all_input_nodes)
+    return is_new and bool(node.users) and all(map(is_only_reduced, node.users))
+
+
+def _copied(node: fx.Node) -> Part | None:
+    """Another type or layout changes no value, as long as the type is wide enough, which the callers see to."""
+    source: Any = node.args[0] if node.args else None
+    before, after = value_of(source) if isinstance(source, fx.Node) else None, value_of(node)
+    is_plain = isinstance(before, Tensor) and isinstance(after, Tensor) and before.device == after.device
+    return source if is_plain and before is not None and before.is_floating_point() else None
 
 
 def _is_plain(part: Part) -> bool:
@@ -92,7 +142,6 @@ def _named(name: str) -> Callable[..., Part]:
     return form
 
 
-_HOMES = (operator, torch, F)
 _FORMS: dict[str, Callable[..., Part]] = {
     **{name: _named(name) for name in NAMED},
     **{name: lambda input, other, sign=sign: (sign, input, other) for name, sign in _SIGNS.items()},

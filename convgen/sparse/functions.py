@@ -40,11 +40,16 @@ def conv(
     activation: Activation = None,
     epilogue: str | None = None,
     operands: Mapping[str, Tensor | SparseTensor] | None = None,
+    moments: str | None = None,
     sites: Sites = "window",
-) -> SparseTensor:
-    """`convgen.conv` at the result's sites. Operands broadcast against its features, which are (rows, channels)."""
-    keys = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
-    return _convolve("conv", x, weight, bias, residual, sites, keys | {"activation": activation}, epilogue, operands)
+) -> Any:
+    """`convgen.conv` at the result's sites. Operands broadcast against its features, which are (rows, channels).
+
+    With `moments` it returns (result, mean, variance), which are over the result's sites.
+    """
+    keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
+    keys |= {"activation": activation}
+    return _convolve("conv", x, weight, bias, residual, sites, keys, operands, epilogue=epilogue, moments=moments)
 
 
 def conv_transpose(
@@ -63,25 +68,17 @@ def conv_transpose(
     activation: Activation = None,
     epilogue: str | None = None,
     operands: Mapping[str, Tensor | SparseTensor] | None = None,
+    moments: str | None = None,
     sites: Sites = "window",
-) -> SparseTensor:
+) -> Any:
     """The transpose of `conv`. `weight` is (in, out / groups, *kernel).
 
     A tensor given as `sites` also gives the result its shape, if that convolves back to the input's.
     """
-    keys = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
-    sizes = {"output_padding": output_padding, "output_size": output_size}
-    return _convolve(
-        "conv_transpose",
-        x,
-        weight,
-        bias,
-        residual,
-        sites,
-        keys | sizes | {"activation": activation},
-        epilogue,
-        operands,
-    )
+    keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
+    keys |= {"output_padding": output_padding, "output_size": output_size, "activation": activation}
+    fused = {"epilogue": epilogue, "moments": moments}
+    return _convolve("conv_transpose", x, weight, bias, residual, sites, keys, operands, **fused)
 
 
 def max_pool(
@@ -169,8 +166,8 @@ def op_for(op: str, **keys: Any) -> SparseOp:
 
 @untraced
 def _convolve(
-    op: str, x: Any, weight: Any, bias: Any, residual: Any, sites: Any, keys: dict[str, Any], *fused: Any
-) -> SparseTensor:
+    op: str, x: Any, weight: Any, bias: Any, residual: Any, sites: Any, keys: dict[str, Any], own: Any, **fused: Any
+) -> Any:
     dims = _dims(op, x)
     if not isinstance(weight, Tensor) or weight.ndim != dims + 2 or 0 in weight.shape:
         found = f"has shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else f"is a {type(weight).__name__}"
@@ -179,13 +176,12 @@ def _convolve(
         )
     given = {name: one for name, one in (("weight", weight), ("bias", bias), ("residual", residual)) if one is not None}
     keys |= {"kernel_size": tuple(weight.shape[2:]), "bias": "bias" in given, "residual": "residual" in given}
-    if any(one is not None for one in fused):
-        calling.add_epilogue(f"sparse_{op}", given, keys, *fused)
+    if any(one is not None for one in (own, *fused.values())):
+        calling.add_fused(f"sparse_{op}", given, keys, own, **fused)
         operands = (given[argument(name)] for name in keys["operands"])
         shapes = (getattr(one.features if isinstance(one, SparseTensor) else one, "shape", ()) for one in operands)
         keys["operands"] = {name: varying(shape, 0) for name, shape in zip(keys["operands"], shapes, strict=True)}
-    result: SparseTensor = _run(op, x, given, sites, keys)
-    return result
+    return _run(op, x, given, sites, keys)
 
 
 @untraced

@@ -23,27 +23,39 @@ def _rule(sites: Any) -> str:
 
 class Conv(dense.Conv):
     def __init__(self, *arguments: Any, dims: int, sites: str = "window", **options: Any) -> None:
-        super().__init__(*arguments, dims=dims, **options)
+        super().__init__(*arguments, dims=dims, **_check_fused(options))
         self.sites = _rule(sites)
         if self.padding_mode != "zeros":
             raise SpecError(f'padding_mode = {self.padding_mode!r} needs a dense tensor. Use "zeros".')
 
-    def forward(self, input: SparseTensor, sites: SparseTensor | None = None) -> SparseTensor:  # type: ignore[override]
-        return functions.conv(input, self.weight, self.bias, **_keys(self), sites=sites or self.sites)
+    def forward(self, input: SparseTensor, sites: SparseTensor | None = None, operands: Any = None) -> Any:  # type: ignore[override]
+        return functions.conv(input, self.weight, self.bias, **_keys(self, operands), sites=sites or self.sites)
 
 
 class ConvTranspose(dense.ConvTranspose):
     def __init__(self, *arguments: Any, dims: int, sites: str = "window", **options: Any) -> None:
-        super().__init__(*arguments, dims=dims, **options)
+        super().__init__(*arguments, dims=dims, **_check_fused(options))
         self.sites = _rule(sites)
 
-    def forward(self, input: SparseTensor, sites: SparseTensor | None = None, output_size: Any = None) -> SparseTensor:  # type: ignore[override]
-        keys: dict[str, Any] = _keys(self) | {"output_padding": self.output_padding, "output_size": output_size}
+    def forward(
+        self, input: SparseTensor, sites: SparseTensor | None = None, output_size: Any = None, operands: Any = None
+    ) -> Any:  # type: ignore[override]
+        keys: dict[str, Any] = _keys(self, operands) | {
+            "output_padding": self.output_padding,
+            "output_size": output_size,
+        }
         return functions.conv_transpose(input, self.weight, self.bias, **keys, sites=sites or self.sites)
 
 
-def _keys(layer: Conv | ConvTranspose) -> dict[str, Any]:
-    return {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation, "groups": layer.groups}
+def _keys(layer: Conv | ConvTranspose, operands: Any) -> dict[str, Any]:
+    keys = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation, "groups": layer.groups}
+    return keys | dict(layer._fused) | {"operands": layer._operands(operands) or None}
+
+
+def _check_fused(options: dict[str, Any]) -> dict[str, Any]:
+    if dense_only := sorted(options.keys() & {"prologue", "upsample", "out_dtype"}):
+        raise SpecError(f"{dense_only[0]} needs a dense tensor. Remove it.")
+    return options
 
 
 class _Pool(nn.Module):

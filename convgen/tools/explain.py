@@ -1,7 +1,9 @@
 """`convgen explain`: what a spec comes to on each of its shapes, and how it would run."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from convgen.codegen import planner
 from convgen.codegen.errors import blame
@@ -14,11 +16,19 @@ from convgen.codegen.step import SparseStep, Step, step_of
 from convgen.tools import outlook, ranking, report
 from convgen.tools.report import Report
 
+if TYPE_CHECKING:
+    from convgen.fusion.leftovers import Leftover
+
 
 def explain(
-    specs: Sequence[Spec], target: Target, tf32: bool = True, passes: Sequence[str] = PASSES, details: bool = True
+    specs: Sequence[Spec],
+    target: Target,
+    tf32: bool = True,
+    passes: Sequence[str] = PASSES,
+    details: bool = True,
+    left: "Sequence[Leftover] | None" = None,
 ) -> Report:
-    """Without `details`, people get only the ranking."""
+    """Without `details`, people get only the ranking. `left` is what fusion could not fuse."""
     ops, lines = [], []
     for spec in specs:
         with blame(spec.subject):
@@ -42,7 +52,20 @@ def explain(
     lines += ranking.lines(rows, totals) if rows else ["No layer has a shape on which it runs any of these passes."]
     lines.append(f"Schedules are the untuned choice for {target.name}. Times come from a model: none was measured.")
     data = {"target": target.name, "times": "modelled, not measured", "ops": ops, "ranking": rows, "totals": totals}
-    return Report(data, lines)
+    if left is None:
+        return Report(data, lines)
+    return Report(data | {"unfused": [asdict(one) for one in left]}, [*lines, "", *_unfused(left)])
+
+
+def _unfused(left: "Sequence[Leftover]") -> list[str]:
+    if not left:
+        return ["Fused, the model writes no activation outside its convolutions and pools."]
+    alike: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for one in left:
+        alike[one.operator, one.why].append(one.module or "the model")
+    rows = [(operator, str(len(modules)), modules[0], why) for (operator, why), modules in alike.items()]
+    header = ("operator", ">count", "first in", "why it is not fused")
+    return ["These still write an activation. Inductor joins those that are neighbours.", *report.table(header, rows)]
 
 
 def _shape(step: Step, target: Target, passes: Sequence[str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from convgen.codegen.specs.spec import Spec
 from convgen.tools import machine
 
 if TYPE_CHECKING:
+    from convgen.fusion.leftovers import Leftover
     from convgen.tools.models import Source
 
 
@@ -28,6 +29,7 @@ class Layers:
     def __init__(self, text: str, only: Sequence[str], fuse: bool, runs_kernels: bool) -> None:
         self.source: Source | None = None
         self._only, self._fuse = only, fuse
+        self.left: list[Leftover] = []  # what `fuse` could not fuse, once the model has run
         if not is_a_model(text):
             if fuse:
                 raise SpecError(
@@ -47,7 +49,9 @@ class Layers:
         from convgen.tools import recording
 
         assert self.source is not None
-        found = {str(spec.name): spec for spec in recording.layers(self.source, self._made.pop(), self._fuse)}
+        found = {
+            str(spec.name): spec for spec in recording.layers(self.source, self._made.pop(), self._fuse, self.left)
+        }
         with blame(self.source.text):
             modules = {name: spec.use.modules if spec.use else () for name, spec in found.items()}
             return [found[name] for name in specfile.select(modules, self._only)]

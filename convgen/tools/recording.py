@@ -22,8 +22,10 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.specs import values
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.specs.use import Use
+from convgen.fusion import leftovers
+from convgen.fusion.leftovers import Leftover
 from convgen.runtime import tracing
-from convgen.runtime.base import torch_internals
+from convgen.runtime.base import scopes, torch_internals
 from convgen.tools import models, report
 from convgen.tools.models import Model, Source
 
@@ -31,16 +33,17 @@ _MOST_ELEMENTS = 2**27  # in one tensor of a meta model that is still given memo
 _KEPT_ELEMENTS = 2**20  # of a tensor that is saved for backward
 
 
-def layers(source: Source, model: Model, fuse: bool = False) -> list[Spec]:
-    """One spec for each op and shape, in the order of their first calls."""
+def layers(source: Source, model: Model, fuse: bool = False, left: list[Leftover] | None = None) -> list[Spec]:
+    """One spec for each op and shape, in the order of their first calls. `left` gets what `fuse` could not fuse."""
+    fused = ([] if left is None else left) if fuse else None
     with blame(source.text):
         place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        calls = _on_meta_if_large(source, model, fuse)
+        calls = _on_meta_if_large(source, model, fused)
         if calls is None:
             model = source.make() if any(tensor.is_meta for tensor in model.tensors) else model
             with models.users_code(f"moving the model to {place}"):
                 model = model.on(place)
-            calls = _record(model, fuse)
+            calls = _record(model, fused)
         for reason in dict.fromkeys(record.reason for record, _ in calls if record.spec is None):
             report.note(f"{source.text}: a layer is left out, as {reason or 'no spec can describe it'}.")
         specs = _specs(calls, source.text)
@@ -58,9 +61,10 @@ def layers(source: Source, model: Model, fuse: bool = False) -> list[Spec]:
 
 
 Calls = list[tuple[tracing.Record, str]]  # each with the name of its module
+Fused = list[Leftover] | None  # None: do not fuse. Else it gets the leftovers
 
 
-def _on_meta_if_large(source: Source, model: Model, fuse: bool) -> Calls | None:
+def _on_meta_if_large(source: Source, model: Model, fuse: Fused) -> Calls | None:
     """A model that was made on the meta device may not fit in memory."""
     if not any(tensor.is_meta for tensor in model.tensors):
         return None
@@ -78,7 +82,7 @@ def _on_meta_if_large(source: Source, model: Model, fuse: bool) -> Calls | None:
     return calls
 
 
-def _record(model: Model, fuse: bool) -> Calls:
+def _record(model: Model, fuse: Fused) -> Calls:
     convgen.convert(model.module)
     try:
         with _without_activations():
@@ -89,12 +93,16 @@ def _record(model: Model, fuse: bool) -> Calls:
     return _step(model, fuse)
 
 
-def _step(model: Model, fuse: bool) -> Calls:
+def _step(model: Model, fuse: Fused) -> Calls:
     with convgen.backend("torch"), tracing.trace() as calls, contextlib.ExitStack() as stack:
         names = _Names(calls)
-        if fuse:
+        if fuse is not None:
             torch.compiler.reset()
-            run = torch.compile(model.module, backend=convgen.fusing(names.naming_nodes(model.module)), dynamic=False)
+            fuse.clear()
+            stack.enter_context(scopes.for_a_gpu.raised())
+            run = torch.compile(
+                model.module, backend=convgen.fusing(names.naming_nodes(model.module, fuse)), dynamic=False
+            )
         else:
             run = model.module
             stack.enter_context(names.naming_modules(model.module))
@@ -143,7 +151,7 @@ class _Names:
                 hooks.enter_context(module.register_forward_hook(ending, always_call=True))
             yield
 
-    def naming_nodes(self, model: nn.Module) -> Any:
+    def naming_nodes(self, model: nn.Module, left: list[Leftover]) -> Any:
         """A backend for `torch.compile` that runs a graph node by node. Hooks would end up inside the graph."""
         owners = {id(weight): name.rpartition(".")[0] for name, weight in model.named_parameters()}
         names = self
@@ -156,7 +164,11 @@ class _Names:
                 names._claim(start, next(filter(None, owned), None) or torch_internals.module_of(node))
                 return result
 
-        return lambda graph, _: lambda *inputs: Naming(graph).run(*inputs)
+        def backend(graph: fx.GraphModule, _: Any) -> Any:
+            left.extend(leftovers.of(graph.graph))
+            return lambda *inputs: Naming(graph).run(*inputs)
+
+        return backend
 
 
 def _specs(calls: Calls, source: str) -> list[Spec]:

@@ -35,21 +35,48 @@ def evaluate(
     residual: Tensor | None = None,
     *,
     activation: Any = None,
+    prologue: str = "x",
     epilogue: str = "y",
     operands: Mapping[str, Tensor] = {},
+    upsample: Any = 1,
+    moments: str | None = None,
     **options: Any,
 ) -> Any:
     """`op` with the public function's arguments, channels first. PyTorch's autograd gives its gradients."""
     if weight is None:
         return _unpool(x.double(), **options) if op == "max_unpool" else _pool(op, x.double(), **options)
     convolve: Callable[..., Tensor] = _conv if op == "conv" else _conv_transpose
-    total = convolve(x.double(), weight.double(), **options)
+    x = compute(prologue, x.double(), operands)
+    for axis, factor in enumerate(_each(upsample, x.ndim - 2), start=2):
+        x = x.index_select(axis, torch.arange(x.shape[axis] * factor, device=x.device) // factor) if factor > 1 else x
+    total = convolve(x, weight.double(), **options)
     if bias is not None:
         total = total + bias.double().reshape(-1, *[1] * (x.ndim - 2))
     if residual is not None:
         total = total + residual.double()
     total = compute(epilogue, total, operands)
-    return total if activation is None else activate(activation, total)
+    result = total if activation is None else activate(activation, total)
+    return (result, *moments_of(result, moments)) if moments else result
+
+
+def moments_of(y: Tensor, kind: str, samples: Tensor | None = None, count: int = 0) -> tuple[Tensor, Tensor]:
+    """For a sparse tensor's rows, `samples` says to which of `count` each belongs."""
+    if samples is not None and kind == "instance":
+        each = [moments_of(y[samples == sample], "batch") for sample in range(count)]
+        return torch.stack([one[0] for one in each]), torch.stack([one[1] for one in each])
+    cells = y.flatten(2) if kind == "instance" else y.transpose(0, 1).flatten(1)
+    mean = cells.sum(-1) / max(cells.shape[-1], 1)
+    return mean, ((cells - mean[..., None]) ** 2).sum(-1) / max(cells.shape[-1], 1)
+
+
+def rounded(y: Tensor, dtype: str) -> Tensor:
+    """The nearest values that an 8-bit type has, in float64. Of two, the one with the even code."""
+    codes = torch.arange(256, device=y.device).to(torch.uint8)
+    held = codes.view(getattr(torch, dtype)).double()
+    held = torch.cat([held[0::2], held[1::2]])
+    held = held[held.isfinite()]
+    nearest = (y.double().clamp(held.min(), held.max())[..., None] - held).abs().argmin(-1)
+    return torch.where(y.isnan(), math.nan if dtype.startswith("float") else 0.0, held[nearest])
 
 
 def activate(activation: Any, z: Tensor) -> Tensor:
@@ -58,14 +85,14 @@ def activate(activation: Any, z: Tensor) -> Tensor:
 
 
 def compute(expression: str, y: Tensor, operands: Mapping[str, Tensor]) -> Tensor:
-    """An epilogue that a spec has checked."""
+    """A prologue or an epilogue that a spec has checked."""
 
     def value(node: Any) -> Any:
         match node:
             case ast.Constant(number):
                 return y.new_tensor(number)
             case ast.Name(name):
-                return y if name == "y" else operands[name].double()
+                return y if name in ("x", "y") else operands[name].double()
             case ast.UnaryOp(sign, operand):
                 return -value(operand) if isinstance(sign, ast.USub) else value(operand)
             case ast.BinOp(left, sign, right):

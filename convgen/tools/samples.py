@@ -89,6 +89,7 @@ def _cells_for(spec: Spec, index: int, shape: tuple[int, ...] | None) -> int:
     """An input size that gives the wanted positions, and is no larger than the shape's."""
     axis, (before, after) = spec.window.axes[index], _pads(spec, index)
     size = max((_wanted(spec) - 1) * axis.stride + axis.extent - min(before, 0) - min(after, 0), before + 1, after + 1)
+    size = -(-size // axis.upsample)
     # The remainder modulo the stride decides the padding of "same", and which cells no window reaches.
     return min(size + (shape[index + 2] - size) % axis.stride, shape[index + 2]) if shape else size
 
@@ -120,8 +121,8 @@ def arguments(step: Step, place: torch.device, seed: int = 0) -> Tensors:
     x = operands.pop("y" if step.spec.transposed else "x")
     if step.spec.dense_op == "lp_pool":  # a power of a negative number need not exist
         x = (x.abs() + 0.5).to(TORCH_DTYPES[step.dtype])
-    shapes = step.spec.operand_shapes(problem.result.shape)
-    for name, own in step.spec.arguments.items():
+    shapes = step.spec.operand_shapes(tuple(x.shape), problem.result.shape)
+    for name, own in (*step.spec.arguments.items(), *step.spec.prologue_arguments.items()):
         if name != own.name:  # a pass has it broadcast
             tensor, shape = operands.pop(own.name), shapes[name]
             cells = tensor[: math.prod(shape)].view(shape) if own.per_channel else tensor[tuple(map(slice, shape))]
@@ -131,7 +132,10 @@ def arguments(step: Step, place: torch.device, seed: int = 0) -> Tensors:
 
 def result_grad(step: Step, total: torch.Tensor) -> torch.Tensor:
     """A random gradient for the result, given its value before the activation."""
-    grad = allocate(replace(realised(step, total.device).problem("forward").result, dtype=step.dtype), total.device)
+    grad = allocate(
+        replace(realised(step, total.device).problem("forward").result, dtype=step.spec.out_dtype or step.dtype),
+        total.device,
+    )
     grad.normal_(generator=torch.Generator(total.device).manual_seed(1))
     # Within rounding of a kink, either one-sided derivative is right, so no gradient is sent there.
     for kink in _KINKS.get(step.spec.activation.name, ()) if step.spec.activation else ():
@@ -170,8 +174,10 @@ def call(step: Step, place: torch.device) -> Call:
     views = {{"choices": "indices"}.get(view.buffer, view.buffer): view for view in problem.views}
     views = {name: view for name, view in views.items() if name not in ("y", "extra")}
     views["x"] = replace(problem.source, dtype=step.dtype)
-    for name, shape in step.spec.operand_shapes(problem.result.shape).items():
-        views[name] = View.dense(name, shape, views.pop(step.spec.arguments[name].name).dtype)
+    for one in (*step.spec.arguments.values(), *step.spec.prologue_arguments.values()):
+        del views[one.name]
+    for name, shape in step.spec.operand_shapes(step.shape, problem.result.shape).items():
+        views[name] = View.dense(name, shape, step.dtype)
     given = {name: (torch.Size(v.shape), v.strides, TORCH_DTYPES[v.dtype], place) for name, v in views.items()}
     return entry.make_call(step.spec, None, 1, given, step.spec.weight_layout == "channels_last" or None)
 
@@ -203,6 +209,6 @@ def is_steady(epilogue: Callable[[torch.Tensor], torch.Tensor], total: torch.Ten
 
 
 def result(returned: Any) -> torch.Tensor:
-    """Without the indices that may come with it."""
+    """Without the indices or the moments that may come with it."""
     tensor: torch.Tensor = returned[0] if isinstance(returned, tuple) else returned
     return tensor

@@ -58,7 +58,7 @@ def bound(step: SparseStep, place: torch.device) -> Callable[[Tensors], Any]:
 
     def run(tensors: Tensors) -> Any:
         returned = op(x.replace_features(tensors["x"]), _others(step, tensors), wanted)
-        return (returned[0].features, returned[1]) if isinstance(returned, tuple) else returned.features
+        return (returned[0].features, *returned[1:]) if isinstance(returned, tuple) else returned.features
 
     return run
 
@@ -69,6 +69,13 @@ def expected(step: SparseStep, place: torch.device, tensors: Tensors, options: d
     sites = x.coords if step.spec.sites == "input" else None
     keys: dict[str, Any] = _others(step, tensors) | options
     return reference_sparse.evaluate(step.spec.dense_op, x.coords, tensors["x"], step.shape, sites, **keys)[1]
+
+
+def result_samples(step: SparseStep, place: torch.device) -> torch.Tensor:
+    """The sample of each row of the result."""
+    x, wanted = _inputs(step, place)
+    _, shape, sites, _ = SparseOp(step.spec).prepare(x, step.geometry.weight or None, wanted)
+    return SparseTensor.on(x.features.new_empty(len(sites), 0), sites, shape, x.batch_size).coords[:, 0]
 
 
 def _others(step: SparseStep, tensors: Tensors) -> Tensors:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from convgen.codegen import planner
 from convgen.codegen.errors import SpecError
@@ -16,6 +17,7 @@ from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import SparseStep, Step, steps
 from convgen.runtime import tracing
 from convgen.runtime.base import scopes, settings
+from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.gpu import device
 from convgen.runtime.passes import dispatch
 from convgen.runtime.tuning import trial
@@ -71,44 +73,72 @@ def verify(specs: Sequence[Spec]) -> Report:
 
 
 def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
-    """One row for the result and one per gradient. Errors are shares of the largest expected value."""
+    """One row for each result and one per gradient. Errors are shares of the largest expected value."""
     spec, options = step.spec, samples.options(step.spec)
     given = samples.arguments(step, place)
     tensors = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor.is_floating_point()}
     wide = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
-    activation, formula = options.pop("activation", None), options.pop("epilogue", "y")
+    # The reference stops before these, so that the places where they jump can be left out.
+    formula, activation, _, _ = (options.pop(key, None) for key in ("epilogue", "activation", "moments", "out_dtype"))
     named = samples.keywords(given | wide)
-    epilogue = partial(reference.compute, formula, operands=named.pop("operands", {}))
+    epilogue = partial(reference.compute, formula or "y", operands=named.get("operands", {}))
     if isinstance(step, SparseStep):
         reference_returned = sparse_samples.expected(step, place, named, options)
     else:
         reference_returned = reference.evaluate(spec.op, **named, **options)
     total = epilogue(samples.result(reference_returned))
     expected = total if activation is None else reference.activate(activation, total)
+    steady = samples.is_steady(epilogue, samples.result(reference_returned)) if formula else torch.tensor(True)
+    if (formula or spec.prologue) and not (expected.isfinite().all() and steady.any()):
+        raise SpecError(
+            f"{spec.subject}: its expressions are not finite and smooth on random values, so those cannot check it. "
+            "Verify it with their arguments kept in range, as by abs or clamp."
+        )
 
+    limit = trial.tolerance(step.dtype, place.type == "cuda" and dispatch.tf32_allowed())
+    limit = max(limit, trial.TOLERANCES.get(spec.out_dtype or "", 0))
     with scopes.backend("triton"), tracing.trace() as calls:
         returned = samples.bound(step, place)(given)
-        result, grad = samples.result(returned), samples.result_grad(step, total)
-        if spec.epilogue.formula:
-            steady = samples.is_steady(epilogue, samples.result(reference_returned))
-            if not (expected.isfinite().all() and steady.any()):
-                raise SpecError(
-                    f"{spec.subject}: its epilogue is not finite and smooth on random values, so they cannot check it. "
-                    "Verify it with its argument kept in range, as by abs or clamp."
-                )
-            result, expected = result.where(steady, 0), expected.where(steady, 0)
-        grads = torch.autograd.grad(result, list(tensors.values()), grad)
-    expected_grads = torch.autograd.grad(expected, list(wide.values()), grad.double())
-
+        if spec.epilogue.narrows:
+            pairs = {"forward": _beside_nearest(returned, expected.detach(), spec.out_dtype, limit, steady)}
+        else:
+            pairs = _compared(step, returned, (total, expected, steady.to(place)), tensors, wide)
     schedules = {record.pass_name: record.schedule for record in calls}
-    limit = trial.tolerance(step.dtype, place.type == "cuda" and dispatch.tf32_allowed())
-    names = ["forward", *("grad_input" if name == "x" else f"grad_{name}" for name in tensors)]
-    pairs = zip((result, *grads), (expected, *expected_grads), strict=True)
-    errors = [trial.relative_error(got.detach(), want.detach(), trial.usual_size(spec)) for got, want in pairs]
+    errors = {
+        name: trial.relative_error(got.detach(), want.detach(), trial.usual_size(spec))
+        for name, (got, want) in pairs.items()
+    }
     if spec.return_indices:
-        names.append("indices")
-        errors.append(float(not torch.equal(returned[1], reference_returned[1])))
-    return [_row(step, name, schedules.get(name, "-"), error, limit) for name, error in zip(names, errors, strict=True)]
+        errors["indices"] = float(not torch.equal(returned[1], reference_returned[1]))
+    return [_row(step, name, schedules.get(name, "-"), error, limit) for name, error in errors.items()]
+
+
+def _compared(
+    step: Step, returned: Any, by_reference: tuple[Tensor, Tensor, Tensor], tensors: Tensors, wide: Tensors
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """What came out beside what should have. The reference has its value before the activation and after it."""
+    (total, expected, steady), result = by_reference, samples.result(returned)
+    pairs = {"forward": (result.where(steady, 0), expected.where(steady, 0))}
+    sent = [samples.result_grad(step, total)]
+    if step.spec.moments:
+        rows = sparse_samples.result_samples(step, result.device) if isinstance(step, SparseStep) else None
+        # Of the result as it came out, with the reference's gradient.
+        wanted = reference.moments_of(expected + (result - expected).detach(), step.spec.moments, rows, step.shape[0])
+        pairs |= dict(zip(("mean", "variance"), zip(returned[1:], wanted, strict=True), strict=True))
+        # These reach every cell, so they are sent only if no cell lies at a kink.
+        sent += [torch.full_like(returned[1], float(bool(steady.all() and sent[0].all())))] * 2
+    got, want = zip(*pairs.values(), strict=True)
+    grads = torch.autograd.grad(got, list(tensors.values()), sent)
+    expected_grads = torch.autograd.grad(want, list(wide.values()), [one.double() for one in sent])
+    names = ("grad_input" if name == "x" else f"grad_{name}" for name in tensors)
+    return pairs | dict(zip(names, zip(grads, expected_grads, strict=True), strict=True))
+
+
+def _beside_nearest(got: Tensor, exact: Tensor, dtype: str, limit: float, steady: Tensor) -> tuple[Tensor, Tensor]:
+    """An 8-bit result may be the nearest to any value within the tolerance."""
+    slack = limit * exact.abs().max()
+    low, high = (reference.rounded(exact + sign * slack, dtype) for sign in (-1, 1))
+    return got.double(), got.double().clamp(low, high).where(steady.to(got.device), got.double())
 
 
 def _problems(step: Step, place: torch.device) -> dict[str, Problem]:

@@ -39,6 +39,7 @@ class Flag:
 
 for_a_tracer = Flag("convgen_for_a_tracer")  # tensors run only for a graph's sake, so nothing is tuned
 for_dynamo = Flag("convgen_for_dynamo")  # the call is a node of `torch.compile`'s graph
+for_a_gpu = Flag("convgen_for_a_gpu")  # a tool is finding the layers of a model as they would be with kernels
 own_operators = Flag("convgen_own_operators")  # convgen itself is calling PyTorch, so nothing is rerouted
 
 _backend: ContextVar[tuple[str, Block] | None] = ContextVar("convgen_backend", default=None)

@@ -211,12 +211,6 @@ def conv_methods(kind: type) -> tuple[Any, Any]:
     return getattr(kind, "forward", None), getattr(kind, CONV_FORWARD, None)
 
 
-def conv_forward(self: Any, input: torch.Tensor) -> torch.Tensor:
-    """A convolution layer's `forward`. TorchScript needs the name spelled out."""
-    result: torch.Tensor = self._conv_forward(input, self.weight, self.bias)
-    return result
-
-
 def has_conv_methods(layer: Any, known: tuple[Any, ...]) -> bool:
     """Whether both of a layer's are among those known. Dynamo traces this for each layer, so it is terse."""
     method = layer._conv_forward

@@ -14,6 +14,7 @@ from convgen.codegen.errors import blame
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.specs.epilogue import PLAIN, Epilogue
 from convgen.codegen.specs.geometry import Geometry
+from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base import torch_internals
 from convgen.runtime.base.tensors import Tensors, readable
@@ -30,12 +31,13 @@ class Pass:
     name: str  # of the convolution's own pass: a transposed op's forward pass is its "grad_input"
     epilogue: Epilogue = PLAIN
     with_extra: bool = False  # also gives `Problem.extra`
+    prologue: Prologue | None = None  # for the op's input, which is then one of the factors
     # The launch that it came to, if that is settled. Run it again only on tensors that lie alike, or else a copy of it.
     ready: "Callable[[Tensors], Results] | None" = field(default=None, init=False)
 
-    def other(self, name: str, with_extra: bool = False) -> "Pass":
+    def other(self, name: str, with_extra: bool = False, prologue: Prologue | None = None) -> "Pass":
         """Of the same call, with no epilogue."""
-        return Pass(self.call, self.backend, self.tf32, name, PLAIN, with_extra)
+        return Pass(self.call, self.backend, self.tf32, name, PLAIN, with_extra, prologue)
 
     @property
     def saves_extra(self) -> bool:
@@ -50,7 +52,7 @@ class Pass:
         return self.epilogue.training(name for name, tensor in tensors.items() if tensor.requires_grad).has_extra
 
 
-Results = tuple[Tensor, Tensor | None]  # a pass's result, and its extra
+Results = tuple[Tensor, Tensor | None, *tuple[Tensor, ...]]  # a pass's result, its extra, and its totals
 Layout = tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]  # a buffer's name, shape, strides and type
 
 
@@ -68,8 +70,10 @@ class Call(ABC):
         self.latest: tuple[object, Pass | None] = ((), None)  # how it ran last, and all that decided that
 
     @abstractmethod
-    def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
-        """One pass on PyTorch's operators: its result and, if asked, `Problem.extra`."""
+    def on_torch(
+        self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool, prologue: Prologue | None = None
+    ) -> tuple[Tensor, ...]:
+        """One pass on PyTorch's operators: its `Problem.results`."""
 
     @abstractmethod
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> Problem:
@@ -81,8 +85,8 @@ class Call(ABC):
         """Whether PyTorch has an operator for this, and does not need it pieced together."""
 
     @abstractmethod
-    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool) -> list[Layout]:
-        """Of the result, and of the extra if there is one."""
+    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool, epilogue: Epilogue) -> list[Layout]:
+        """Of its `Problem.results`, for factors of that type."""
 
     @property
     @abstractmethod
@@ -104,24 +108,29 @@ class Call(ABC):
 
     def own_pass(self, backend: str) -> Pass:
         tf32 = self.may_use_tf32 and torch_internals.convolution_precision() == "tf32"
-        return Pass(self, backend, tf32, self.own_name, self.spec.epilogue, self.spec.return_indices)
+        return Pass(
+            self, backend, tf32, self.own_name, self.spec.epilogue, self.spec.return_indices, self.spec.prologue
+        )
 
     def arranged(self, given: Tensors) -> Tensors:
         """A convolution's arguments as its pass takes them: a transposed op's input is y, and operands expand."""
         tensors = {"y" if name == "x" and self.spec.transposed else name: one for name, one in given.items()}
-        shape = self.geometry.result_shape
-        for name, operand in list(self.spec.arguments.items())[len(self.spec.epilogue.addends) :]:
-            one = tensors.pop(name)
-            tensors[operand.name] = one.reshape(-1).expand(shape[1]) if operand.per_channel else one.expand(shape)
+        spec, sizes = self.spec, self.geometry
+        for arguments, whole in ((spec.arguments, sizes.result_shape), (spec.prologue_arguments, sizes.input_shape)):
+            for name, operand in arguments.items():
+                if name != operand.name:
+                    tensors.pop(name, None)
+                    tensor = given[name].reshape(-1) if operand.per_channel else given[name]
+                    tensors[operand.name] = tensor.expand(operand.shape(whole))
         return tensors
 
     def laid_out(self, result: Tensor) -> Tensor:
         """A result of PyTorch's operators, in the layout that convgen promises."""
         return result
 
-    def results(self, pass_name: str, like: Tensor, with_extra: bool) -> Tensors:
+    def results(self, pass_name: str, like: Tensor, with_extra: bool, epilogue: Epilogue) -> Tensors:
         """Uninitialised, by their buffers' names."""
-        layouts = self.layouts(pass_name, like.dtype, with_extra)
+        layouts = self.layouts(pass_name, like.dtype, with_extra, epilogue)
         return {name: like.new_empty_strided(shape, strides, dtype=dtype) for name, shape, strides, dtype in layouts}
 
     @cached_property

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs.epilogue import OPERANDS
+from convgen.codegen.specs.geometry import Shape
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.specs.values import DTYPES, either
 from convgen.runtime.base.tensors import DTYPE_NAMES
@@ -34,6 +35,13 @@ def check_types(spec: Spec, given: dict[str, Facts]) -> None:
         if name.startswith(OPERANDS):
             if not is_operand_type(dtype, own_dtype):
                 raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. Cast it to that, or to float32.")
+        elif (
+            name == "residual"
+            and spec.out_dtype
+            and DTYPE_NAMES.get(dtype) == spec.out_dtype
+            and is_operand_type(dtype, own_dtype)
+        ):
+            pass
         elif dtype != own_dtype and name != "indices":
             raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. Cast one, or use torch.autocast.")
         if place != own_place:
@@ -45,10 +53,11 @@ def is_operand_type(dtype: torch.dtype, beside: torch.dtype) -> bool:
     return DTYPE_NAMES.get(dtype) in DTYPES and dtype.itemsize <= max(beside.itemsize, 4)
 
 
-def check_operands(spec: Spec, shapes: Mapping[str, tuple[int, ...]], result: tuple[int, ...], last: bool) -> None:
+def check_operands(spec: Spec, shapes: Mapping[str, tuple[int, ...]], source: Shape, result: Shape, last: bool) -> None:
     """`shapes` are those of the call's tensors. With `last`, the caller has the channels on the last axis."""
-    for name, shape in spec.operand_shapes(result).items():
-        full, wanted = (channels_moved(one, last) for one in (result, shape))
+    for name, shape in spec.operand_shapes(source, result).items():
+        what, whole = ("a result", result) if name in spec.arguments else ("an input", source)
+        full, wanted = (channels_moved(one, last) for one in (whole, shape))
         if name not in shapes:
             raise SpecError(f"{name} is None, but the spec declares one. Pass a tensor of shape {wanted}.")
         own = tuple(shapes[name])
@@ -57,7 +66,7 @@ def check_operands(spec: Spec, shapes: Mapping[str, tuple[int, ...]], result: tu
                 raise SpecError(f"{name} has shape {own}, but the result is {full}. Use {wanted}.")
         elif len(own) > len(full) or not all(n == 1 or n == m for n, m in zip(own[::-1], wanted[::-1], strict=False)):
             raise SpecError(
-                f"{name} has shape {own}, which does not broadcast to {wanted} in a result of {full}. "
+                f"{name} has shape {own}, which does not broadcast to {wanted} in {what} of {full}. "
                 "Give each axis that size or 1, counting from the last."
             )
 

@@ -1,6 +1,7 @@
 """A call of a convolution or its transpose."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from convgen.codegen.planning.problem import ConvProblem
 from convgen.codegen.planning.view import is_channels_last
 from convgen.codegen.specs.epilogue import PLAIN, Epilogue
 from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF
+from convgen.codegen.specs.prologue import Prologue
 from convgen.runtime.base import subclasses
 from convgen.runtime.base.tensors import Tensors, in_layout, widened, without_autocast
 from convgen.runtime.calls.checks import Facts, channels_moved, check_operands, is_operand_type
@@ -21,8 +23,8 @@ from convgen.runtime.torch_backend.pointwise import TorchEpilogue
 class ConvCall(DenseCall):
     def _prepare(self, given: dict[str, Facts]) -> None:
         spec, last = self.spec, self.channel_axis != 1
-        check_operands(spec, {name: facts[0] for name, facts in given.items()}, self.geometry.result_shape, last)
         x = self.geometry.input_shape
+        check_operands(spec, {name: facts[0] for name, facts in given.items()}, x, self.geometry.result_shape, last)
         prefix = channels_moved((*x[:2], spec.prefix, *x[3:]), last)
         if spec.prefix and "prefix" not in given:
             raise SpecError(f"prefix is None, but the spec declares one. Pass a tensor of shape {prefix}.")
@@ -33,51 +35,73 @@ class ConvCall(DenseCall):
         self.torch_passes = convs.TorchConvs(self.geometry)
         self._wider = precision.of_convolution(self.geometry, self.dtype, self.place)
         self._finish = _finisher(spec.epilogue)
-        bare = not (spec.transposed or self._finish or "prefix" in given or self._wider)
+        self._enter = spec.prologue and TorchEpilogue(spec.prologue)
+        bare = not (spec.transposed or self._finish or self._enter or "prefix" in given or self._wider)
         self._operator = self.torch_passes.single_operator() if bare else None
 
     @property
     def torch_has_it(self) -> bool:
         return len(self.geometry.pads) <= precision.NATIVE_DIMS
 
-    def takes(self, pass_name: str, epilogue: Epilogue, tensors: Tensors) -> bool:
+    def takes(self, pass_name: str, epilogue: Epilogue, prologue: Prologue | None, tensors: Tensors) -> bool:
         sizes = self.geometry
-        result = sizes.shape_of(RESULT_OF[pass_name])
-        shapes = {"x": sizes.x, "weight": sizes.weight, "y": sizes.y}
-        shapes |= {one.name: result[1:2] if one.per_channel else result for one in epilogue.operands}
+        own = {one.name: one.shape(sizes.shape_of(RESULT_OF[pass_name])) for one in epilogue.operands}
+        own |= {one.name: one.shape(sizes.input_shape) for one in (prologue.operands if prologue else ())}
+        shapes = {"x": sizes.x, "weight": sizes.weight, "y": sizes.y, **own}
         if "prefix" in tensors and "x" in tensors and sizes.prefix:
             shapes |= {"x": sizes.input_shape, "prefix": (*sizes.x[:2], sizes.prefix, *sizes.x[3:])}
-        own = [one.name for one in epilogue.formula.operands] if epilogue.formula else []
+        elif prologue and sizes.prefix:
+            return False
         return {*FACTORS_OF[pass_name], *own} <= tensors.keys() and all(
             (tensor.shape, tensor.device) == (shapes.get(name), self.place)
-            and (tensor.dtype == self.dtype or (name in own and is_operand_type(tensor.dtype, self.dtype)))
+            and (
+                tensor.dtype == self.dtype
+                or (name in own.keys() - {"bias"} and is_operand_type(tensor.dtype, self.dtype))
+            )
             for name, tensor in tensors.items()
         )
 
-    def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
+    def on_torch(
+        self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool, prologue: Prologue | None = None
+    ) -> tuple[Tensor, ...]:
         if self._operator and epilogue is self.spec.epilogue and pass_name == "forward":  # the commonest call
             function, options = self._operator
             result = function(tensors["x"], tensors["weight"], tensors.get("bias"), *options)
             return (result if not self.channels_last and result.is_contiguous() else self.laid_out(result),)
-        if (
-            self._wider
-            and (dtype := next(iter(tensors.values())).dtype) not in (self._wider, torch.float64)
-            and not subclasses.must_see_call(map(type, tensors.values()))
-        ):
+        if prologue:
+            tensors = tensors | {self.spec.input_name: self.entered(tensors)}
+        dtype = tensors[FACTORS_OF[pass_name][0]].dtype
+        # A result of another type is rounded once, from the sum.
+        wider = self._wider or (torch.float32 if epilogue.out_dtype else None)
+        if wider and dtype not in (wider, torch.float64) and not subclasses.must_see_call(map(type, tensors.values())):
             with without_autocast(self.place):
-                wide = {name: widened(tensor, self._wider) for name, tensor in tensors.items()}
-                return tuple(result.to(dtype) for result in self.on_torch(pass_name, wide, epilogue, with_extra))
+                wide = {name: widened(tensor, wider) for name, tensor in tensors.items()}
+                return self._on_torch(pass_name, wide, epilogue, with_extra, dtype)
+        return self._on_torch(pass_name, tensors, epilogue, with_extra, None)
+
+    def entered(self, tensors: Tensors) -> Tensor:
+        """The op's input, through the prologue."""
+        value: Tensor = self._enter(tensors[self.spec.input_name], tensors, False)[0]
+        return value
+
+    def _on_torch(
+        self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool, dtype: torch.dtype | None
+    ) -> tuple[Tensor, ...]:
+        """`dtype` is that of the tensors before they were widened."""
         if "prefix" in tensors:
             tensors = joined(tensors)
         if pass_name == "grad_weight":
             y = tensors["y"]
             weight = in_layout(self.torch_passes.grad_weight(tensors["x"], y), self._weight_channels_last)
-            return (weight, y.sum([0, *range(2, y.ndim)])) if with_extra else (weight,)
+            results = [weight, y.sum([0, *range(2, y.ndim)])] if with_extra else [weight]
+            return tuple(one.to(dtype) if dtype else one for one in results)
         convolve = self.torch_passes.forward if pass_name == "forward" else self.torch_passes.grad_input
         factors = (tensors[FACTORS_OF[pass_name][0]], tensors["weight"], tensors.get("bias"))
-        finish = self._finish if epilogue is self.spec.epilogue else _finisher(epilogue)
-        results = finish(convolve(*factors), tensors, with_extra) if finish else [convolve(*factors)]
-        return tuple(self.laid_out(result) for result in results)
+        if finish := self._finish if epilogue is self.spec.epilogue else _finisher(epilogue):
+            results = finish(convolve(*factors), tensors, with_extra, dtype)
+            return (*map(self.laid_out, results[: 1 + with_extra]), *results[1 + with_extra :])
+        result = self.laid_out(convolve(*factors))
+        return (result.to(dtype) if dtype else result,)
 
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> ConvProblem:
         return ConvProblem.dense(self.geometry, pass_name, dtype, self.is_channels_last(RESULT_OF[pass_name]), tf32)
@@ -86,6 +110,7 @@ class ConvCall(DenseCall):
         return self._weight_channels_last if tensor == "weight" else self.channels_last
 
 
+@lru_cache(maxsize=1024)
 def _finisher(epilogue: Epilogue) -> TorchEpilogue | None:
     """For what is left once PyTorch's convolution has added the bias."""
     rest = replace(epilogue, bias=False)

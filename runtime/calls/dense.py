@@ -14,6 +14,7 @@ from convgen.codegen.planning.view import dense_strides, is_channels_last
 from convgen.codegen.specs import geometry
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.ops import LAYOUTS
+from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import DTYPE_NAMES, TORCH_DTYPES, Tensors, in_layout
 from convgen.runtime.calls.call import Call, Layout
@@ -54,27 +55,26 @@ class DenseCall(Call):
         """Checks the tensors other than x, and sets up the rest."""
 
     @abstractmethod
-    def takes(self, pass_name: str, epilogue: Epilogue, tensors: Tensors) -> bool:
+    def takes(self, pass_name: str, epilogue: Epilogue, prologue: Prologue | None, tensors: Tensors) -> bool:
         """Whether these are all that the pass needs, with the shapes, dtypes and device that it expects."""
 
     def check_values(self, tensors: Tensors) -> None:
         """Refuses what no shape can tell."""
 
-    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool) -> list[Layout]:
-        key = ("layouts", pass_name, with_extra, dtype)
+    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool, epilogue: Epilogue) -> list[Layout]:
+        key = ("layouts", pass_name, with_extra, dtype, epilogue)
         if (wanted := self.memo.get(key)) is None:
-            problem = replace(self.dense_problem(pass_name, DTYPE_NAMES[dtype], False), with_extra=with_extra)
+            problem = self.dense_problem(pass_name, DTYPE_NAMES[dtype], False).giving(epilogue, with_extra)
             last = self.is_channels_last(geometry.RESULT_OF[pass_name])
             # Axes of one cell get PyTorch's usual strides.
             self.memo[key] = wanted = [
                 (
                     view.buffer,
                     view.shape,
-                    dense_strides(view.shape, last and len(view.shape) > 1),
+                    dense_strides(view.shape, last and len(view.shape) > 1 and view not in problem.totals),
                     TORCH_DTYPES[view.dtype],
                 )
-                for view in (problem.result, problem.extra)
-                if view
+                for view in problem.results
             ]
         return list(wanted)
 

@@ -9,6 +9,7 @@ from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.problem import PoolProblem
 from convgen.codegen.specs.epilogue import PLAIN, Epilogue
 from convgen.codegen.specs.geometry import FACTORS_OF
+from convgen.codegen.specs.prologue import Prologue
 from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors
 from convgen.runtime.calls.checks import Facts
 from convgen.runtime.calls.dense import DenseCall
@@ -44,9 +45,9 @@ class PoolCall(DenseCall):
     def scaled_norm(self, x: Tensor) -> Tensor:
         return axis_pools.norm(self.geometry, self.pool, x, power=self.spec.p)
 
-    def takes(self, pass_name: str, epilogue: Epilogue, tensors: Tensors) -> bool:
+    def takes(self, pass_name: str, epilogue: Epilogue, prologue: Prologue | None, tensors: Tensors) -> bool:
         name, choices, unpools = FACTORS_OF[pass_name][0], tensors.get("choices"), self.pool.kind == "unpool"
-        if epilogue != PLAIN or "prefix" in tensors or tensors[name].shape != self.geometry.shape_of(name):
+        if epilogue != PLAIN or prologue or "prefix" in tensors or tensors[name].shape != self.geometry.shape_of(name):
             return False
         if not (unpools or (self.pool.selects and pass_name == "grad_input")):
             return choices is None
@@ -59,7 +60,14 @@ class PoolCall(DenseCall):
     def chosen_values(self, x: Tensor, choices: Tensor) -> Tensor:
         return gather(x, as_indices(self.geometry, choices), 0.0)
 
-    def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:  # noqa: ARG002
+    def on_torch(
+        self,
+        pass_name: str,
+        tensors: Tensors,
+        epilogue: Epilogue,  # noqa: ARG002
+        with_extra: bool,
+        prologue: Prologue | None = None,  # noqa: ARG002
+    ) -> tuple[Tensor, ...]:
         if pass_name == "forward":
             results = self.torch_passes.forward(tensors["x"], tensors.get("choices"), with_extra)
         else:

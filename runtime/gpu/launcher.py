@@ -121,7 +121,7 @@ class _Interpreted(_Bound):
             widened[view.buffer] = tensor
         # A GPU does not warn of overflow or NaN either.
         with triton_internals.interpreter_turn(), numpy.errstate(all="ignore"):
-            self.through_triton(self.values(widened))
+            self.through_triton(self.values(tensors | widened))
         for view in self.launch.writes:
             if view.dtype == "bfloat16":
                 memory_of(tensors[view.buffer].data).copy_(memory_of(widened[view.buffer]))

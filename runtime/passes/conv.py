@@ -1,30 +1,38 @@
 """Runs a convolution, with derivatives of any order: the gradient of each pass is made of the other two."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import make_dual, unpack_dual
 
-from convgen.codegen.specs.epilogue import SAVED, SUM
+from convgen.codegen.specs.epilogue import OUTCOME, SAVED, SUM, Epilogue
 from convgen.codegen.specs.geometry import FACTORS_OF, PASS_FOR, RESULT_OF
+from convgen.runtime.base import torch_internals
 from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Call, Pass, Results
-from convgen.runtime.calls.conv import joined
 from convgen.runtime.passes import dispatch, epilogue_grad, routing
-from convgen.runtime.torch_backend import pointwise
+
+Types = dict[str, torch.dtype]  # of the tensors that need gradients
 
 
 def run(call: Call, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:
-    """With no pass, straight on PyTorch's operators and autograd."""
-    tensors = call.arranged(given) if call.rearranges else given
+    """The result, and any moments. With no pass, straight on PyTorch's operators and autograd."""
+    tensors, spec = call.arranged(given) if call.rearranges else given, call.spec
+    if spec.out_dtype and spec.epilogue.narrows:  # kernels write its bytes, and it has no gradient
+        tensors = {name: tensor.detach() for name, tensor in tensors.items()}
     if one is None:
-        return call.on_torch(call.own_name, tensors, call.spec.epilogue, False)
-    if "prefix" in tensors and not call.geometry.prefix:  # one of no cells, as before a stream's first chunk
-        tensors = {name: tensor for name, tensor in tensors.items() if name != "prefix"}
-    return routing.run(Convolution, one, tensors)[:1]
+        results = call.on_torch(call.own_name, tensors, spec.epilogue, False, spec.prologue)
+    else:
+        if "prefix" in tensors and not call.geometry.prefix:  # one of no cells, as before a stream's first chunk
+            tensors = {name: tensor for name, tensor in tensors.items() if name != "prefix"}
+        found = routing.run(Convolution, one, tensors)
+        results = found[:1] + found[2:]
+    if spec.out_dtype and spec.out_dtype != spec.epilogue.stored_dtype:
+        return (results[0].view(getattr(torch, spec.out_dtype)),)
+    return results
 
 
 class Convolution(torch.autograd.Function):
@@ -33,77 +41,119 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, one: Pass, run: routing.Runner, names: tuple[str, ...], *inputs: Tensor) -> Results:
         tensors = dict(zip(names, inputs, strict=True))
-        result, extra = run(one, tensors)
+        results = run(one, tensors)
         ctx.one, ctx.names = one, names
         needs = zip(names, inputs, ctx.needs_input_grad[3:], strict=True)
         ctx.needs = {name: tensor.dtype for name, tensor, does in needs if does}
-        first, second = FACTORS_OF[one.name]
-        # Each factor is needed only for the other's gradient.
-        kept = [first, "prefix"] * (second in ctx.needs) + [second] * (first in ctx.needs or "prefix" in ctx.needs)
+        ctx.dtype = tensors[FACTORS_OF[one.name][0]].dtype
         # A caller that asks for the extra may send it a gradient, which only the whole derivative takes.
         ctx.epilogue = one.epilogue if one.with_extra else one.epilogue.training(ctx.needs)
-        known = tensors | {SAVED: extra if ctx.epilogue.has_extra else result}
-        ctx.kept = [name for name in (*kept, *ctx.epilogue.derivative.reads) if name in known]
+        known = tensors | {SAVED: results[ctx.epilogue.has_extra], OUTCOME: results[0]}
+        known |= zip(("mean",), results[2:], strict=False)
+        wanted = dict.fromkeys((*_for_factors(one, ctx.needs), *ctx.epilogue.derivative.reads))
+        ctx.kept = [name for name in wanted if name in known]
         ctx.save_for_backward(*map(known.get, ctx.kept))
         ctx.set_materialize_grads(False)
-        return result, extra
+        return results
 
     @staticmethod
     @untraced
-    def backward(ctx: Any, grad: Tensor | None, extra_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None and extra_grad is None:
+    def backward(ctx: Any, grad: Tensor | None, extra_grad: Tensor | None, *of_moments: Tensor | None) -> Any:
+        if all(arriving is None for arriving in (grad, extra_grad, *of_moments)):
             return (None,) * (3 + len(ctx.names))
         one, needs, kept = ctx.one, ctx.needs, dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
-        first, second = FACTORS_OF[one.name]
+        epilogue = ctx.epilogue.without_moments
+        if any(arriving is not None for arriving in of_moments):
+            epilogue = ctx.epilogue
+            kept |= _for_moments(epilogue, kept, of_moments)
+            grad = kept[SAVED].new_zeros(()).expand_as(kept[SAVED]) if grad is None else grad
         # The fused kernels have no derivative, so a backward pass that is itself recorded uses PyTorch's arithmetic.
         fused = dispatch.uses_helpers(one) and not torch.is_grad_enabled() and extra_grad is None
-        fused = fused and grad is not None and routing.can_launch([grad, *kept.values()])
-        together = fused and "bias" in needs and second in needs and one.call.spec.sums_bias_with_weight
-        wanted = {each.name: needs[each.name] for each in one.epilogue.operands if each.name in needs}
+        fused = fused and grad is not None and bool(grad.numel()) and routing.can_launch([grad, *kept.values()])
+        together = fused and "bias" in needs and "weight" in needs and one.call.spec.sums_bias_with_weight
+        wanted = {SUM: ctx.dtype} | _among(needs, one.epilogue)
         if together:
             del wanted["bias"]
-        read = {name: kept[name] for name in ctx.epilogue.derivative.reads}
-        if fused and grad is not None and grad.numel():
-            grads = epilogue_grad.by_kernel(one.call, ctx.epilogue, grad, read, wanted)
-        else:
-            grads = epilogue_grad.on_torch(ctx.epilogue, grad, extra_grad, read, wanted)
+        read = {name: kept[name] for name in epilogue.derivative.reads}
+        grads = epilogue_grad.run(one.call, epilogue, (grad, extra_grad), read, wanted, fused)
 
         known = {RESULT_OF[one.name]: grads.pop(SUM)}
-        if first in needs or "prefix" in needs:
-            grads[first] = routing.run(Convolution, one.other(PASS_FOR[first]), known | {second: kept[second]})[0]
-            if "prefix" in ctx.names:
-                cells = one.call.geometry.prefix
-                grads["prefix"], grads[first] = grads[first][:, :, :cells], grads[first][:, :, cells:]
-        if second in needs:
-            factors = known | {name: kept[name] for name in (first, "prefix") if name in kept}
-            grads[second], summed = routing.run(Convolution, one.other(PASS_FOR[second], together), factors)
-            if together and summed is not None:
-                grads["bias"] = summed
+        for factor, other in _pairs(one):
+            if not needs.keys().isdisjoint(_parts(one, factor)):
+                factors = known | {name: kept[name] for name in _parts(one, other) if name in kept}
+                grads |= _to_factor(ctx, factor, factors, kept, fused, together and factor == "weight")
         return None, None, None, *map(grads.get, ctx.names)
 
 
-def with_tangents(one: Pass, tensors: Tensors) -> Results:
-    """The pass on dual tensors, for forward-mode derivatives."""
-    epilogue, factors, derivative = one.epilogue, FACTORS_OF[one.name], one.epilogue.derivative
-    duals = {name: unpack_dual(tensor) for name, tensor in joined(tensors).items()}
-    primals = {name: dual.primal for name, dual in duals.items()}
-    result, extra = routing.run(Convolution, replace(one, with_extra=epilogue.has_extra), primals)
-    known = primals | {SAVED: result if extra is None else extra}
-    read = {name: known[name] for name in derivative.reads}
+def _pairs(one: Pass) -> tuple[tuple[str, str], tuple[str, str]]:
+    first, second = FACTORS_OF[one.name]
+    return (first, second), (second, first)
 
-    tangents = []
-    for name, (_, tangent) in duals.items():
-        if tangent is not None and name in factors:
-            linear = {factor: primals[factor] for factor in factors} | {name: tangent}
-            tangents.append((SUM, routing.run(Convolution, one.other(one.name), linear)[0]))
-        elif tangent is not None:
-            tangents.append((name, pointwise.along_channels(tangent, result.ndim).expand_as(result)))
 
-    def dual(value: Tensor, slopes: Any) -> Tensor:
-        # A pointwise function's slope carries a tangent forward just as it carries a gradient back.
-        flowing = ((name, tangent) for name, tangent in tangents if name in slopes)
-        shares = (pointwise.back(epilogue, {name: slopes[name]}, tangent, read)[name] for name, tangent in flowing)
-        return make_dual(value, sum(shares, start=torch.zeros_like(value)).to(value.dtype)) if tangents else value
+def _parts(one: Pass, factor: str) -> list[str]:
+    """The tensors that make up a factor."""
+    if factor != one.call.spec.input_name:
+        return [factor]
+    return [factor, "prefix", *(each.name for each in (one.prologue.operands if one.prologue else ()))]
 
-    has_extra = one.with_extra and extra is not None
-    return dual(result, derivative.gradients), dual(known[SAVED], derivative.of_saved) if has_extra else None
+
+def _among(needs: Types, expression: Epilogue) -> Types:
+    return {each.name: needs[each.name] for each in expression.operands if each.name in needs}
+
+
+def _for_factors(one: Pass, needs: Types) -> list[str]:
+    """What their gradients read. Each factor is needed only for the other's."""
+    kept = []
+    for factor, other in _pairs(one):
+        if not needs.keys().isdisjoint(_parts(one, factor)):
+            kept += _parts(one, other)
+            if one.prologue and factor == one.call.spec.input_name:
+                kept += [factor if name == SAVED else name for name in one.prologue.derivative.reads]
+    return kept
+
+
+def _for_moments(epilogue: Epilogue, kept: Tensors, arriving: tuple[Tensor | None, ...]) -> Tensors:
+    """The derivative's operands: the mean, and each cell's share of the two gradients."""
+    mean, whole = kept["mean"], tuple(kept[SAVED].shape)
+    count = math.prod(whole[2:]) * (1 if epilogue.tallies_samples else whole[0])
+    shares = (torch.zeros_like(mean) if one is None else one / count for one in arriving)
+    named = zip(("mean", "mean_grad", "variance_grad"), (mean, *shares), strict=True)
+    return {name: tensor.reshape(epilogue.operand(name).shape(whole)) for name, tensor in named}
+
+
+def _to_factor(ctx: Any, factor: str, factors: Tensors, kept: Tensors, fused: bool, with_bias: bool) -> Tensors:
+    """The gradients of its parts. `factors` are those of the pass that gives it."""
+    one, prologue = ctx.one, ctx.one.prologue
+    cells = one.call.geometry.prefix if "prefix" in ctx.names else 0  # second derivatives have it as a part of x
+    if factor != one.call.spec.input_name:
+        grad, summed = routing.run(Convolution, one.other(PASS_FOR[factor], with_bias, prologue), factors)[:2]
+        return {factor: grad} | ({"bias": summed} if with_bias and summed is not None else {})
+    plain = one.other(PASS_FOR[factor])
+    if prologue:
+        wanted = _among(ctx.needs, prologue)
+        read = {name: kept[factor if name == SAVED else name] for name in prologue.derivative.reads}
+        # In a graph that is being built, it is an operator. A compiler would make more passes of the same work.
+        is_traced = routing.are_traced(factors.values()) and not (
+            torch.is_grad_enabled() or torch_internals.is_transforming()
+        )
+        if (fused or is_traced) and not cells and all(prologue.operand(name).is_summed for name in wanted):
+            return _through_prologue(replace(plain, epilogue=prologue.backwards[bool(wanted)]), factors, read)
+    grad = routing.run(Convolution, plain, factors)[0]
+    grads = {"prefix": grad[:, :, :cells], factor: grad[:, :, cells:]} if cells else {factor: grad}
+    if prologue:
+        grads |= epilogue_grad.run(one.call, prologue, (grads[factor], None), read, {SUM: grad.dtype} | wanted, fused)
+        grads[factor] = grads.pop(SUM)
+    return grads
+
+
+def _through_prologue(one: Pass, factors: Tensors, read: Tensors) -> Tensors:
+    """The input's gradient with the prologue's derivative as its epilogue, which also sums for the operands."""
+    epilogue = one.epilogue
+    grad, _, *totals = routing.run(
+        Convolution, one, factors | {each.name: read[each.name] for each in epilogue.operands}
+    )
+    grads = {}
+    for operand, total in zip(epilogue.sums, totals[0].unbind(-2) if totals else (), strict=True):
+        is_split = operand.per_channel and epilogue.tallies_samples
+        grads[operand.name] = (total.sum(0) if is_split else total).reshape(operand.shape(tuple(grad.shape)))
+    return grads | {RESULT_OF[one.name]: grad}

@@ -1,13 +1,14 @@
 """Runs one pass: finds what was chosen for these tensors, choosing first if nothing was, and launches it."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from convgen.codegen.errors import blame
-from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.problem import ConvProblem, Problem
 from convgen.codegen.planning.view import VECTOR_BYTES
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.runtime import tracing
@@ -15,9 +16,6 @@ from convgen.runtime.base import locks, scopes, settings, torch_internals
 from convgen.runtime.base.tensors import Tensors, is_known, view_of, without_autocast
 from convgen.runtime.calls.call import Call, Pass, Results
 from convgen.runtime.tuning import tuner
-
-if TYPE_CHECKING:
-    from convgen.runtime.gpu.launcher import Launcher
 
 _TORCH = tuner.Choice(None, "heuristic")
 
@@ -29,10 +27,11 @@ def tf32_allowed() -> bool:
 class Ready:
     """A pass whose kernels are chosen. This is all that is left of a repeated call: it allocates and launches."""
 
-    def __init__(self, one: Pass, launcher: "Launcher", dtype: torch.dtype) -> None:
+    def __init__(self, one: Pass, launcher: Callable[[Tensors], None], dtype: torch.dtype) -> None:
         call = one.call
         self._launcher, self._device, self._tables = launcher, call.kernel_device, call.tables(one.name)
-        self._layouts, self._result = call.layouts(one.name, dtype, one.with_extra), RESULT_OF[one.name]
+        self._layouts, self._result = call.layouts(one.name, dtype, one.with_extra, one.epilogue), RESULT_OF[one.name]
+        self._totals = [layout[0] for layout in self._layouts[1 + one.with_extra :]]
 
     def __call__(self, tensors: Tensors) -> Results:
         like, buffers = next(iter(tensors.values())), tensors | self._tables
@@ -43,7 +42,7 @@ class Ready:
         else:
             with self._device.guard():
                 self._launcher(buffers)
-        return buffers[self._result], buffers.get("extra")
+        return buffers[self._result], buffers.get("extra"), *map(buffers.__getitem__, self._totals)
 
 
 def run_pass(one: Pass, tensors: Tensors) -> Results:
@@ -66,24 +65,27 @@ def run_pass(one: Pass, tensors: Tensors) -> Results:
 
 def _launch(one: Pass, choice: tuner.Choice, tensors: Tensors) -> Results:
     like = next(iter(tensors.values()))
-    if choice.launcher is not None:
-        ready = Ready(one, choice.launcher, like.dtype)
+    if launcher := choice.launcher or choice.beside_torch:
+        ready = Ready(one, launcher, like.dtype)
         one.ready = ready if choice.stands is None else None
         return ready(tensors)
     if one.call.geometry.x[0]:
         # Detached, because a view that a Function returns could not be changed in place later.
-        result, extra = run_on_torch(one, tensors)
-        return result.detach(), None if extra is None else extra.detach()
-    written = {name: tensor.zero_() for name, tensor in one.call.results(one.name, like, one.with_extra).items()}
-    return written[RESULT_OF[one.name]], written.get("extra")
+        result, extra, *totals = run_on_torch(one, tensors)
+        return result.detach(), None if extra is None else extra.detach(), *(total.detach() for total in totals)
+    return _as_results(one, map(Tensor.zero_, one.call.results(one.name, like, one.with_extra, one.epilogue).values()))
+
+
+def _as_results(one: Pass, tensors: Iterable[Tensor]) -> Results:
+    result, *others = tensors
+    return result, others.pop(0) if one.with_extra and others else None, *others
 
 
 def run_on_torch(one: Pass, tensors: Tensors) -> Results:
     call = one.call
     # A backward pass may run inside someone's autocast.
     with without_autocast(call.place), scopes.own_operators.raised():
-        result, *extra = call.on_torch(one.name, tensors, one.epilogue, one.with_extra)
-    return result, extra[0] if extra else None
+        return _as_results(one, call.on_torch(one.name, tensors, one.epilogue, one.with_extra, one.prologue))
 
 
 def operator_name(op: str, own_name: str) -> str:
@@ -134,7 +136,8 @@ def _state(one: Pass) -> tuple[object, ...]:
 
 def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:
     call, backend, state = one.call, one.backend, _state(one)
-    key: tuple[object, ...] = (backend, one.name, one.with_extra, one.epilogue.only_adds, state)
+    key: tuple[object, ...] = (backend, one.name, one.with_extra, one.epilogue.only_adds, one.epilogue.planes, state)
+    key += (one.prologue is None,)
     for name, tensor in tensors.items():  # their names tell the rest of the epilogue
         key += (name, tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
     choice: tuner.Choice | None = call.memo.get(key)
@@ -142,16 +145,21 @@ def _choice(one: Pass, tensors: Tensors) -> tuner.Choice:
         views = {name: view_of(name, tensor) for name, tensor in tensors.items()}
         with blame(call.spec.subject), scopes.own_operators.raised(), locks.delaying_forks():
             choice = tuner.choose(call, problem(one, views), backend == "auto")
-        call.won_a_pass |= choice.launcher is not None and backend == "auto"
+        launches = bool(choice.launcher or choice.beside_torch)
+        call.won_a_pass |= launches and backend == "auto"
         call.memo[key] = replace(choice, source="cache") if choice.source == "tuned" else choice
-        if choice.launcher is None and choice.stands is None:
+        if not launches and choice.stands is None:
             call.lost_passes.add((one.name, one.with_extra, state))
     return choice
 
 
 def problem(one: Pass, views: dict[str, Any]) -> Problem:
     dense = one.call.dense_problem(one.name, next(iter(views.values())).dtype, one.tf32)
-    return dense.replacing(**views, epilogue=one.epilogue, with_extra=one.with_extra)
+    if isinstance(dense, ConvProblem):
+        return replace(
+            dense.fusing(one.epilogue, one.prologue, one.call.spec.input_name, views), with_extra=one.with_extra
+        )
+    return dense.replacing(**views, with_extra=one.with_extra)
 
 
 def _record(one: Pass, choice: tuner.Choice) -> tracing.Record:

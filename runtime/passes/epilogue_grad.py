@@ -1,7 +1,5 @@
 """The start of a convolution's backward pass: the gradient through the epilogue, to the sum and to the operands."""
 
-from collections.abc import Collection
-
 import torch
 from torch import Tensor
 
@@ -20,11 +18,22 @@ from convgen.runtime.base.tensors import (
 from convgen.runtime.calls.call import Call
 from convgen.runtime.torch_backend import pointwise
 
+Arriving = tuple[Tensor | None, Tensor | None]  # the gradients of the result, and of the saved value
 
-def by_kernel(call: Call, epilogue: Epilogue, grad: Tensor, kept: Tensors, wanted: dict[str, torch.dtype]) -> Tensors:
-    """The gradients of `SUM` and of the `wanted` operands, in one reading. `kept` is what the derivative reads."""
-    if epilogue.only_adds and not any(epilogue.operand(name).per_channel for name in wanted):
-        return dict.fromkeys((SUM, *wanted), grad)
+
+def run(
+    call: Call, epilogue: Epilogue, arriving: Arriving, kept: Tensors, wanted: dict[str, torch.dtype], fused: bool
+) -> Tensors:
+    """The `wanted` gradients: `SUM`'s, and some operands'. `kept` is what the derivative reads."""
+    if fused and arriving[0] is not None:
+        return _by_kernel(call, epilogue, arriving[0], kept, wanted)
+    return _on_torch(epilogue, arriving, kept, wanted)
+
+
+def _by_kernel(call: Call, epilogue: Epilogue, grad: Tensor, kept: Tensors, wanted: dict[str, torch.dtype]) -> Tensors:
+    """In one reading."""
+    if epilogue.only_adds and "bias" not in wanted:
+        return dict.fromkeys(wanted, grad)
     if (saved := kept.get(SAVED)) is not None:  # results lie like it, and a hook may have given it any strides
         kept = kept | {SAVED: in_layout(saved, not saved.is_contiguous())}
     tensors = call.readable({GRAD: grad} | kept)
@@ -39,7 +48,9 @@ def by_kernel(call: Call, epilogue: Epilogue, grad: Tensor, kept: Tensors, wante
         given = {name: view_of(name, tensor) for name, tensor in tensors.items()}
         results = epilogue_grad.results(epilogue, given, {name: DTYPE_NAMES[dtype] for name, dtype in wanted.items()})
         plan = epilogue_grad.plan_for(epilogue, given, results, call.kernel_device.target)
-        new = {view.buffer: (usual_strides(view), TORCH_DTYPES[view.dtype]) for view in results.values()}
+        # The plan serves other counts of a sparse tensor's rows, so a whole gradient takes its shape from `grad`.
+        shapes = {view: view.shape if view.buffer.startswith("total") else None for view in results.values()}
+        new = {view.buffer: (shape, usual_strides(view), TORCH_DTYPES[view.dtype]) for view, shape in shapes.items()}
         new.pop(GRAD, None)
         call.memo[key] = known = (
             Launcher(plan, call.package),
@@ -47,25 +58,24 @@ def by_kernel(call: Call, epilogue: Epilogue, grad: Tensor, kept: Tensors, wante
             {name: view.buffer for name, view in results.items()},
         )
     launcher, new, buffers = known
-    for buffer, (strides, dtype) in new.items():
-        tensors[buffer] = grad.new_empty_strided(grad.shape if strides[1:] else grad.shape[1:2], strides, dtype=dtype)
+    for buffer, (shape, strides, dtype) in new.items():
+        tensors[buffer] = grad.new_empty_strided(shape or grad.shape, strides, dtype=dtype)
     if new:
         with call.kernel_device.guard():
             launcher(tensors)
     return {name: tensors[buffer] for name, buffer in buffers.items()}
 
 
-def on_torch(
-    epilogue: Epilogue, grad: Tensor | None, extra_grad: Tensor | None, kept: Tensors, wanted: Collection[str]
-) -> Tensors:
-    """The same on PyTorch's operators, which can be differentiated again. Then the saved value has a gradient too."""
+def _on_torch(epilogue: Epilogue, arriving: Arriving, kept: Tensors, wanted: dict[str, torch.dtype]) -> Tensors:
+    """On PyTorch's operators, which can be differentiated again."""
     cells: Tensors = {}
-    for arriving, terms in ((grad, epilogue.derivative.gradients), (extra_grad, epilogue.derivative.of_saved)):
-        if arriving is not None:
-            dtype, needed = arriving.dtype, {name: terms[name] for name in (SUM, *wanted) if name in terms}
-            for name, share in pointwise.back(epilogue, needed, arriving, kept).items():
+    for grad, terms in zip(arriving, (epilogue.derivative.gradients, epilogue.derivative.of_saved), strict=True):
+        if grad is not None:
+            needed = {name: terms[name] for name in wanted if name in terms}
+            for name, share in pointwise.back(epilogue, needed, grad, kept).items():
                 cells[name] = cells[name] + share if name in cells else share
     for name in cells.keys() - {SUM}:
-        if epilogue.operand(name).per_channel:
-            cells[name] = cells[name].sum([0, *range(2, cells[name].ndim)])
-    return cells | {SUM: cells[SUM].to(dtype)}
+        if (one := epilogue.operand(name)).is_summed:
+            axes = [0] * one.per_channel + list(range(2, cells[name].ndim))
+            cells[name] = cells[name].sum(axes, keepdim=not one.per_channel)
+    return cells | {SUM: cells[SUM].to(wanted[SUM])}

@@ -14,6 +14,7 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.planning.view import dense_strides
 from convgen.codegen.specs import geometry, specfile
 from convgen.codegen.specs.geometry import FACTORS_OF, Shape
+from convgen.codegen.specs.prologue import Backwards
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base import settings
 from convgen.runtime.base.tensors import Tensors, is_known
@@ -27,8 +28,9 @@ SCHEMA = (
     "(Tensor first, Tensor? second, Tensor? bias, Tensor? residual, Tensor? prefix, SymInt[] input_shape, "
     "SymInt[] result_shape, str call, bool activate, bool with_extra) -> (Tensor, Tensor)"
 )
-# The overload `fused`, for a formula with operands, of which there can be any number.
-FUSED_SCHEMA = SCHEMA.replace(") ->", ", Tensor[] operands) ->")
+USUAL = 10  # arguments
+# The overload `fused`, for any number of operands and for a prologue. It also has room for two totals.
+FUSED_SCHEMA = SCHEMA.partition(") ->")[0] + ", Tensor[] operands, bool enter) -> (Tensor, Tensor, Tensor, Tensor)"
 # What the shapes and the tensors say for themselves.
 _IMPLIED = ("in_channels", "out_channels", "dtype", "layout", "weight_layout", "shapes")
 
@@ -46,28 +48,38 @@ class Arguments(NamedTuple):
     input_shape: Shape
     result_shape: Shape
     call: str
-    activate: bool  # with the spec's formula and activation
+    activate: bool  # with all of the spec's epilogue that follows the bias and the residual
     with_extra: bool
-    operands: Sequence[Tensor] = ()  # a formula's
+    operands: Sequence[Tensor] = ()  # the epilogue's own, and then the prologue's
+    # With the spec's prologue. For an input gradient that is its derivative, and `activate` then adds its sums.
+    enter: bool = False
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         return (*self[:5], *self.operands)
 
 
-def names(pass_name: str, spec: Spec, formula: bool) -> list[str]:
+def names(one: Pass) -> list[str]:
     """What the pass calls `Arguments.tensors`."""
-    first, second = FACTORS_OF[pass_name]
-    own = spec.epilogue.formula.operands if formula and spec.epilogue.formula else ()
-    return [first, "choices" if spec.pool else second, "bias", "residual", "prefix", *(one.name for one in own)]
+    first, second = FACTORS_OF[one.name]
+    own = (*one.epilogue.operands[len(one.epilogue.addends) :], *(one.prologue.operands if one.prologue else ()))
+    return [
+        first,
+        "choices" if one.call.spec.pool else second,
+        "bias",
+        "residual",
+        "prefix",
+        *(each.name for each in own),
+    ]
 
 
 def write(one: Pass, tensors: Tensors) -> tuple[Any, ...]:
-    """The `Arguments`. Operands are left out unless there are some."""
-    sizes, activate = one.call.geometry, not one.epilogue.only_adds
-    listed = [tensors.get(name) for name in names(one.name, one.call.spec, activate)]
+    """The `Arguments`. The last two are left out unless the pass needs the overload `fused`."""
+    sizes, epilogue, listed = one.call.geometry, one.epilogue, [tensors.get(name) for name in names(one)]
+    activate = epilogue.summing if isinstance(epilogue, Backwards) else not epilogue.only_adds
+    enter = bool(one.prologue) or isinstance(epilogue, Backwards)
     given = (*listed[:5], sizes.input_shape, sizes.result_shape, text(one), activate, one.with_extra)
-    return (*given, listed[5:]) if listed[5:] else given
+    return (*given, listed[5:], enter) if listed[5:] or enter or epilogue.planes else given
 
 
 def dense_call(one: Pass) -> DenseCall:
@@ -92,8 +104,10 @@ def _text(call: DenseCall, backend: str) -> str:
 
 
 def with_groups(call: str, factor: int) -> str:
-    """The same call on `factor` times the groups."""
+    """The same call on `factor` times the groups, each of which may have operands of its own."""
     table = json.loads(call)
+    for axes in table["spec"].get("operands", {}).values():
+        axes.append("channel")
     if table["spec"]["op"].startswith("conv") and (groups := table["spec"].get("groups", 1)) != "depthwise":
         table["spec"]["groups"] = groups * int(factor)
     return json.dumps(table)
@@ -144,7 +158,7 @@ def _call(
         given["indices"] = dense(input_shape, dtype=torch.int64)
     elif not spec.pool:
         given["weight"] = dense(geometry.weight_shape(spec, input_shape[1], result_shape[1]), "weight")
-        given |= {name: dense(shape) for name, shape in spec.operand_shapes(result_shape).items()}
+        given |= {name: dense(shape) for name, shape in spec.operand_shapes(input_shape, result_shape).items()}
         if spec.prefix:
             given["prefix"] = dense((*input_shape[:2], spec.prefix, *input_shape[3:]))
     made = make_call(spec, package, 1, given, "result" in table["channels_last"], sizes)

@@ -47,7 +47,7 @@ def _pooled(call: Call, tensors: Tensors, one: Pass | None) -> tuple[Tensor, ...
         # On a CPU, autocast would widen some of PyTorch's pools.
         with without_autocast(call.place):
             return call.on_torch("forward", tensors, PLAIN, indices)
-    result, made = routing.run(Pooling, one, tensors)
+    result, made = routing.run(Pooling, one, tensors)[:2]
     return (result, made) if indices and made is not None else (result,)
 
 
@@ -57,7 +57,7 @@ class Pooling(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, one: Pass, run: routing.Runner, names: tuple[str, ...], *inputs: Tensor) -> Results:
         tensors = dict(zip(names, inputs, strict=True))
-        result, made = run(one, tensors)
+        result, made = run(one, tensors)[:2]
         ctx.one, ctx.names = one, names
         ctx.save_for_backward(tensors.get("choices", made))
         if made is not None:
@@ -77,7 +77,7 @@ def with_tangents(one: Pass, tensors: Tensors) -> Results:
     """The pass on dual tensors, for forward-mode derivatives."""
     name = FACTORS_OF[one.name][0]
     primal, tangent = unpack_dual(tensors[name])
-    result, made = routing.run(Pooling, replace(one, with_extra=one.saves_extra), tensors | {name: primal})
+    result, made = routing.run(Pooling, replace(one, with_extra=one.saves_extra), tensors | {name: primal})[:2]
     result = make_dual(result, _linear(one.other(one.name), tangent, tensors.get("choices", made)))
     return result, made if one.with_extra else None
 

@@ -76,12 +76,13 @@ def as_operator(one: Pass, tensors: Tensors) -> Results:
     call = one.call
     overloads = getattr(torch.ops.convgen, dispatch.operator_name(call.spec.op, call.geometry.swap(one.name)))
     arguments = operator_format.write(one, tensors)
-    operator = overloads.fused if operator_format.Arguments(*arguments).operands else overloads.default
+    operator = overloads.fused if len(arguments) > operator_format.USUAL else overloads.default
     if torch_internals.has_dispatch_mode():
         flop_counting.teach()
     with scopes.for_a_tracer.raised() if torch_internals.is_recording_a_graph() else nullcontext():
-        result, extra = operator(*arguments)
-    return result, extra if one.with_extra else None
+        result, extra, *others = operator(*arguments)
+    totals: list[Tensor] = others[: 2 if one.epilogue.moments else bool(one.epilogue.sums)]
+    return result, extra if one.with_extra else None, *totals
 
 
 def _is_left_to_torch(one: Pass, tensors: Tensors) -> bool:

@@ -50,4 +50,9 @@ def run(given: dict[str, Any], locally: Callable[[Tensors], Any]) -> Any:
         return DTensor.from_local(part, mesh, split, shape=shape, stride=part.stride())  # type: ignore[arg-type]
 
     result = locally(local)
+    if isinstance(result, tuple) and result[1].ndim == 1:  # moments over the batch, of which each rank has seen a part
+        y = joined(result[0])
+        wide, axes = y.to(result[1].dtype), [0, *range(2, y.ndim)]
+        mean = wide.mean(axes, keepdim=True).redistribute(mesh, whole)
+        return y, mean.flatten(), (wide - mean).square().mean(axes).redistribute(mesh, whole)
     return tuple(map(joined, result)) if isinstance(result, tuple) else joined(result)

@@ -12,21 +12,28 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.planning.problem import sum_dtype
 from convgen.codegen.planning.view import dense_strides
 from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.ops import DENSE_OPS, PASSES
+from convgen.codegen.specs.prologue import Backwards
 from convgen.runtime import tracing
 from convgen.runtime.base import scopes, torch_internals
-from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors, autocast
+from convgen.runtime.base.tensors import DTYPE_NAMES, TORCH_DTYPES, Tensors, autocast
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Pass, Results
 from convgen.runtime.calls.pool import PoolCall
-from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing
+from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing, tangents
 from convgen.runtime.passes.operator_format import Arguments, dense_call
 from convgen.runtime.torch_backend.choices import as_taps
 
-Pair = tuple[Tensor, Tensor]  # the second has no element unless the extra is asked for
+Outputs = tuple[Tensor, ...]  # as a pass's results, with no element in those that it does not have
+
+
+def read(operator: Any, given: tuple[Any, ...]) -> tuple[Pass, Tensors]:
+    """The pass that a call of one of these operators stands for."""
+    return _read(*_passes[operator], given)
 
 
 def _read(op: str, own_name: str, given: tuple[Any, ...]) -> tuple[Pass, Tensors]:
@@ -37,34 +44,43 @@ def _read(op: str, own_name: str, given: tuple[Any, ...]) -> tuple[Pass, Tensors
     addends = {"bias": arguments.bias is not None, "residual": arguments.residual is not None}
     epilogue = replace(spec.epilogue if arguments.activate else PLAIN, **addends)
     epilogue = next(one for one in (spec.epilogue, PLAIN, epilogue) if one == epilogue)  # those know their derivatives
-    one = replace(own, name=call.geometry.swap(own_name), epilogue=epilogue, with_extra=arguments.with_extra)
-    names = operator_format.names(one.name, spec, arguments.activate)
+    prologue = spec.prologue if arguments.enter else None
+    goes_back = own_name == "grad_input" and prologue is not None
+    if goes_back and prologue and not spec.prefix:
+        epilogue, prologue = prologue.backwards[arguments.activate], None
+    one = Pass(call, own.backend, own.tf32, call.geometry.swap(own_name), epilogue, arguments.with_extra, prologue)
+    names = operator_format.names(one)
     tensors = {name: tensor for name, tensor in zip(names, arguments.tensors, strict=False) if tensor is not None}
     # A kernel trusts its shapes, and anyone can call an operator.
     fits = spec.op == op and len(tensors) == sum(tensor is not None for tensor in arguments.tensors)
-    fits &= (epilogue == PLAIN or own_name == "forward") and (one.saves_extra or not one.with_extra)
-    if not (fits and call.takes(one.name, epilogue, tensors)):
+    fits &= (epilogue == PLAIN or own_name == "forward" or goes_back) and (one.saves_extra or not one.with_extra)
+    fits &= arguments.enter == (goes_back != bool(prologue)) and (
+        len(given) > operator_format.USUAL or not epilogue.moments
+    )
+    if not (fits and call.takes(one.name, epilogue, prologue, tensors)):
         described = {name: (tuple(tensor.shape), tensor.dtype, str(tensor.device)) for name, tensor in tensors.items()}
         raise SpecError(f"{op}: {own_name} from {shapes[0]} to {shapes[1]} cannot take {described}. Call convgen.{op}.")
     return one, tensors
 
 
-def _pair(results: Results, with_extra: bool) -> Pair:
-    result, extra = results
-    return result, extra if with_extra and extra is not None else result.new_empty(0)
+def _outputs(results: Results, given: tuple[Any, ...]) -> Outputs:
+    (result, extra, *totals), arguments = results, Arguments(*given)
+    if len(given) > operator_format.USUAL:
+        totals += [result.new_empty(0) for _ in range(2 - len(totals))]
+    return result, extra if arguments.with_extra and extra is not None else result.new_empty(0), *totals
 
 
 @untraced
-def _run(op: str, own_name: str, *given: Any) -> Pair:
+def _run(op: str, own_name: str, *given: Any) -> Outputs:
     one, tensors = _read(op, own_name, given)
     call = dense_call(one)
     if one.backend == "auto" and not call.can_race:
         one.backend = "torch"
     call.check_values(tensors)
-    result, extra = dispatch.run_pass(one, tensors)
+    result, extra, *totals = dispatch.run_pass(one, tensors)
     if isinstance(call, PoolCall) and extra is not None and extra.dtype != _extra_dtype(one, result):
         extra = as_taps(call.geometry, extra)
-    return _pair((_as_promised(one, result), None if extra is None else _as_promised(one, extra)), one.with_extra)
+    return _outputs((_as_promised(one, result), None if extra is None else _as_promised(one, extra), *totals), given)
 
 
 def _as_promised(one: Pass, tensor: Tensor) -> Tensor:
@@ -78,34 +94,47 @@ def _as_promised(one: Pass, tensor: Tensor) -> Tensor:
     return tensor.as_strided(tensor.shape, strides)
 
 
-def _extra_dtype(one: Pass, like: Tensor) -> torch.dtype:
+def _extra_dtype(one: Pass, result: Tensor) -> torch.dtype:
     spec = one.call.spec
-    return TORCH_DTYPES[spec.pool.choice_dtype(spec.window)] if spec.pool else like.dtype
+    if spec.pool:
+        return TORCH_DTYPES[spec.pool.choice_dtype(spec.window)]
+    return result.dtype if result.itemsize > one.call.dtype.itemsize else one.call.dtype
 
 
-def _fake(op: str, own_name: str, *given: Any) -> Pair:
+def _fake(op: str, own_name: str, *given: Any) -> Outputs:
     (one, _), like = _read(op, own_name, given), given[0]
     call, name = dense_call(one), RESULT_OF[one.name]
     if tracing.active and not routing.are_traced([like]):  # compiled code is running on meta tensors
         tracing.record(tracing.Record.on_torch(op, own_name, call.traced_spec))
     shape = call.geometry.shape_of(name)
     empty = partial(like.new_empty_strided, shape, dense_strides(shape, call.is_channels_last(name)))
-    return _pair((empty(), empty(dtype=_extra_dtype(one, like)) if one.with_extra else None), one.with_extra)
+    result = empty(dtype=TORCH_DTYPES[one.epilogue.stored_dtype or DTYPE_NAMES[like.dtype]])
+    extra = empty(dtype=_extra_dtype(one, result)) if one.with_extra else None
+    sizes, wide = shape[not one.epilogue.tallies_samples : 2], TORCH_DTYPES[sum_dtype(DTYPE_NAMES[like.dtype])]
+    shapes = (
+        [sizes] * 2
+        if one.epilogue.moments
+        else [(*sizes[:-1], one.epilogue.planes, sizes[-1])] * bool(one.epilogue.sums)
+    )
+    return _outputs((result, extra, *(like.new_empty(own, dtype=wide) for own in shapes)), given)
 
 
 @untraced
-def _differentiate(op: str, own_name: str, *given: Any) -> Pair:
+def _differentiate(op: str, own_name: str, *given: Any) -> Outputs:
     one, tensors = _read(op, own_name, given)
     below, spec = partial(_below_autograd, torch.is_grad_enabled()), one.call.spec
-    if any(unpack_dual(tensor).tangent is not None for tensor in tensors.values()):
-        return _pair((pool if spec.pool else conv).with_tangents(one, tensors), one.with_extra)
+    has_tangents = any(unpack_dual(tensor).tangent is not None for tensor in tensors.values())
+    if isinstance(one.epilogue, Backwards) and (has_tangents or routing.needs_grad(tensors)):
+        raise SpecError(f"{op}: a traced backward pass with a prologue has no derivative. Differentiate convgen.{op}.")
+    if has_tangents:
+        return _outputs((pool.with_tangents if spec.pool else tangents.run)(one, tensors), given)
     if not routing.needs_grad(tensors):
         with torch_internals.below_autograd(torch.is_grad_enabled()):  # `routing.run` has weighed PyTorch already
-            return _pair(routing.as_operator(one, tensors), one.with_extra)
+            return _outputs(routing.as_operator(one, tensors), given)
     function = pool.Pooling if spec.pool else conv.Convolution
     recorded = replace(one, with_extra=one.with_extra or one.needs_extra(tensors))
     results = torch_internals.apply_in_operator(function, recorded, below, tuple(tensors), *tensors.values())
-    return _pair(results, one.with_extra)
+    return _outputs(results, given)
 
 
 def _below_autograd(grad_enabled: bool, one: Pass, tensors: Tensors) -> Results:
@@ -116,7 +145,7 @@ def _below_autograd(grad_enabled: bool, one: Pass, tensors: Tensors) -> Results:
         return routing.as_operator(one, tensors)
 
 
-def _map(operator: Any, own_name: str, info: Any, in_dims: tuple[Any, ...], *given: Any) -> tuple[Pair, Any]:
+def _map(operator: Any, own_name: str, info: Any, in_dims: tuple[Any, ...], *given: Any) -> tuple[Outputs, Any]:
     """The mapped axis joins the batch. Where each entry has a weight of its own, it joins the groups instead."""
     arguments, count = Arguments(*given), info.batch_size
     spec = operator_format.parse(arguments.call)[0]
@@ -124,7 +153,10 @@ def _map(operator: Any, own_name: str, info: Any, in_dims: tuple[Any, ...], *giv
     # The positions of the weight, and of the operands with one value per channel. Those have no batch axis.
     shared = [] if spec.pool else [2] if own_name == "grad_weight" else [1, 2]
     shared += [index for index, one in enumerate(arguments.operands, 5) if one.ndim - (dims[index] is not None) == 1]
-    axis = int(own_name == "grad_weight" or any(dims[index] is not None for index in shared))
+    totals = (spec.moments if own_name == "forward" else "sums") if arguments.activate else None
+    axis = int(
+        own_name == "grad_weight" or totals in ("batch", "sums") or any(dims[index] is not None for index in shared)
+    )
 
     def joined(index: int, tensor: Tensor | None) -> Tensor | None:
         if tensor is None or (index in shared and not axis):
@@ -142,13 +174,16 @@ def _map(operator: Any, own_name: str, info: Any, in_dims: tuple[Any, ...], *giv
     ]
     call = operator_format.with_groups(arguments.call, count) if axis else arguments.call
     tensors = [joined(index, tensor) for index, tensor in enumerate(arguments.tensors)]
-    operands = [tensors[5:]] if arguments.operands else []
-    result, extra = operator(*tensors[:5], *shapes, call, arguments.activate, arguments.with_extra, *operands)
+    fused = (tensors[5:], arguments.enter) if len(given) > operator_format.USUAL else ()
+    outputs = operator(*tensors[:5], *shapes, call, arguments.activate, arguments.with_extra, *fused)
     own = 0 if own_name == "grad_weight" else axis
-    split = partial(torch.unflatten, dim=own, sizes=(count, result.shape[own] // max(count, 1)))
-    if arguments.with_extra:
-        return (split(result), split(extra)), (own, own)
-    return (split(result), extra), (own, None)
+    first = None if not totals else outputs[2].ndim - 1 if axis else 0  # they end in the channels
+    places = (own, own if arguments.with_extra else None, first, None if totals == "sums" else first)[: len(outputs)]
+    split = (
+        one if place is None else torch.unflatten(one, place, (count, one.shape[place] // max(count, 1)))
+        for one, place in zip(outputs, places, strict=True)
+    )
+    return tuple(split), places
 
 
 def _cast(operator: Any, kind: str, *given: Any) -> Any:
@@ -163,6 +198,7 @@ def _register(op: str, own_name: str, overload: str = "", schema: str = operator
     name = f"{packet}.{overload}" if overload else packet
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(getattr(torch.ops.convgen, packet), overload or "default")
+    _passes[operator] = op, own_name
     _library.impl(name, partial(_run, op, own_name), "CompositeExplicitAutograd")
     _library.impl(name, partial(_differentiate, op, own_name), "Autograd")
     torch.library.register_fake(operator, partial(_fake, op, own_name), lib=_library)
@@ -172,9 +208,11 @@ def _register(op: str, own_name: str, overload: str = "", schema: str = operator
         _library.impl(name, partial(_cast, operator, "cuda"), "AutocastCUDA")
 
 
+_passes: dict[Any, tuple[str, str]] = {}
 _library = torch.library.Library("convgen", "DEF")
 for _op in DENSE_OPS:
     for _name in PASSES if _op.startswith("conv") else PASSES[:2]:
         _register(_op, _name)
 for _op in ("conv", "conv_transpose"):
-    _register(_op, "forward", "fused", operator_format.FUSED_SCHEMA)
+    for _name in PASSES:
+        _register(_op, _name, "fused", operator_format.FUSED_SCHEMA)

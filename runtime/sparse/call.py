@@ -13,6 +13,7 @@ from convgen.codegen.planning.problem import Problem
 from convgen.codegen.planning.view import View, dense_strides
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF, Geometry
+from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors
 from convgen.runtime.calls.call import Call, Layout
@@ -53,12 +54,14 @@ class SparseCall(Call):
         tiles, pool = self.table.tiles(pass_name == "grad_input"), self.spec.pool
         return tiles | {"present": self.table.present()} if pool and isinstance(pool.divisor, str) else tiles
 
-    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool) -> list[Layout]:
+    def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool, epilogue: Epilogue) -> list[Layout]:
         name = RESULT_OF[pass_name]
         shape = self.geometry.shape_of(name)
         strides = self._weight_strides if name == "weight" else dense_strides(shape)
         extra = ("extra", shape, strides, torch.int32 if self.spec.pool else dtype)
-        return [(name, shape, strides, dtype), extra][: 1 + with_extra]
+        wide = dtype if dtype.itemsize > 4 else torch.float32
+        moments = [(one, shape[1:], (1,), wide) for one in ("mean", "variance")] if epilogue.moments else []
+        return [*[(name, shape, strides, dtype), extra][: 1 + with_extra], *moments]
 
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> Problem:
         return sparse.problem(
@@ -84,7 +87,14 @@ class SparseCall(Call):
             rows=rows,
         )
 
-    def on_torch(self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool) -> tuple[Tensor, ...]:
+    def on_torch(
+        self,
+        pass_name: str,
+        tensors: Tensors,
+        epilogue: Epilogue,
+        with_extra: bool,
+        prologue: Prologue | None = None,  # noqa: ARG002 - no sparse op has one
+    ) -> tuple[Tensor, ...]:
         table, backwards, groups = self.table, pass_name == "grad_input", self.geometry.groups
         source = tensors[FACTORS_OF[pass_name][0]]
         if pool := self.spec.pool:
@@ -92,7 +102,7 @@ class SparseCall(Call):
         if pass_name == "grad_weight":
             return (torch_passes.weight_gradient(table, source, tensors["y"], groups).to(source.dtype),)
         total = torch_passes.product(table, source, tensors["weight"], groups, backwards)
-        return tuple(result.to(source.dtype) for result in _finisher(epilogue)(total, tensors, with_extra))
+        return tuple(_finisher(epilogue)(total, tensors, with_extra, source.dtype))
 
     def chosen_values(self, x: Tensor, choices: Tensor) -> Tensor:
         return torch_passes.chosen_values(x, choices, 0.0)

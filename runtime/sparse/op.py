@@ -34,7 +34,8 @@ from convgen.runtime.sparse.tensor import SparseTensor, check_sparse, check_with
 
 class SparseOp:
     def __init__(self, spec: Spec, package: Path | None = None) -> None:
-        self.spec, self.package = spec, package
+        self.spec, self.package = spec.of_kernels, package
+        self._by_sample = spec.moments == "instance"
         self._memos: Memo[object, dict[object, Any]] = Memo(256)
         self._sizes: Memo[object, Geometry] = Memo(256)
 
@@ -50,9 +51,12 @@ class SparseOp:
             for name in spec.arguments:
                 if isinstance(given.get(name), SparseTensor):
                     tensors[name] = features_on(sites, given[name], name)
-        features, *chosen = self.run(sizes, found, tensors)
+        features, *others = self.run(sizes, found, tensors)
         result = SparseTensor.on(features, sites, shape, max(x.batch_size, wanted.batch_size if wanted else 0))
-        return (result, _flat_indices(x, chosen[0])) if chosen else result
+        if spec.return_indices:
+            return result, _flat_indices(x, others[0])
+        moments = sample_moments(result) if self._by_sample else others
+        return (result, *moments) if moments else result
 
     def prepare(
         self, x: SparseTensor, weight: Shape | None, wanted: SparseTensor | None
@@ -140,7 +144,21 @@ class SparseOp:
         for name, shape in {"x": (rows[0], sizes.input_shape[1]), "weight": (*sizes.weight[:2], found.taps)}.items():
             if shapes.get(name, shape) != shape:
                 raise SpecError(f"{name} has shape {shapes[name]}, unlike the result. Use {shape}.")
-        check_operands(self.spec, shapes, (rows[1], sizes.result_shape[1]), last=False)
+        check_operands(self.spec, shapes, (rows[0], sizes.input_shape[1]), (rows[1], sizes.result_shape[1]), last=False)
+
+
+def sample_moments(x: SparseTensor) -> tuple[Tensor, Tensor]:
+    """A sample's rows lie in any tile, so PyTorch adds them up. A sample with no site gives 0."""
+    order, samples = x.sites.order, x.sites.cells[0].clone()  # they may be from inference mode
+    rows = widened(x.features if order is None else x.features.index_select(0, order.clone()))
+    counts = torch.bincount(samples, minlength=x.batch_size).clamp(min=1)[:, None]
+
+    def mean_of(values: Tensor) -> Tensor:
+        return values.new_zeros(x.batch_size, values.shape[1]).index_put((samples,), values, accumulate=True) / counts
+
+    rough = mean_of(rows.detach()).nan_to_num(0, 0, 0)  # a long sum far from zero loses digits, which a second restores
+    mean = rough + mean_of(rows - rough[samples])
+    return mean, mean_of((rows - mean[samples]).square())
 
 
 def placed_axes(sizes: Geometry) -> tuple[Axis, ...]:

@@ -1,6 +1,7 @@
 """A convolution's three passes on PyTorch's own operators, at any rank. Each is differentiable by PyTorch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import grad
 
+from convgen.codegen.planning.view import is_channels_last
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.padding import Pair
 from convgen.codegen.specs.window import Axis, covered_size
@@ -25,7 +27,9 @@ class TorchConvs:
     """PyTorch pads with equal numbers of zeros on up to three axes. What is left over is done around its operator."""
 
     def __init__(self, geometry: Geometry) -> None:
-        self.geometry, self.axes = geometry, geometry.window.axes
+        self._factors = geometry.window.factors if geometry.window.upsamples else ()
+        window, x = geometry.window.upsampled(geometry.x)
+        self.geometry, self.axes = replace(geometry, window=window, x=x), window.axes
         dims = len(self.axes)
         self._flipped = tuple(range(2, dims + 2)) if geometry.window.flip else ()
         self._strides_matter = geometry.groups > 1 and 1 in geometry.weight
@@ -41,7 +45,7 @@ class TorchConvs:
 
     def single_operator(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]] | None:
         """If `forward` is one call of PyTorch's: the function, and its arguments after the bias."""
-        if self._pads or self._flipped or self._strides_matter or len(self.axes) > NATIVE_DIMS:
+        if self._pads or self._factors or self._flipped or self._strides_matter or len(self.axes) > NATIVE_DIMS:
             return None
         options = [self._stride, self._padding, self._dilation, self.geometry.groups]
         defaults = [(1,) * len(self.axes), (0,) * len(self.axes), (1,) * len(self.axes), 1]
@@ -53,6 +57,7 @@ class TorchConvs:
         weight = self._prepared(weight)
         if self._copies_often and may_need_grad(x):
             x = widened(x)
+        x = self._upsampled(x)
         if self._pads:
             x = self._pad(x)
         if len(self.axes) <= NATIVE_DIMS:
@@ -63,6 +68,27 @@ class TorchConvs:
         return _leading(y, self.geometry.y[2:]) if self.geometry.transposed else y
 
     def grad_input(self, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        x = self._grad_input(y, weight, bias)
+        if not self._factors:
+            return x
+        for dim, factor in reversed(list(enumerate(self._factors, start=2))):
+            x = torch.unflatten(x, dim, (x.shape[dim] // factor, factor))
+        return x.sum(list(range(3, x.ndim, 2)))
+
+    def _upsampled(self, x: Tensor) -> Tensor:
+        """In the layout that it has."""
+        if not self._factors:
+            return x
+        first = 1 if is_channels_last(x.shape, x.stride()) else 2  # of the spatial axes
+        x = x.movedim(1, -1) if first == 1 else x
+        sizes, repeated = list(x.shape), list(x.shape)
+        for dim, factor in reversed(list(enumerate(self._factors, start=first))):
+            x, sizes[dim] = x.unsqueeze(dim + 1), sizes[dim] * factor
+            repeated.insert(dim + 1, factor)
+        x = x.expand(repeated).reshape(sizes)
+        return x.movedim(-1, 1) if first == 1 else x
+
+    def _grad_input(self, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         weight = self._prepared(weight)
         sizes = self.geometry.x[2:]
         inside = [size + sum(pad) for size, pad in zip(sizes, self._rest, strict=True)]
@@ -86,6 +112,7 @@ class TorchConvs:
         return add_bias(padded, bias).to(y.dtype)
 
     def grad_weight(self, x: Tensor, y: Tensor) -> Tensor:
+        x = self._upsampled(x)
         weight = self._weight(self._pad(x) if self._pads else x, y, self.geometry.weight)
         return weight.flip(self._flipped) if self._flipped else weight
 

@@ -13,7 +13,7 @@ from convgen.codegen.specs.epilogue import SUM, Epilogue
 from convgen.codegen.specs.functions import FUNCTIONS
 from convgen.codegen.specs.pointwise import CONSTANT, GRAD, Pointwise, Term
 from convgen.runtime.base import torch_internals
-from convgen.runtime.base.tensors import Tensors, may_need_grad, widened
+from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors, is_known, may_need_grad, widened
 
 _aten = torch.ops.aten
 # One kernel each, where the slope's formula takes several. Not all have derivatives, so they serve first ones only.
@@ -65,22 +65,47 @@ class Program:
 
 class TorchEpilogue:
     def __init__(self, epilogue: Epilogue) -> None:
-        self._names, self._widens = [one.name for one in epilogue.operands], epilogue.formula is not None
-        self._programs = [Program((epilogue.expression,)), Program((epilogue.expression, epilogue.total))]
+        self._names, self._widens = [one.name for one in epilogue.operands], _is_wide(epilogue)
+        sums = tuple(epilogue.sums.values())
+        self._programs = [Program((epilogue.expression, *sums)), Program((epilogue.expression, epilogue.total))]
+        self._stored = epilogue.stored_dtype and TORCH_DTYPES[epilogue.stored_dtype]
+        self._moments, self._by_sample = epilogue.moments, epilogue.tallies_samples
 
-    def __call__(self, total: Tensor, tensors: Tensors, with_extra: bool) -> list[Tensor]:
-        """The result from the convolution's own, and with `with_extra` the value that the derivative needs."""
+    def __call__(
+        self, total: Tensor, tensors: Tensors, with_extra: bool, dtype: torch.dtype | None = None
+    ) -> list[Tensor]:
+        """`Problem.results`, from the convolution's own. `dtype` is that of its factors, if it has a wider one."""
         values = _prepared({SUM: total} | {name: tensors[name] for name in self._names}, total.ndim, self._widens)
-        dtype = total.dtype
+        dtype = dtype or total.dtype
         del total  # so that the program can free it
-        return [one.to(dtype) for one in self._programs[with_extra](values, SUM)]
+        result, *others = self._programs[with_extra](values, SUM)
+        results = [result.to(self._stored or dtype)]
+        if with_extra:
+            results.append(others.pop().to(results[0].dtype if results[0].itemsize > dtype.itemsize else dtype))
+        axes, wide = [0, *range(2, result.ndim)][self._by_sample :], dtype if dtype.itemsize > 4 else torch.float32
+        if others:
+            results.append(torch.stack([one.sum(axes) for one in others], -2).to(wide))
+        return [*results, *moments(results[0].to(wide), axes)] if self._moments else results
+
+
+def moments(values: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance. Those of no cells are 0."""
+    if is_known(values.shape) and not values.numel():
+        return values.sum(axes), values.sum(axes)
+    # The mean of `var_mean` is NaN where a cell is infinite.
+    return values.mean(axes), values.var(axes, correction=0)
 
 
 def back(epilogue: Epilogue, terms: dict[str, Term], grad: Tensor, kept: Tensors) -> Tensors:
     """Those terms of its derivative, cell by cell. `kept` has what they read besides `grad`."""
-    first_order = not (torch.is_grad_enabled() or torch_internals.is_transforming() or epilogue.formula)
-    values = _prepared({GRAD: grad} | kept, grad.ndim, epilogue.formula is not None)
+    first_order = not (torch.is_grad_enabled() or torch_internals.is_transforming() or _is_wide(epilogue))
+    values = _prepared({GRAD: grad} | kept, grad.ndim, _is_wide(epilogue))
     return dict(zip(terms, _program(tuple(terms.values()), first_order)(values, GRAD), strict=True))
+
+
+def _is_wide(epilogue: Epilogue) -> bool:
+    """Whether it is computed in at least float32, as in a kernel. An activation alone is one of PyTorch's kernels."""
+    return bool(epilogue.formula or epilogue.moments or epilogue.out_dtype)
 
 
 def along_channels(tensor: Tensor, ndim: int) -> Tensor:
@@ -92,7 +117,6 @@ _program = lru_cache(maxsize=1024)(Program)
 
 
 def _prepared(tensors: Tensors, ndim: int, widens: bool) -> Tensors:
-    """A user's formula is computed in at least float32, as in a kernel."""
     return {name: along_channels(widened(one) if widens else one, ndim) for name, one in tensors.items()}
 
 

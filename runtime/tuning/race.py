@@ -15,11 +15,13 @@ from convgen.codegen import planner
 from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem
 from convgen.runtime.base import cache_folder
+from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.calls.call import Call
 from convgen.runtime.gpu import faults
 from convgen.runtime.gpu.launcher import Launcher
-from convgen.runtime.tuning import budget, cache
+from convgen.runtime.tuning import beside_torch, budget, cache
 from convgen.runtime.tuning.backlog import Binaries
+from convgen.runtime.tuning.beside_torch import BesideTorch
 from convgen.runtime.tuning.entries import FAULTED, Candidate, Entry, digest
 from convgen.runtime.tuning.trial import Trial
 
@@ -119,6 +121,25 @@ class Race:
             except _Dropped:
                 return False
         return True
+
+    def helpers_are_right(self) -> bool:
+        """Those that do the pointwise work beside PyTorch's convolution."""
+        with self._trial() as trial:
+            return self._helpers(trial) is not None
+
+    def _helpers(self, trial: Trial) -> BesideTorch | None:
+        if not beside_torch.is_worth_it(self.problem):
+            return None
+        try:
+            if trial.error(helpers := BesideTorch(self.call, self.problem)) <= 1:
+                return helpers
+            trouble = _WRONG
+        except Exception as error:  # Triton fails in many types, and PyTorch's own operators can do the work
+            if faults.is_sticky(str(error)) or faults.is_the_machines(error):
+                raise
+            trouble = faults.reason(error)
+        warnings.warn(f"convgen left the pointwise work of {self.words} to PyTorch ({trouble}).", stacklevel=2)
+        return None
 
     def _earlier(self, plan: Plan) -> Candidate:
         known = self._known
@@ -223,14 +244,17 @@ class Race:
         call, problem = self.call, self.problem
         like, launcher = trial.operands[problem.source.buffer], Launcher(winner, call.package)
 
-        def launch() -> None:
+        def launch(run: Callable[[Tensors], None]) -> None:
             with self.device.guard():
-                launcher(trial.tensors | call.results(problem.pass_name, like, problem.with_extra))
+                run(trial.tensors | call.results(problem.pass_name, like, problem.with_extra, problem.epilogue))
 
         def as_a_call() -> None:
-            _Node.apply(launch)
+            _Node.apply(partial(launch, launcher))
 
-        on_torch = partial(call.on_torch, problem.pass_name, trial.operands, problem.epilogue, problem.with_extra)
+        helpers = self._helpers(trial)
+        on_torch = (
+            partial(_Node.apply, partial(launch, helpers)) if helpers else partial(trial.on_torch, trial.operands)
+        )
         on_torch()
         theirs = float(self.device.seconds(on_torch, with_host=True))
         try:

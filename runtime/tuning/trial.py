@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from convgen.codegen.planning.problem import Problem
+from convgen.codegen.planning.problem import ConvProblem, Problem
 from convgen.codegen.planning.view import View
-from convgen.codegen.specs.epilogue import PLAIN, Epilogue
+from convgen.codegen.specs.epilogue import PLAIN, SAVED, SUM, Epilogue
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.pooling import NO_TAP
 from convgen.codegen.specs.spec import Spec
-from convgen.runtime.base.tensors import Tensors, allocate, memory_of
+from convgen.runtime.base.tensors import Tensors, allocate, memory_of, widened
 from convgen.runtime.calls.call import Call
 from convgen.runtime.torch_backend.choices import as_indices, as_taps
-from convgen.runtime.torch_backend.pointwise import TorchEpilogue
+from convgen.runtime.torch_backend.pointwise import Program, TorchEpilogue, along_channels, moments
 
 # The largest error allowed, as a share of the largest expected value. Rounding stays a few times below these.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.2e-2}
@@ -51,20 +51,47 @@ def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
     generator = torch.Generator(call.place).manual_seed(seed)
     terms = problem.flops / 2 / max(math.prod(problem.result.shape), 1)
     scaled = "y" if problem.pass_name == "grad_weight" else "weight"
-    formula = problem.epilogue.formula
+    own = [one.name for each in _formulas(problem) if each.formula for one in each.formula.operands]
 
     def draw(view: View) -> Tensor:
         tensor = allocate(view, call.place)
         if view.buffer == "choices":
             return _fill_choices(call, tensor, generator)
-        if formula and any(view.buffer == one.name for one in formula.operands):
+        if view.buffer in own:
             memory_of(tensor).uniform_(0.5, 1.5, generator=generator)  # it may be a divisor, or stand under a root
         else:
             memory_of(tensor).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
         return tensor
 
     results = (RESULT_OF[problem.pass_name], "extra")
-    return {view.buffer: draw(view) for view in problem.views if view.buffer not in results}
+    tensors = {view.buffer: draw(view) for view in problem.views if view.buffer not in results}
+    if isinstance(problem, ConvProblem) and problem.prologue:
+        _steady(problem.prologue, SUM, tensors[problem.prologue_of], tensors, generator)
+    elif SAVED in tensors:
+        _steady(problem.epilogue, SAVED, tensors[SAVED], tensors, generator)
+    return tensors
+
+
+def _formulas(problem: Problem) -> list[Epilogue]:
+    prologue = problem.prologue if isinstance(problem, ConvProblem) else None
+    return [one for one in (problem.epilogue, prologue) if one and one.formula]
+
+
+def _steady(expression: Epilogue, name: str, x: Tensor, tensors: Tensors, generator: torch.Generator) -> None:
+    """Draws those cells of the op's input again at which the prologue, or its derivative, has no value or jumps."""
+    if any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
+        return
+    program = Program((expression.expression, *expression.sums.values()))
+    operands = {one.name: along_channels(widened(tensors[one.name]), x.ndim) for one in expression.operands}
+    for low, high in ((0.5, 1.5), (-1.5, -0.5), (1.5, 4.0), (-0.5, 0.5), (0.5, 1.5)):
+        wide = widened(x)
+        ends = [program({SUM: wide.new_ones(())} | operands | {name: wide + step}, name) for step in (-1e-4, 1e-4)]
+        is_steady = torch.ones_like(x, dtype=torch.bool)
+        for below, above in zip(*ends, strict=True):
+            is_steady &= ((above - below).abs() < 1e-2) & (above.abs() < 1e3)
+        if is_steady.all():
+            return
+        x.copy_(x.where(is_steady, torch.empty_like(x).uniform_(low, high, generator=generator)))
 
 
 def _fill_choices(call: Call, choices: Tensor, generator: torch.Generator) -> Tensor:
@@ -86,49 +113,60 @@ def _fill_choices(call: Call, choices: Tensor, generator: torch.Generator) -> Te
 class Trial:
     def __init__(self, call: Call, problem: Problem, float64: bool = False) -> None:
         self.call, self.problem = call, problem
+        self._prologue = problem.prologue if isinstance(problem, ConvProblem) else None
         self.operands = random_operands(call, problem)
-        written = [view for view in (problem.result, problem.extra) if view]
-        self.results = {view.buffer: allocate(view, call.place) for view in written}
+        self.results = {view.buffer: allocate(view, call.place) for view in problem.results}
         self.tensors = self.operands | self.results | call.tables(problem.pass_name)
         # One step wider, so that the reference's own rounding does not count against a kernel.
-        wide = torch.float32 if problem.x.itemsize == 2 and not float64 else torch.float64
+        wide = torch.float32 if problem.itemsize == 2 and not float64 else torch.float64
         operands = {
             name: value.to(wide) if value.is_floating_point() else value for name, value in self.operands.items()
         }
-        self._expected = call.on_torch(problem.pass_name, operands, problem.epilogue, problem.with_extra)
-        self._slack = self._spreads(operands) if problem.epilogue.formula else [None, None]
+        self._expected = [one.to(wide) if problem.epilogue.out_dtype else one for one in self.on_torch(operands)]
+        can_jump = problem.epilogue.formula or problem.epilogue.out_dtype
+        self._slack = self._spreads(operands) if can_jump else [0.0 if self._prologue else None] * 2
 
-    def _spreads(self, operands: Tensors) -> Sequence[Tensor | None]:
+    def on_torch(self, operands: Tensors) -> tuple[Tensor, ...]:
+        problem = self.problem
+        return self.call.on_torch(problem.pass_name, operands, problem.epilogue, problem.with_extra, self._prologue)
+
+    def _spreads(self, operands: Tensors) -> Sequence[Tensor | float | None]:
         """How far the sum's own rounding can move each result. A user's formula may have jumps and poles."""
         problem, epilogue = self.problem, TorchEpilogue(self.problem.epilogue)
-        (total,) = self.call.on_torch(problem.pass_name, _without(operands, problem.epilogue), PLAIN, False)
-        # PyTorch's float32 may use TF32, which is exact on 16-bit operands.
-        step = tolerance(problem.sum_dtype, problem.tf32) * float(total.abs().max())
+        factors = {
+            name: one for name, one in operands.items() if all(name != own.name for own in problem.epilogue.operands)
+        }
+        (total,) = self.call.on_torch(problem.pass_name, factors, PLAIN, False, self._prologue)
+        # PyTorch's float32 may use TF32, which is exact on 16-bit operands. A prologue or summed taps round a factor.
+        rounds = self._prologue or problem.window.upsamples
+        share = max(tolerance(problem.sum_dtype, problem.tf32), tolerance(problem.dtype) / 4 if rounds else 0)
+        step = share * float(total.nan_to_num(0, 0, 0).abs().max())
         below, above = (epilogue(total + sign * step, operands, problem.with_extra) for sign in (-1, 1))
-        ends = zip(below, above, self._expected, strict=True)
+        ends = list(zip(below, above, self._expected, strict=True))[: 1 + problem.with_extra]
         return [torch.maximum((low - at).abs(), (high - at).abs()) for low, high, at in ends]
 
     def error(self, run: Callable[[Tensors], object]) -> float:
         """As a multiple of the tolerance, on poisoned results."""
+        problem, tensors = self.problem, dict(self.tensors)
         for result in self.results.values():
-            result.fill_(math.nan if result.is_floating_point() else NO_TAP - 1)
-        run(self.tensors)
-        worst = max(map(self._difference, self.results.values(), self._expected, self._slack))
-        return worst / tolerance(self.problem.dtype, self.problem.tf32)
+            result.fill_(math.nan if result.is_floating_point() else min(NO_TAP - 1, torch.iinfo(result.dtype).max))
+        run(tensors)
+        got, expected, count = [tensors[name] for name in self.results], self._expected, 1 + problem.with_extra
+        if problem.epilogue.moments:  # of the result as it came out, whatever jumps that has taken
+            axes = [0, *range(2, got[0].ndim)][problem.epilogue.tallies_samples :]
+            expected = [*expected[:count], *moments(got[0].to(expected[-1].dtype), axes)]
+        worst = max(map(self._difference, got, expected, [*self._slack[:count], 0.0, 0.0]))
+        return worst / max(tolerance(problem.dtype, problem.tf32), TOLERANCES.get(problem.epilogue.out_dtype or "", 0))
 
-    def _difference(self, got: Tensor, expected: Tensor, slack: Tensor | None) -> float:
+    def _difference(self, got: Tensor, expected: Tensor, slack: Tensor | float | None) -> float:
         if slack is not None:
-            limits = torch.finfo(got.dtype)
+            limits = torch.finfo(got.dtype if got.is_floating_point() else torch.float32)
             # Neither test holds for NaN. And a formula can take ordinary sums out of their type's range.
             steady = (slack < (1 + expected.abs()) / 4) & (expected.abs() + slack < limits.max / 2)
             slack = slack + limits.smallest_normal * limits.eps
-            got = got - (got - expected).clamp(-slack, slack)
+            got = got - (got - expected).clamp(-slack, slack)  # type: ignore[arg-type]
             got, expected = got.where(steady, 0), expected.where(steady, 0)
         if got.is_floating_point():
             return relative_error(got, expected, usual_size(self.call.spec))
         chosen = got if self.problem.sparse else as_indices(self.call.geometry, got)
         return 0.0 if torch.equal(chosen, expected) else math.inf
-
-
-def _without(tensors: Tensors, epilogue: Epilogue) -> Tensors:
-    return {name: one for name, one in tensors.items() if all(name != operand.name for operand in epilogue.operands)}

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,8 @@ from convgen.codegen.planning.problem import Problem
 from convgen.runtime.base import cache_folder, locks, scopes, settings, torch_internals
 from convgen.runtime.base.memo import Memo
 from convgen.runtime.calls.call import Call
-from convgen.runtime.tuning import backlog, budget
+from convgen.runtime.tuning import backlog, beside_torch, budget
+from convgen.runtime.tuning.beside_torch import BesideTorch
 from convgen.runtime.tuning.contest import Contest
 from convgen.runtime.tuning.entries import Entry, digest
 
@@ -36,6 +38,7 @@ class Choice:
     source: str  # heuristic, tuned or cache
     reason: str | None = None  # why PyTorch runs it
     stands: Callable[[], bool] | None = None  # None: for good. Else it is made again once this says no
+    beside_torch: BesideTorch | None = None  # with PyTorch's operator: what does the pointwise work around it
 
 
 def choose(call: Call, problem: Problem, torch_races: bool) -> Choice:
@@ -143,13 +146,27 @@ def _by_the_entry(contest: Contest, why_untimed: str, checks: bool = True) -> Ch
             return Choice(None, "cache", fault)
         raise SpecError(f'{fault}. Use the "auto" backend, and report this with the output of `convgen doctor`.')
     if contest.rival and contest.torch_wins:
-        return Choice(None, "cache", "PyTorch's kernel was as fast")
+        return Choice(None, "cache", "PyTorch's kernel was as fast", beside_torch=_beside_torch(contest, checks))
     # The winner may not apply to another shape of the bucket. Those behind it have not raced PyTorch.
     for place in range(1 if contest.rival else len(entry.ranking)):
         plan = contest.plan(place)
         if plan and not _is_faulty(entry, plan) and (not checks or _is_right(contest, plan)):
             return Choice(_launcher(contest.call, plan), "cache")
     return _untimed(contest, "the bucket's winner does not suit this shape")
+
+
+def _beside_torch(contest: Contest, checks: bool) -> BesideTorch | None:
+    """Only once its values have been seen."""
+    from convgen.runtime.tuning.race import Abandoned
+
+    if not beside_torch.is_worth_it(contest.problem):
+        return None
+    key = (contest.name, contest.device.model, repr(contest.problem.views))
+    with _turns[contest.call.place]:
+        if (verdict := _verdicts.get(key)) is None and checks:
+            with suppress(Abandoned):
+                verdict = _verdicts.keep(key, contest.race().helpers_are_right())
+    return BesideTorch(contest.call, contest.problem) if verdict else None
 
 
 def _is_right(contest: Contest, plan: Plan) -> bool:

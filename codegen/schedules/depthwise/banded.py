@@ -29,9 +29,9 @@ BAND = Kernel.of("band")
 def kernels(task: Task) -> Iterator[Kernel]:
     yield from staging.staging_kernels(task)
     if task.pass_name == "grad_weight":
-        yield from (weight_kernel("banded_weight", task.window), partials.REDUCE)
+        yield from (weight_kernel("banded_weight", task), partials.REDUCE)
     else:
-        yield from (window_kernel("banded", task.pass_name, task.window, task.epilogue), BAND)
+        yield from (window_kernel("banded", task), BAND)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -80,7 +80,7 @@ def _chunks(size: int) -> list[int]:
 
 def _tile(problem: ConvProblem, target: Target, m: int, n: int, k: int, steps: int) -> Tile | None:
     stages = min(
-        (target.shared_bytes - 8192) // 2 // ((m + n) * k * problem.x.itemsize), 2 if target.amd else 3, steps + 1
+        (target.shared_bytes - 8192) // 2 // ((m + n) * k * problem.itemsize), 2 if target.amd else 3, steps + 1
     )
     return Tile(m, n, k, 4, stages) if stages >= 2 else None
 
@@ -89,7 +89,7 @@ def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     source, result, window = problem.source, problem.result, problem.window
     if _rows_of_taps(problem.weight) is None:
         return
-    kernel = window_kernel("banded", problem.pass_name, window, problem.epilogue)
+    kernel = window_kernel("banded", problem.task)
     tensors = base.result_arguments(problem) | base.strided("x", source, in_units=False)
     vector, lines = source.vector(-1), window.taps // window.sizes[-1] * (source.shape[1] // problem.groups)
     for chunk, m, k in itertools.product(_chunks(result.shape[-1]), (256, 128, 64), (64, 32, 16)):
@@ -172,7 +172,7 @@ def band_launch(problem: ConvProblem, chunk: int, lead: int, cells: int, depth: 
 
 def _weight_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     x, y, window = problem.x, problem.y, problem.window
-    kernel, pairs = weight_kernel("banded_weight", window), math.prod(problem.weight.shape[:2])
+    kernel, pairs = weight_kernel("banded_weight", problem.task), math.prod(problem.weight.shape[:2])
     tensors = {
         **base.strided("x", x, in_units=False),
         **base.strided("y", y, in_units=False),

@@ -13,9 +13,10 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import cdiv, power_of_two
-from convgen.codegen.schedules.helpers import partials, staging
+from convgen.codegen.schedules.gemm.pointers import GATHERING
+from convgen.codegen.schedules.helpers import partials, staging, tallies
 from convgen.codegen.schedules.helpers.splits import splits
-from convgen.codegen.schedules.schedule import Schedule
+from convgen.codegen.schedules.schedule import FUSIBLE, Schedule
 from convgen.codegen.specs.window import Window
 
 MAX_GROUP = 16  # channels on one side of a group that has a single one on the other
@@ -80,7 +81,7 @@ def _across(window: Window, run: Run) -> str | None:
 @lru_cache(maxsize=1024)
 def _kernel(task: Task, run: Run) -> Kernel:
     window, backwards = task.window, task.pass_name == "grad_input"
-    context = {"axes": walks(window, backwards), "flip": window.flip, "run": run, **base.prefix_context(task.prefix)}
+    context = {"axes": walks(window, backwards), "flip": window.flip, "run": run, **base.input_context(task)}
     if task.pass_name == "grad_weight":
         return Kernel.of("depthwise_weight", label(window, prefix=task.prefix), **context, across=_across(window, run))
     words = (task.pass_name, label(window, task.epilogue, task.prefix))
@@ -93,7 +94,7 @@ def _run_of(task: Task) -> Run | None:
 
 def kernels(task: Task) -> Iterator[Kernel]:
     if run := _run_of(task):
-        yield from (_kernel(task, run), partials.REDUCE)
+        yield from (_kernel(task, run), partials.REDUCE, *tallies.kernels(task))
         yield from staging.staging_kernels(task)
 
 
@@ -134,6 +135,11 @@ def _load_instructions(view: View, lanes: int, vector: int) -> float:
     return lanes / min(vector, lanes) * 5 + lanes * (view.itemsize == 2)
 
 
+def _on_the_way(problem: ConvProblem, lanes: int) -> float:
+    """The instructions that the prologue and the upsampling add to each such load."""
+    return lanes * base.prologue_instructions(problem) + 6 * problem.window.upsamples
+
+
 def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[Plan]:
     problem = staged.problem
     source, result = problem.source, problem.result
@@ -145,23 +151,29 @@ def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[
     positions = problem.x.shape[0] * math.prod(base.positions_per_phase(problem)[index] for index in others)
     steps = summed * math.prod(problem.window.axes[index].size for index in others)  # of all phases together
     slab = slab_size(channels, len(others)) if result.channels_last else 1
+    if problem.totals and result.channels_last:  # a tile's sides are powers of two
+        slab = math.gcd(channels, 64)
+        if slab < min(channels, 8):
+            return
     kernel = _kernel(problem.task, run)
     tensors = {
         **base.result_arguments(problem),
         **base.weight_arguments(problem),
-        **base.prefix_arguments(problem, target),
+        **base.input_arguments(problem, target),
     }
     scatter = 1 if source.channels_last == result.channels_last or source.shape[1] == 1 else 8
 
     for length in _lengths(problem, run, result.channels_last):
         runs, cells = _run_count(problem, run, length), run.cells(length)
-        lane_count = positions * runs * channels
         for lanes in (8, 4, 2, 1):
             if lanes > max(vector, 2) or _registers(problem, lanes, length + run.taps, cells) > _REGISTERS:
                 continue
-            block = lanes * _THREADS
+            block, places = lanes * _THREADS, positions // result.shape[0] * runs
+            together = min(power_of_two(places), block // slab) if problem.totals else 1
+            places = cdiv(places, together) * together
+            lane_count = result.shape[0] * places * channels
             multiply_adds = lanes * length * run.taps / run.phases
-            loads = cells * _load_instructions(source, lanes, vector)
+            loads = cells * (_load_instructions(source, lanes, vector) + _on_the_way(problem, lanes))
             loads += run.taps * (
                 _load_instructions(problem.weight, lanes, weight_vector) - 3 * lanes / min(weight_vector, lanes)
             )
@@ -169,6 +181,7 @@ def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[
             once = (60 + 25 * len(others)) * lanes / min(vector, lanes) + length * _load_instructions(
                 result, lanes, vector
             )
+            once += lanes * problem.epilogue.planes * (3 * length + 12)
             programs = cdiv(lane_count, block)
             reread = 1 + (steps / summed - 1) * min(slab / block * 4, 1) if len(others) < 2 else steps / summed / 3
             gathered = run.taps * (16 if result.channels_last and problem.weight.strides[0] != 1 else 0)
@@ -192,9 +205,14 @@ def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[
                 "SLAB": slab,
                 "RUN": length,
                 "BLOCK": block,
+                **({"places": places, "PLACES": together, "phase_count": phases} if problem.totals else {}),
             }
             main = Launch(kernel, programs * phases, arguments, base.written(problem), work, role="main")
-            yield Plan("depthwise", (*staged.launches, main), {"RUN": length, "BLOCK": block, **staged.config})
+            launches = (
+                *staged.launches,
+                *tallies.tallied(problem, main, result.shape[0] * places // together * phases),
+            )
+            yield Plan("depthwise", launches, {"RUN": length, "BLOCK": block, **staged.config})
 
 
 def slab_size(channels: int, other_axes: int) -> int:
@@ -208,7 +226,10 @@ def slab_size(channels: int, other_axes: int) -> int:
 
 def _registers(problem: ConvProblem, lanes: int, held: int, cells: int) -> float:
     """Per thread. The assembler starts loads early, so cells wait in registers, two to each if they have 16 bits."""
-    itemsize = problem.x.itemsize
+    itemsize = problem.itemsize
+    held += 2 * problem.epilogue.planes
+    if problem.prologue:  # its cells wait widened, beside its operands
+        held, cells = held + len(problem.prologue_operands) + 4, cells * (2 if itemsize == 2 else 1)
     return lanes * (held * max(itemsize // 4, 1) + cells * (1 / 3 if itemsize == 2 else itemsize / 4))
 
 
@@ -220,7 +241,7 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
     positions = math.prod(y.shape) // y.shape[1] // y.shape[run.index + 2]
     kernel = _kernel(problem.task, run)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": problem.in_per_group, "OUT": problem.out_per_group}
-    tensors |= base.prefix_arguments(problem, target)
+    tensors |= base.input_arguments(problem, target)
     scatter = 1 if x.channels_last == y.channels_last or x.shape[1] == 1 else 4
 
     for length in _lengths(problem, run, not channels_first):
@@ -238,6 +259,7 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
             steps, blocks = cdiv(positions * runs, block_p), cdiv(pairs, block_c) * window.taps // held
             multiply_adds = lanes * length * held
             loads = (cells * columns + length) * _load_instructions(x, lanes, vector) + 25 * len(window.axes)
+            loads += cells * columns * _on_the_way(problem, lanes)
             loads -= 2 * cells * (columns - 1)  # neighbouring taps share an address
             for split in splits(problem, target, blocks, steps, waves=(3, 6, 12)):
                 bias_sums, bias_finish = partials.bias_sums(split.count, problem.extra)
@@ -279,6 +301,11 @@ def _pair_block(pairs: int, lanes: int) -> int:
     return min(best, max(power_of_two(pairs), lanes))
 
 
+def _has_steady_prologue(task: Task) -> bool:
+    return not task.prologue or all(one.is_summed for one in task.prologue.operands)
+
+
 NARROW_GROUPS = {f"groups with 1 channel on one side, and at most {MAX_GROUP} on the other": is_depthwise}
 _NEEDS = {**NARROW_GROUPS, f"an axis of at most {_MAX_UNROLLED} taps, not both strided and dilated": _run_of}
-SCHEDULE = Schedule(plans, kernels, "depthwise", reads_prefix=True, needs=_NEEDS)
+_NEEDS |= {**GATHERING, "a prologue that is the same at every position": _has_steady_prologue}
+SCHEDULE = Schedule(plans, kernels, "depthwise", reads_prefix=True, needs=_NEEDS, fuses=FUSIBLE)

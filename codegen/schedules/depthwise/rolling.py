@@ -34,11 +34,11 @@ def _restated(task: Task) -> Window:
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
-    window = _restated(task)
+    task = replace(task, window=_restated(task))
     if task.pass_name == "grad_weight":
-        yield from (weight_kernel("rolling_weight", window), partials.REDUCE)
+        yield from (weight_kernel("rolling_weight", task), partials.REDUCE)
     else:
-        yield from (window_kernel("rolling", task.pass_name, window, task.epilogue), banded.BAND)
+        yield from (window_kernel("rolling", task), banded.BAND)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -64,7 +64,7 @@ def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     (batch, channels, rows, positions), down, chunk = result.shape, problem.window.sizes[0], 16
     lead, cells = _reach(problem, chunk)
     depth, chunks = max(power_of_two(cells), 16), cdiv(positions, chunk)
-    kernel = window_kernel("rolling", problem.pass_name, problem.window, problem.epilogue)
+    kernel = window_kernel("rolling", problem.task)
     band = banded.band_launch(problem, chunk, lead, depth, down * depth)
     for width, (segments, length) in itertools.product((16, 8), _segments(rows)):
         loaded, stored = _Tile(source, depth * width), _Tile(result, chunk * width)
@@ -105,7 +105,7 @@ def _weight_plans(problem: ConvProblem, target: Target, weight: View) -> Iterato
     """`weight` has its axes in the caller's order."""
     x, y, (down, across) = problem.x, problem.y, problem.window.sizes
     (batch, channels, rows, positions), width = y.shape, 16
-    kernel = weight_kernel("rolling_weight", problem.window)
+    kernel = weight_kernel("rolling_weight", problem.task)
     for chunk, (segments, length) in itertools.product((16, 8), _segments(rows)):
         lead, cells = _reach(problem, chunk)
         depth, chunks = max(power_of_two(cells), 16), cdiv(positions, chunk)

@@ -14,18 +14,17 @@ from convgen.codegen.planning.view import VECTOR_BYTES
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.schedules.gemm.tiles import Tile, tiles
-from convgen.codegen.schedules.helpers import staging
-from convgen.codegen.schedules.schedule import Schedule
-from convgen.codegen.specs.epilogue import Epilogue
-from convgen.codegen.specs.window import Window
+from convgen.codegen.schedules.helpers import staging, tallies
+from convgen.codegen.schedules.schedule import FUSIBLE, Schedule
 
 
 @lru_cache(maxsize=1024)
-def window_kernel(template: str, pass_name: str, window: Window, epilogue: Epilogue, prefix: bool = False) -> Kernel:
+def window_kernel(template: str, task: Task) -> Kernel:
     """The kernel of any template that walks the window towards a forward or input-gradient result."""
-    backwards = pass_name == "grad_input"
+    window, epilogue, backwards = task.window, task.epilogue, task.pass_name == "grad_input"
     context = {"axes": walks(window, backwards), "flip": window.flip, "backwards": backwards, "epilogue": epilogue}
-    return Kernel.of(template, pass_name, label(window, epilogue, prefix), **context, **base.prefix_context(prefix))
+    context |= base.input_context(task) | ({"by_sample": True} if task.tiles_by_sample else {})
+    return Kernel.of(template, task.pass_name, label(window, epilogue, task.prefix), **context)
 
 
 def taps_by_phase(problem: ConvProblem) -> Counter[int]:
@@ -42,8 +41,7 @@ def taps_by_phase(problem: ConvProblem) -> Counter[int]:
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
-    yield window_kernel("gemm", task.pass_name, task.window, task.epilogue, task.prefix)
-    yield from staging.staging_kernels(task)
+    yield from (window_kernel("gemm", task), *staging.staging_kernels(task), *tallies.kernels(task))
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -54,19 +52,21 @@ def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
 def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
     problem = staged.problem
     channels, columns = (view.shape[1] // problem.groups for view in (problem.source, problem.result))
-    rows = problem.x.shape[0] * math.prod(base.positions_per_phase(problem))
+    samples = problem.x.shape[0] if problem.task.tiles_by_sample else 1  # that have tiles of their own
+    rows = problem.x.shape[0] * math.prod(base.positions_per_phase(problem)) // samples
     taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
     depth = max(taps, default=1) * channels
     source, weight = staging.source_access(problem), staging.weight_access(problem)
-    kernel = window_kernel("gemm", problem.pass_name, problem.window, problem.epilogue, problem.task.prefix)
+    kernel = window_kernel("gemm", problem.task)
     shared = {
-        **base.window_arguments(problem, rows, overhang=256),
+        **base.window_arguments(problem, rows * samples, overhang=256),
         **base.result_arguments(problem),
         **base.weight_arguments(problem),
-        **base.prefix_arguments(problem, target),
+        **base.input_arguments(problem, target),
     }
     for tile in tiles(problem, target, rows, columns, depth, (source.vector, weight.vector)):
-        blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
+        row_blocks = samples * cdiv(rows, tile.m)
+        blocks = row_blocks * cdiv(columns, tile.n) * problem.groups
         steps = sum(number * cdiv(count * channels, tile.k) for count, number in taps.items()) * _kept(problem, tile)
         work = Work(
             nbytes=base.traffic(problem),
@@ -74,15 +74,16 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
             issued_flops=round(blocks * steps * tile.flops),
             unit=problem.matrix_unit,
             trips=max(steps / phases, 1),
-            issue=tile.issue(problem.matrix_unit, _instructions(problem, tile, source.vector, weight.vector)),
-            fed_bytes=round(
-                blocks * steps * tile.k * problem.x.itemsize * (tile.m * source.cost + tile.n * weight.cost)
-            ),
+            issue=tile.issue(problem.matrix_unit, _instructions(problem, tile, source.vector, weight.vector))
+            + base.prologue_wait(problem),
+            fed_bytes=round(blocks * steps * tile.k * problem.itemsize * (tile.m * source.cost + tile.n * weight.cost)),
         )
         arguments = {**shared, **tile.arguments, "HALVINGS": halvings(problem, tile), "steps": cdiv(depth, tile.k)}
+        arguments["tiles_per_sample"] = cdiv(rows, tile.m)
         main = Launch(kernel, blocks * phases, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
         name = "gemm_folded" if channels % tile.k and problem.window.taps > 1 else "gemm"
-        yield Plan(name, (*staged.launches, main), {**tile.config, **staged.config})
+        launches = (*staged.launches, *tallies.tallied(problem, main, row_blocks * phases))
+        yield Plan(name, launches, {**tile.config, **staged.config})
 
 
 def halvings(problem: ConvProblem, tile: Tile) -> int:
@@ -115,16 +116,24 @@ def _kept(problem: ConvProblem, tile: Tile) -> float:
 
 def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_vector: int) -> float:
     """Per warp and step, besides arithmetic. Fitted to the machine code for sm_90."""
-    axes, itemsize = walks(problem.window, problem.transposed), problem.x.itemsize
+    axes, itemsize = walks(problem.window, problem.transposed), problem.itemsize
     mapped = sum(axis.mode != "zeros" or (axis.bounded and axis.bit is None) for axis in axes)
-    mapped += 2 * problem.task.prefix
+    mapped += 2 * problem.task.prefix + sum(factor > 1 for factor in problem.window.factors)
     masked = any(axis.bit is not None for axis in axes)
     # Loads of two bytes pass through registers. Those of four only miss the fastest path, which breaks ties.
     narrow = [{2: 3, 4: 0.15}.get(vector * itemsize, 0) for vector in (source_vector, weight_vector)]
     loads = tile.loads(tile.m, source_vector) * (2 + 4 * masked + 3.5 * mapped + narrow[0])
     loads += tile.loads(tile.n, weight_vector) * (2.5 + narrow[1])
+    loads += tile.loads(tile.m, 1) * (base.prologue_instructions(problem) + 3 * base.prologue_tiles(problem))
     return (60 if masked or mapped else 48) + 10 * sum(axis.taps > 1 for axis in axes) + loads
 
 
-_NEEDS = {"a forward pass or an input gradient": lambda task: task.pass_name != "grad_weight"}
-SCHEDULE = Schedule(plans, kernels, "gemm", reads_prefix=True, needs=_NEEDS)
+# What a kernel that gathers x can do to it on the way.
+GATHERING = {
+    "no prologue beside a prefix": lambda task: not (task.prologue and task.prefix),
+    "the prologue and the upsampling on the tensor that it gathers": lambda task: (
+        not (task.prologue_of_y or (task.window.upsamples and task.pass_name == "grad_input"))
+    ),
+}
+_NEEDS = {"a forward pass or an input gradient": lambda task: task.pass_name != "grad_weight", **GATHERING}
+SCHEDULE = Schedule(plans, kernels, "gemm", reads_prefix=True, needs=_NEEDS, fuses=FUSIBLE)

@@ -11,23 +11,18 @@ from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import Arguments, cdiv
+from convgen.codegen.schedules.gemm.pointers import GATHERING
 from convgen.codegen.schedules.gemm.tiles import Tile, box_counts, summed_box, tiles
 from convgen.codegen.schedules.helpers import partials, staging
 from convgen.codegen.schedules.helpers.splits import splits
 from convgen.codegen.schedules.schedule import Schedule
-from convgen.codegen.specs.window import Window
 
 
 @lru_cache(maxsize=1024)
-def weight_kernel(template: str, window: Window, prefix: bool = False) -> Kernel:
+def weight_kernel(template: str, task: Task) -> Kernel:
     """The kernel of any template that walks the window towards a weight gradient."""
-    return Kernel.of(
-        template,
-        label(window, prefix=prefix),
-        axes=walks(window, False),
-        flip=window.flip,
-        **base.prefix_context(prefix),
-    )
+    context = {"axes": walks(task.window, False), "flip": task.window.flip, **base.input_context(task)}
+    return Kernel.of(template, label(task.window, prefix=task.prefix), **context)
 
 
 def box_arguments(sizes: tuple[int, ...], shape: tuple[int, ...]) -> Arguments:
@@ -42,7 +37,7 @@ def box_arguments(sizes: tuple[int, ...], shape: tuple[int, ...]) -> Arguments:
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
-    yield from (weight_kernel("gemm_weight", task.window, task.prefix), partials.REDUCE, *staging.staging_kernels(task))
+    yield from (weight_kernel("gemm_weight", task), partials.REDUCE, *staging.staging_kernels(task))
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -57,9 +52,9 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
     x_first, y_first = (view.strides[-1] == 1 and not view.channels_last for view in (x, y))
     x_access, y_access = staging.position_access(problem, x, x_first), staging.position_access(problem, y, y_first)
     vectors = (x_access.vector, y_access.vector)
-    kernel = weight_kernel("gemm_weight", problem.window, problem.task.prefix)
+    kernel = weight_kernel("gemm_weight", problem.task)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": channels, "OUT": columns}
-    tensors |= base.prefix_arguments(problem, target)
+    tensors |= base.input_arguments(problem, target)
     for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors):
         if rows % 4 and tile.m * tile.n > 64 * 32 * tile.warps:
             continue  # stored one by one, so many sums and their addresses would spill
@@ -67,6 +62,7 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
         boxes, steps = box_arguments(sizes, shape), math.prod(box_counts(sizes, shape))
         blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
         issue = tile.issue(problem.matrix_unit, _instructions(problem, tile, vectors, shape, bool(boxes["RAGGED"])))
+        issue += base.prologue_wait(problem)
         for split in splits(problem, target, blocks, steps, waves=(1, 2, 3, 4)):
             arguments = {
                 **base.window_arguments(problem, split.sums, 2 * steps, overhang=tile.k),
@@ -97,10 +93,12 @@ def _instructions(
     axes = walks(problem.window, False)
     # A thread's loads share their tests on every axis along which the box has one cell.
     tests = sum(side > 1 and (axis.bounded or axis.mode != "zeros") for axis, side in zip(axes, shape[1:], strict=True))
-    each = [2 + 4 * ragged + 4 * (vector * problem.x.itemsize < 4) for vector in vectors]
+    each: list[float] = [2 + 4 * ragged + 4 * (vector * problem.itemsize < 4) for vector in vectors]
     each[0] += 2 * tests + 3 * (tests > 0 and not ragged) + 7 * problem.task.prefix
+    each[0] += vectors[0] * (base.prologue_instructions(problem) + 3 * base.prologue_tiles(problem))
+    each[0] += 4 * sum(one > 1 for one in problem.window.factors)
     return 55 + 14 * len(axes) + tile.loads(tile.m, vectors[0]) * each[0] + tile.loads(tile.n, vectors[1]) * each[1]
 
 
-_NEEDS = {"a weight gradient": lambda task: task.pass_name == "grad_weight"}
-SCHEDULE = Schedule(plans, kernels, "gemm_weight", reads_prefix=True, needs=_NEEDS)
+_NEEDS = {"a weight gradient": lambda task: task.pass_name == "grad_weight", **GATHERING}
+SCHEDULE = Schedule(plans, kernels, "gemm_weight", reads_prefix=True, needs=_NEEDS, fuses=("prologue", "upsample"))

@@ -12,7 +12,7 @@ from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.schedules.helpers import copies, partials, staging
 from convgen.codegen.schedules.helpers.copies import Embedding
-from convgen.codegen.schedules.schedule import Schedule
+from convgen.codegen.schedules.schedule import FUSIBLE, Schedule
 from convgen.codegen.specs.window import Axis, Window
 
 _POINT = Window((Axis(),))
@@ -32,14 +32,14 @@ def pointwise(inner: Schedule) -> Schedule:
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         weight = problem.weight.merged(2)
-        views = _each(lambda view: view.merged(2), {"x": problem.x, "y": problem.y, **problem.like_result})
-        if weight and views:
-            views = _each(_batch_as_positions, views) or views
+        views = {"x": problem.x, "y": problem.y, **problem.like_result, **problem.like_input}
+        if weight and (views := _each(lambda view: view.merged(2), views)):
+            views = views if problem.task.tiles_by_sample else _each(_batch_as_positions, views) or views
             for plan in inner.plans(problem.replacing(window=_POINT, pads=((0, 0),), weight=weight, **views), target):
                 yield _named("matmul", plan)
 
     needs = {"a single tap, with no stride and no padding": lambda task: is_pointwise(task.window)}
-    return Schedule(plans, kernels, "matmul", needs=needs)
+    return Schedule(plans, kernels, "matmul", needs=needs, fuses=("prologue", "totals"))
 
 
 def patches(inner: Schedule) -> Schedule:
@@ -52,12 +52,13 @@ def patches(inner: Schedule) -> Schedule:
     def restated(task: Task) -> tuple[Task, Embedding] | None:
         (*outer, last), (groups, channels, outs) = task.window.axes, task.channels
         plain = last.stride > 1 and last.dilation == 1 and last.mode == "zeros" and not task.window.flip
-        # A transposed op's operands with one value per channel belong to the true channels.
+        # A transposed op's totals, and its operands that have no positions, belong to the true channels.
+        by_channel = task.epilogue.planes or any(one.is_summed for one in task.epilogue.operands)
         if (
             not plain
             or last.before is None
             or groups not in (None, 1)
-            or (task.pass_name == "grad_input" and any(one.per_channel for one in task.epilogue.operands))
+            or (task.pass_name == "grad_input" and by_channel)
         ):
             return None
         lead = -last.before % last.stride
@@ -101,7 +102,7 @@ def patches(inner: Schedule) -> Schedule:
             yield _named("patches", _embedded(plan, problem, embedding), before, after)
 
     needs = {"one group, and a last stride that is the window's size or meets few channels": restated}
-    return Schedule(plans, kernels, "patches", needs=needs)
+    return Schedule(plans, kernels, "patches", needs=needs, fuses=("totals",))
 
 
 def grouped(inner: Schedule) -> Schedule:
@@ -128,7 +129,7 @@ def grouped(inner: Schedule) -> Schedule:
                 yield _named("grouped", _embedded(plan, problem, embedding), before)
 
     needs = {f"groups of 2 to {_GROUPED_BELOW - 1} channels": applies}
-    return Schedule(plans, kernels, "grouped", reads_prefix=True, needs=needs)
+    return Schedule(plans, kernels, "grouped", reads_prefix=True, needs=needs, fuses=FUSIBLE)
 
 
 def single_window(inner: Schedule) -> Schedule:
@@ -161,6 +162,7 @@ def single_window(inner: Schedule) -> Schedule:
             "a plain axis of 4 taps or more": lambda task: restated(task.window) != task.window,
         },
         problem_needs={"one output on such an axis": has_one_output},
+        fuses=("prologue", "totals"),
     )
 
 

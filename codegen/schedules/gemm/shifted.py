@@ -78,8 +78,7 @@ class _Split:
 
     @property
     def kernel(self) -> Kernel:
-        shift = self.shift
-        return window_kernel("shift_sum" if self.adds else "shift_copy", shift.pass_name, shift.window, shift.epilogue)
+        return window_kernel("shift_sum" if self.adds else "shift_copy", self.shift)
 
 
 def _splits(task: Task) -> Iterator[_Split]:

@@ -9,7 +9,7 @@ from convgen.codegen.planning.cost import RESIDENT_WARPS
 from convgen.codegen.planning.plan import Config
 from convgen.codegen.planning.problem import ConvProblem
 from convgen.codegen.planning.target import Target
-from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
+from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two, prologue_tiles
 
 # (rows, columns, warps). No thread holds more than 128 sums, which leaves it registers for addresses.
 _ON_TENSOR_CORES = (
@@ -68,7 +68,7 @@ def tiles(
     problem: ConvProblem, target: Target, m: int, n: int, k: int, vectors: tuple[int, int] | None
 ) -> Iterator[Tile]:
     """For an (m, k) by (k, n) product. `vectors` gives each operand's elements per load, unless TMA brings them."""
-    itemsize, tensor_cores = problem.x.itemsize, problem.matrix_unit in ("tensor", "tf32")
+    itemsize, tensor_cores = problem.itemsize, problem.matrix_unit in ("tensor", "tf32")
     for rows, columns, warps in _ON_TENSOR_CORES if tensor_cores else _OFF_TENSOR_CORES:
         if target.only_tile not in (None, (rows, columns)):
             continue
@@ -76,25 +76,31 @@ def tiles(
             continue
         if itemsize == 8 and rows * columns > 1024 * warps:
             continue
+        if problem.prologue and rows > 64 and rows * columns > 2048 * warps:
+            continue  # its sums are transposed, and finishing so many rows of each column would spill
         # A step is a cache line deep. Small tiles go twice as deep, to spread the loop's fixed instructions.
         line = (256 if rows + columns <= 160 and vectors else 128) // itemsize
         depth = max(min(line if tensor_cores else 16, power_of_two(k)), 16)
         room = (target.shared_bytes - 4096) // (1 if target.amd else RESIDENT_WARPS // warps)
         least, most = (2, 2) if target.amd else (3, 4 if tensor_cores else 3)
         while depth >= 16:
-            tile = Tile(rows, columns, depth, warps, min(room // ((rows + columns) * depth * itemsize), most))
-            if tile.stages >= least and (vectors is None or _fits_registers(tile, vectors, itemsize)):
+            # A prologue's value has a place of its own in shared memory, and its operands one in each stage.
+            entered, loaded = rows * depth * bool(problem.prologue), prologue_tiles(problem)
+            stage = (rows + columns) * depth * itemsize + entered * loaded * max(itemsize, 4)
+            tile = Tile(rows, columns, depth, warps, min((room - entered * itemsize) // stage, most))
+            held = entered * (1.5 + 2 * loaded) / (32 * warps)
+            if tile.stages >= least and (vectors is None or _fits_registers(tile, vectors, itemsize, held)):
                 yield tile
                 if depth * itemsize <= 128:
                     break
             depth //= 2
 
 
-def _fits_registers(tile: Tile, vectors: tuple[int, int], itemsize: int) -> bool:
+def _fits_registers(tile: Tile, vectors: tuple[int, int], itemsize: int, held: float) -> bool:
     """Each load keeps an address in registers, and one of under four bytes passes through them as well."""
     sides = zip((tile.m, tile.n), vectors, strict=True)
     addresses = sum(tile.loads(side, vector) * (3 if vector * itemsize >= 4 else 4) for side, vector in sides)
-    return addresses + tile.m * tile.n / (32 * tile.warps) * (2 if itemsize == 8 else 1) <= _REGISTERS
+    return held + addresses + tile.m * tile.n / (32 * tile.warps) * (2 if itemsize == 8 else 1) <= _REGISTERS
 
 
 @lru_cache(maxsize=4096)

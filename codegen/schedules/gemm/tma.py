@@ -15,7 +15,7 @@ from convgen.codegen.schedules.gemm import left_box
 from convgen.codegen.schedules.gemm.pointers import halvings, taps_by_phase, window_kernel
 from convgen.codegen.schedules.gemm.pointers_weight import box_arguments, weight_kernel
 from convgen.codegen.schedules.gemm.tiles import Tile, box, box_counts, summed_box, tiles
-from convgen.codegen.schedules.helpers import partials, staging
+from convgen.codegen.schedules.helpers import partials, staging, tallies
 from convgen.codegen.schedules.helpers.splits import splits
 from convgen.codegen.schedules.schedule import Schedule
 
@@ -27,9 +27,9 @@ _MAX_COORDINATE = 2**30  # they are 32 bits wide
 def kernels(task: Task) -> Iterator[Kernel]:
     yield from staging.staging_kernels(task)
     if task.pass_name == "grad_weight":
-        yield from (weight_kernel("tma_weight", task.window), partials.REDUCE)
+        yield from (weight_kernel("tma_weight", task), partials.REDUCE)
     else:
-        yield window_kernel("tma", task.pass_name, task.window, task.epilogue)
+        yield from (window_kernel("tma", task), *tallies.kernels(task))
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -52,11 +52,15 @@ def _window_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
 
     sizes = (problem.x.shape[0], *base.positions_per_phase(problem))
     taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
-    kernel = window_kernel("tma", problem.pass_name, problem.window, problem.epilogue)
+    kernel = window_kernel("tma", problem.task)
     shared = {**base.window_arguments(problem, overhang=256), **base.result_arguments(problem)}
     for tile, shape in _window_tilings(problem, target, sizes, columns, channels):
         if problem.groups > 1 and channels % tile.k:
             continue  # the last box would reach into the next group
+        if shape[0] > 1 and problem.task.tiles_by_sample:
+            continue
+        if problem.totals and tile.m * tile.n > 64 * 32 * tile.warps and tile.n < 256:
+            continue  # adding up so many rows of each column would spill
         blocks = math.prod(box_counts(sizes, shape)) * cdiv(columns, tile.n) * problem.groups
         steps = sum(number * count for count, number in taps.items()) * cdiv(channels, tile.k)
         arguments = {
@@ -78,7 +82,8 @@ def _window_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
             fed_bytes=blocks * steps * tile.k * (tile.m + tile.n) * x.itemsize,
         )
         main = Launch(kernel, blocks * phases, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
-        yield _plan(staged, target, tile, main, (), {})
+        main, *merging = tallies.tallied(problem, main, math.prod(box_counts(sizes, shape)) * phases)
+        yield _plan(staged, target, tile, main, tuple(merging), {})
 
 
 def _window_tilings(
@@ -86,7 +91,10 @@ def _window_tilings(
 ) -> Iterator[tuple[Tile, tuple[int, ...]]]:
     """Each tile, with the box of positions that fills its rows."""
     for tile in tiles(problem, target, math.prod(sizes), max(columns, left_box.ON_THE_RIGHT), channels, None):
-        shape = box(sizes, tile.m, rows=not problem.result.channels_last)
+        # A batch of one keeps the box within a sample, if that has the cells.
+        shape = box(
+            (1, *sizes[1:]) if problem.task.tiles_by_sample else sizes, tile.m, rows=not problem.result.channels_last
+        )
         unsafe = left_box.through_registers(target, shape)
         if tile.n > max(power_of_two(columns), 16):
             # Empty columns pay only where they move the box to the right.
@@ -104,7 +112,7 @@ def _weight_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
     x, y = _channels_last(problem.x, channels), _channels_last(problem.y, columns)
     if x is None or y is None or x.itemsize > 2:  # both tiles are transposed
         return
-    sizes, kernel = y.shape[:-1], weight_kernel("tma_weight", problem.window)
+    sizes, kernel = y.shape[:-1], weight_kernel("tma_weight", problem.task)
     for tile, shape in _weight_tilings(problem, target, sizes):
         steps = math.prod(box_counts(sizes, shape))
         blocks = cdiv(channels, tile.m) * problem.window.taps * cdiv(columns, tile.n) * problem.groups
@@ -149,7 +157,7 @@ def _weight_tilings(
 def _plan(
     staged: staging.Staged, target: Target, tile: Tile, main: Launch, after: tuple[Launch, ...], config: Config
 ) -> Plan:
-    launches = (*staged.launches, left_box.with_waits(main, tile, staged.problem.x.itemsize, target), *after)
+    launches = (*staged.launches, left_box.with_waits(main, tile, staged.problem.itemsize, target), *after)
     # How much of a single stage's waiting other programs hide is a guess, so it has to win a race.
     return Plan("tma", launches, {**tile.config, **staged.config, **config}, needs_timing=tile.stages == 1)
 
@@ -202,4 +210,5 @@ SCHEDULE = Schedule(
         "a 16-bit type or TF32": lambda problem, _: problem.matrix_unit in ("tensor", "tf32"),
         "shorter axes": lambda problem, _: max(problem.x.shape[0], *base.reaches(problem, 256)) <= _MAX_COORDINATE,
     },
+    fuses=("totals",),
 )

@@ -11,7 +11,8 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.base import Arguments, cdiv, index_type, per_axis, power_of_two, strided
 from convgen.codegen.schedules.helpers.copies import TILE, bare_axes
-from convgen.codegen.schedules.schedule import Schedule, relaying
+from convgen.codegen.schedules.schedule import Schedule
+from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.specs.padding import Pair
 from convgen.codegen.specs.window import Window
 
@@ -28,7 +29,8 @@ def with_fold(inner: Schedule) -> Schedule:
         for plan in inner.plans(padded, target):
             yield replace(plan, launches=(*plan.launches, fold))
 
-    return relaying(plans, kernels)
+    # An epilogue would have to come after the fold.
+    return Schedule(plans, kernels, reads_prefix=True, needs={"no epilogue": lambda task: task.epilogue == PLAIN})
 
 
 def is_needed(task: Task) -> bool:

@@ -37,9 +37,9 @@ def reduce(sums: View, result: View, embedding: Embedding = _AS_IT_IS) -> Launch
     )
 
 
-def bias_sums(splits: int, bias: View | None, name: str = "bias") -> tuple[View | None, tuple[Launch, ...]]:
+def bias_sums(splits: int, bias: View | None) -> tuple[View | None, tuple[Launch, ...]]:
     """Where `splits` programs put their shares of a bias's gradient, and what then adds them up."""
     if bias is None or splits == 1:
         return bias, ()
-    sums = partial_sums(splits, bias.shape, bias.dtype).renamed(f"{SCRATCH}{name}_sums")
+    sums = partial_sums(splits, bias.shape, bias.dtype).renamed(SCRATCH + "bias_sums")
     return sums, (reduce(sums, bias.reshaped((*bias.shape, 1, 1), (1, 0, 0))),)

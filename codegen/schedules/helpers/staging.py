@@ -92,7 +92,8 @@ def _channel_vector(problem: ConvProblem, view: View) -> int:
 
 def _along_rows(problem: ConvProblem, view: View, run: int, shifted: bool, summed: bool = False) -> Access:
     """Along the last axis, where a tap or padding shifts a run off its alignment."""
-    aligned = not shifted or (problem.window.axes[-1].size == 1 and problem.pads[-1] == (0, 0) and not problem.prefix)
+    last = problem.window.axes[-1]
+    aligned = not shifted or (last.size == last.upsample == 1 and problem.pads[-1] == (0, 0) and not problem.prefix)
     return Access(run if aligned and (summed or view.itemsize == 2) else 1)
 
 

@@ -18,6 +18,8 @@ def in_turns(inner: Schedule) -> Schedule:
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
         whole = list(inner.plans(problem, target))
         yield from whole
+        if (problem.x.buffer, problem.y.buffer) != ("x", "y"):  # scratch has no parts
+            return
         if target.only_tile:  # the cut must be the one that was tuned, which all tiles decided
             whole = list(inner.plans(problem, replace(target, only_tile=None)))
         least = cdiv(max((plan.scratch_bytes for plan in whole), default=0), cost.scratch_room(problem))

@@ -12,7 +12,7 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.schedules.gemm.tiles import Tile, tiles
-from convgen.codegen.schedules.helpers import copies, partials, staging
+from convgen.codegen.schedules.helpers import copies, partials, staging, tallies
 from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.schedules.sparse import tables
 
@@ -23,7 +23,11 @@ def kernels(task: Task) -> Iterator[Kernel]:
     if task.pass_name == "grad_weight":
         yield from (_WEIGHT_KERNEL, partials.REDUCE)
     else:
-        yield from (tables.epilogue_kernel("sparse_gemm", task.epilogue), copies.repack_kernel(1))
+        yield from (
+            tables.epilogue_kernel("sparse_gemm", task.epilogue),
+            copies.repack_kernel(1),
+            *tallies.kernels(task),
+        )
 
 
 def plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
@@ -62,15 +66,16 @@ def _product_plans(problem: SparseConvProblem, target: Target, before: tuple[Lau
             unit=problem.matrix_unit,
             trips=trips,
             issue=tile.issue(problem.matrix_unit, 60 + loads),
-            fed_bytes=round(steps * tile.k * problem.x.itemsize * (tile.m + tile.n * weight.cost)),
+            fed_bytes=round(steps * tile.k * problem.itemsize * (tile.m + tile.n * weight.cost)),
         )
         programs, arguments = capacity(rows) // tile.m * blocks, {**shared, **tile.arguments}
         main = Launch(kernel, programs, arguments, base.written(problem), work, tile.warps, _stages(tile), "main")
-        yield Plan("sparse_gemm", (*before, main), {**tile.config, "repack": len(before)})
+        launches = (*before, *tallies.tallied(problem, main, capacity(rows) // tile.m, tile.m))
+        yield Plan("sparse_gemm", launches, {**tile.config, "repack": len(before)})
 
 
 def _weight_plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
-    channels, outs, itemsize = problem.in_per_group, problem.out_per_group, problem.x.itemsize
+    channels, outs, itemsize = problem.in_per_group, problem.out_per_group, problem.itemsize
     # Tensor cores transpose 16-bit tiles for free. Wider ones are transposed as they load, an element at a time.
     vectors = (problem.y.vector(1, outs), problem.x.vector(1, channels)) if itemsize == 2 else (1, 1)
     for tile in (one for one in tiles(problem, target, outs, channels, TILE, vectors) if _fits(one, problem)):
@@ -100,4 +105,4 @@ def _stages(tile: Tile) -> int:
     return 2 * tile.stages - 1
 
 
-SCHEDULE = Schedule(plans, kernels, "sparse_gemm", "sparse convolution")
+SCHEDULE = Schedule(plans, kernels, "sparse_gemm", "sparse convolution", fuses=("totals",))

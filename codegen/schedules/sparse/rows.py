@@ -12,7 +12,7 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
-from convgen.codegen.schedules.helpers import copies, partials, staging
+from convgen.codegen.schedules.helpers import copies, partials, staging, tallies
 from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.schedules.sparse import tables
 
@@ -28,7 +28,11 @@ def kernels(task: Task) -> Iterator[Kernel]:
     if task.pass_name == "grad_weight":
         yield from (_WEIGHT_KERNEL, partials.REDUCE)
     else:
-        yield from (tables.epilogue_kernel("sparse_depthwise", task.epilogue), copies.repack_kernel(1))
+        yield from (
+            tables.epilogue_kernel("sparse_depthwise", task.epilogue),
+            copies.repack_kernel(1),
+            *tallies.kernels(task),
+        )
 
 
 def plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
@@ -41,7 +45,8 @@ def plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
         problem, before = replace(problem, weight=weight), (launch,)
     kernel = tables.epilogue_kernel("sparse_depthwise", problem.epilogue)
     for main, config in _row_launches(problem, kernel, tables.product_arguments(problem)):
-        yield Plan("sparse_depthwise", (*before, main), config)
+        tiles = capacity(problem.result.shape[0]) // config["BLOCK_M"]
+        yield Plan("sparse_depthwise", (*before, *tallies.tallied(problem, main, tiles, config["BLOCK_M"])), config)
 
 
 def _pool_kernel(task: Task) -> Kernel:
@@ -72,7 +77,7 @@ def _blocks(channels: int, itemsize: int) -> Iterator[tuple[int, int]]:
 
 def _row_launches(problem: SparseProblem, kernel: Kernel, shared: Arguments) -> Iterator[tuple[Launch, dict[str, int]]]:
     rows, channels = problem.result.shape
-    for block_m, block_c in _blocks(channels, problem.x.itemsize):
+    for block_m, block_c in _blocks(channels, problem.itemsize):
         config, blocks = {"BLOCK_M": block_m, "BLOCK_C": block_c}, cdiv(channels, block_c)
         visited = rows * problem.visited_taps * blocks * block_c
         work = _work(problem, visited, block_m * block_c, problem.pairs * problem.source.shape[1])
@@ -82,7 +87,7 @@ def _row_launches(problem: SparseProblem, kernel: Kernel, shared: Arguments) -> 
 
 def _weight_plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
     entries = math.prod(problem.weight.shape[:2])
-    for block_p, block_c in _blocks(entries, problem.x.itemsize):
+    for block_p, block_c in _blocks(entries, problem.itemsize):
         config, blocks = {"BLOCK_P": block_p, "BLOCK_C": block_c}, cdiv(entries, block_c)
         work = _work(problem, problem.pairs * blocks * block_c, block_p * block_c, 2 * problem.pairs * entries)
         for split, shared in tables.pair_splits(problem, target, blocks * problem.taps, block_p):
@@ -98,10 +103,10 @@ def _work(problem: SparseProblem, operations: float, block: int, loaded: float) 
         issued_flops=max(round(2 * operations), problem.flops),
         unit=problem.sum_dtype,
         issue=3 + 30 * 128 / block,
-        fed_bytes=round(loaded * problem.x.itemsize),
+        fed_bytes=round(loaded * problem.itemsize),
     )
 
 
 _NEEDS = {f"at most {_MOST_ENTRIES} weights per group and tap": _is_small}
-SCHEDULE = Schedule(plans, kernels, "sparse_depthwise", "sparse convolution", needs=_NEEDS)
+SCHEDULE = Schedule(plans, kernels, "sparse_depthwise", "sparse convolution", needs=_NEEDS, fuses=("totals",))
 POOL_SCHEDULE = Schedule(_pool_plans, lambda task: [_pool_kernel(task)], "sparse_pool", "sparse pool")
