@@ -1,4 +1,4 @@
-"""Models for the whole-model commands, as in `convgen explain examples/models.py:resnet50`. Most need timm."""
+"""Models for the whole-model commands, as in `convgen explain examples/models.py:resnet50`. Most need a library."""
 
 import torch
 from torch import Tensor, nn

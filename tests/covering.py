@@ -35,6 +35,12 @@ def layer(shape, out, kernel, layout="channels_last", **keys):
     return Step(Spec(dims=len(shape) - 2, out_channels=out, kernel_size=kernel, layout=layout, **keys), shape)
 
 
+# A prologue with the operands of a group norm.
+NORMED = {
+    "prologue": "silu((x - mean) * scale + shift)",
+    "operands": {"mean": ["batch", "channel"], "scale": ["batch", "channel"], "shift": "channel"},
+}
+
 # Between them, the plans of these schedules launch every template.
 COVER = [
     (
@@ -49,6 +55,8 @@ COVER = [
     ("shifted", layer((2, 16, 9, 9), 3, (3, 4), bias=True, residual=True, flip=True)),
     ("banded", layer((8, 2, 8, 16), 2, (3, 7), groups=2, bias=True)),
     ("rolling", layer((8, 8, 8, 16), 8, 7, groups=8, bias=True, activation="relu")),
+    ("tma", layer((2, 64, 4, 8), 64, 3, upsample=2, moments="instance", **NORMED)),
+    ("matmul", layer((2, 64, 9, 9), 24, 1, padding=0, moments="batch", **NORMED)),
 ]
 
 
@@ -80,7 +88,8 @@ def covering_plans(target):
     for schedule, step in COVER:
         for name in PASSES:
             plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]
-            yield from filter(None, [*plans[-1:], step.epilogue_grad(name, target)])
+            # The first does all that it can inside its kernel, and the last leaves the most to helpers.
+            yield from filter(None, [*plans[: bool(step.spec.prologue)], *plans[-1:], step.epilogue_grad(name, target)])
 
 
 # An epilogue with an operand of each kind, which no schedule knows of.
@@ -93,4 +102,12 @@ FUSED = {
         "place": "spatial",
         "scale": [],
     },
+}
+
+# What else a call can fuse. Each schedule does some of it in its kernel, and leaves the rest to helpers.
+AROUND = {
+    "a norm": NORMED | {"moments": "instance"},
+    "a batch norm": {"prologue": "tanh(x * scale)", "operands": {"scale": "channel"}, "moments": "batch"},
+    "a gate": {"prologue": "x * gate + place", "operands": {"gate": list(AXES), "place": ["batch", "spatial"]}},
+    "an upsampling": {"upsample": 2},
 }

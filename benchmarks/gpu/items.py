@@ -27,7 +27,7 @@ def run(item: str) -> Result:
         case "warm":
             return timings.warm(name)
         case _:
-            return timings.step(name)
+            return timings.step(name, fuse=kind == "fused")
 
 
 def main() -> None:

@@ -17,6 +17,8 @@ from tests import covering, random_specs
 
 ROOT = Path(__file__).resolve().parents[2]
 MODELS = ("resnet50", "convnext", "efficientnet", "decoder")  # of examples/models.py
+# Those that `make traffic` counts, and a decoder that needs no other library.
+FUSED_MODELS = ("resnet50", "decoder", "efficientnet", "convnext", "stable_diffusion_decoder", "video_decoder")
 SEEDS_PER_KIND = 2
 SANITIZER_ITEMS = 4
 
@@ -46,6 +48,7 @@ def stages(on_gpu: bool) -> list[Stage]:
         Stage("values", values, 240),
         Stage("workloads", [f"bench/{name}" for name in workloads()], 120, is_timed=True),
         Stage("steps", [f"step/{name}" for name in (MODELS if on_gpu else ["small"])], 400, True, True),
+        Stage("fusion", [f"fused/{name}" for name in (FUSED_MODELS if on_gpu else ["small"])], 560, True, True),
         Stage("tests", [f"test/{path}" for path in tests], 0),
     ]
 

@@ -55,12 +55,12 @@ def workload(name: str, inductor: bool) -> Result:
     return _result(timed.data, timed.failed, said) | {"layer": layer, "ceilings": timed.data["ceilings"]}
 
 
-def step(name: str) -> Result:
+def step(name: str, fuse: bool) -> Result:
     if lack := _lack(name):
         return lack
-    watch, layers = stopwatch(), Layers(_source(name), (), fuse=False, runs_kernels=True)
+    watch, layers = stopwatch(), Layers(_source(name), (), fuse=fuse, runs_kernels=True)
     assert layers.source is not None
-    whole = partial(whole_step.measure, layers.source, fuse=False, compiled=watch.place.type == "cuda")
+    whole = partial(whole_step.measure, layers.source, fuse=fuse, compiled=watch.place.type == "cuda")
     if folder := os.environ.get("TORCHINDUCTOR_CACHE_DIR"):  # `warm` chose those configs on a busy GPU
         for path in Path(folder).rglob("*.best_config"):
             path.unlink()
@@ -86,8 +86,9 @@ def _source(name: str) -> str:
 
 
 def _lack(name: str) -> Result | None:
-    lacks_timm = name not in ("small", "decoder") and importlib.util.find_spec("timm") is None
-    return unavailable("timm is not installed") if lacks_timm else None
+    library = "diffusers" if name.endswith("_decoder") else "timm"
+    is_lacking = name not in ("small", "decoder") and importlib.util.find_spec(library) is None
+    return unavailable(f"{library} is not installed") if is_lacking else None
 
 
 def _result(data: Result, failed: bool, said: str) -> Result:

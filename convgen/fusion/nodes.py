@@ -4,6 +4,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -145,9 +146,9 @@ def written(before: fx.Node, function: Callable[..., Any], *arguments: Any) -> f
     graph, start = before.graph, before.prev
     given = [value_of(one) for one in (before, *arguments) if isinstance(one, fx.Node)]
     like = next(one for one in given if isinstance(one, Tensor))
-    tracer = fx.proxy.GraphAppendingTracer(graph)
+    as_proxy: Any = partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     with graph.inserting_before(before):
-        result: fx.Node = function(*fx.node.map_arg(arguments, lambda one: fx.Proxy(one, tracer))).node
+        result: fx.Node = function(*fx.node.map_arg(arguments, as_proxy)).node
     with torch_internals.fake_mode_of(like), torch.set_grad_enabled(like.requires_grad):
         while (start := start.next) is not before:
             start.meta = {key: value for key, value in before.meta.items() if key != _NOTE}

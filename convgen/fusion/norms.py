@@ -108,7 +108,7 @@ def _feeds_a_convolution(node: fx.Node) -> bool:
 
 
 def _bound(node: fx.Node) -> dict[str, Any]:
-    function: Any = node.target
+    function: Any = F.rms_norm if node.target is torch.rms_norm else node.target  # they have the same parameters
     given = inspect.signature(function).bind(*node.args, **node.kwargs)
     given.apply_defaults()
     return dict(given.arguments)
@@ -146,7 +146,7 @@ def _over_channels(node: fx.Node) -> tuple[list[fx.Node], fx.Node, tuple[Any, ..
         is_over_channels = value_of(node).ndim > 2 and given["dim"] in (1, 1 - value_of(node).ndim)
         return ([node], given["input"], (_unit_length, given["eps"])) if is_over_channels else None
     norm = node.all_input_nodes[0] if name_of(node) in _MOVES else node
-    if norm.target not in (F.layer_norm, F.rms_norm) or len(norm.users) > 1:
+    if norm.target not in (F.layer_norm, F.rms_norm, torch.rms_norm) or len(norm.users) > 1:
         return None
     moved = (given := _bound(norm))["input"]
     if name_of(moved) not in _MOVES or len(moved.users) > 1 or len(given["normalized_shape"]) != 1:

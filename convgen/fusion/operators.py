@@ -72,8 +72,10 @@ def is_only_reduced(node: fx.Node) -> bool:
     """Whether it is a reduction, or pointwise and read by nothing else. A compiler writes no such tensor."""
     if name_of(node) in _REDUCTIONS or node.target is torch.linalg.vector_norm:
         return True
-    is_new = part_of(node) is not None and not any(value_of(one) is value_of(node) for one in node.all_input_nodes)
-    return is_new and bool(node.users) and all(map(is_only_reduced, node.users))
+    changes_another = any(value_of(one) is value_of(node) and len(one.users) > 1 for one in node.all_input_nodes)
+    return (
+        part_of(node) is not None and not changes_another and bool(node.users) and all(map(is_only_reduced, node.users))
+    )
 
 
 def _copied(node: fx.Node) -> Part | None:

@@ -37,9 +37,9 @@ class ConvTranspose(dense.ConvTranspose):
         super().__init__(*arguments, dims=dims, **_check_fused(options))
         self.sites = _rule(sites)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, input: SparseTensor, sites: SparseTensor | None = None, output_size: Any = None, operands: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         keys: dict[str, Any] = _keys(self, operands) | {
             "output_padding": self.output_padding,
             "output_size": output_size,

@@ -36,7 +36,7 @@ def test_a_run_with_no_time_passes_nothing(tmp_path):
     done, data = gpu(tmp_path / "gpu.json", minutes=0)
     assert done.returncode == 3 and "passed" not in done.stdout and "again to go on" in done.stdout
     assert list(states(data).items()) == [
-        (name, "not reached") for name in ("limits", "values", "workloads", "steps", "tests")
+        (name, "not reached") for name in ("limits", "values", "workloads", "steps", "fusion", "tests")
     ]
     assert set(data["templates_not_checked"]) == covering.TEMPLATES and not data["items"]
 
