@@ -56,9 +56,10 @@ def choose(graph: fx.Graph) -> None:
 
 
 def _can_move(convolution: Convolution) -> bool:
-    backend, place = convolution.settings[0], value_of(convolution.tensors["x"]).device
-    runs_kernels = backend == "triton" or (backend == "auto" and device.kernels_can_race(place))
-    return (runs_kernels or scopes.for_a_gpu.is_raised()) and convolution.has_channels_second
+    """Under `auto`, cuDNN may win. With one spatial axis, PyTorch would then copy the tensor back."""
+    backend, x = convolution.settings[0], value_of(convolution.tensors["x"])
+    races = (backend == "auto" and device.kernels_can_race(x.device)) or scopes.for_a_gpu.is_raised()
+    return convolution.has_channels_second and (backend == "triton" or (races and x.ndim > 3))
 
 
 def _is_wide(convolution: Convolution) -> bool:

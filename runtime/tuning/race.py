@@ -131,7 +131,7 @@ class Race:
         if not beside_torch.is_worth_it(self.problem):
             return None
         try:
-            if trial.error(helpers := BesideTorch(self.call, self.problem)) <= 1:
+            if trial.error(helpers := BesideTorch(self.call, self.problem), rounds_sum=True) <= 1:
                 return helpers
             trouble = _WRONG
         except Exception as error:  # Triton fails in many types, and PyTorch's own operators can do the work

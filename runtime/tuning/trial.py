@@ -118,35 +118,39 @@ class Trial:
         self.results = {view.buffer: allocate(view, call.place) for view in problem.results}
         self.tensors = self.operands | self.results | call.tables(problem.pass_name)
         # One step wider, so that the reference's own rounding does not count against a kernel.
-        wide = torch.float32 if problem.itemsize == 2 and not float64 else torch.float64
-        operands = {
-            name: value.to(wide) if value.is_floating_point() else value for name, value in self.operands.items()
-        }
-        self._expected = [one.to(wide) if problem.epilogue.out_dtype else one for one in self.on_torch(operands)]
-        can_jump = problem.epilogue.formula or problem.epilogue.out_dtype
-        self._slack = self._spreads(operands) if can_jump else [0.0 if self._prologue else None] * 2
+        self._wide = torch.float32 if problem.itemsize == 2 and not float64 else torch.float64
+        expected = self.on_torch(self._widened())
+        self._expected = [one.to(self._wide) if problem.epilogue.out_dtype else one for one in expected]
+        self._slack = self._spreads(rounds=bool(self._prologue) or problem.window.upsamples)
+
+    def _widened(self) -> Tensors:
+        return {name: one.to(self._wide) if one.is_floating_point() else one for name, one in self.operands.items()}
 
     def on_torch(self, operands: Tensors) -> tuple[Tensor, ...]:
         problem = self.problem
         return self.call.on_torch(problem.pass_name, operands, problem.epilogue, problem.with_extra, self._prologue)
 
-    def _spreads(self, operands: Tensors) -> Sequence[Tensor | float | None]:
-        """How far the sum's own rounding can move each result. A user's formula may have jumps and poles."""
-        problem, epilogue = self.problem, TorchEpilogue(self.problem.epilogue)
+    def _spreads(self, rounds: bool) -> Sequence[Tensor | float | None]:
+        """How far the sum's own rounding can move each result. A user's formula may have jumps and poles.
+
+        `rounds` says that the sum, or a factor that was computed first, passes through the tensors' type.
+        """
+        if not (self.problem.epilogue.formula or self.problem.epilogue.out_dtype):
+            return [0.0 if self._prologue else None] * 2
+        problem, epilogue, operands = self.problem, TorchEpilogue(self.problem.epilogue), self._widened()
         factors = {
             name: one for name, one in operands.items() if all(name != own.name for own in problem.epilogue.operands)
         }
         (total,) = self.call.on_torch(problem.pass_name, factors, PLAIN, False, self._prologue)
-        # PyTorch's float32 may use TF32, which is exact on 16-bit operands. A prologue or summed taps round a factor.
-        rounds = self._prologue or problem.window.upsamples
+        # PyTorch's float32 may use TF32, which is exact on 16-bit operands.
         share = max(tolerance(problem.sum_dtype, problem.tf32), tolerance(problem.dtype) / 4 if rounds else 0)
         step = share * float(total.nan_to_num(0, 0, 0).abs().max())
         below, above = (epilogue(total + sign * step, operands, problem.with_extra) for sign in (-1, 1))
         ends = list(zip(below, above, self._expected, strict=True))[: 1 + problem.with_extra]
         return [torch.maximum((low - at).abs(), (high - at).abs()) for low, high, at in ends]
 
-    def error(self, run: Callable[[Tensors], object]) -> float:
-        """As a multiple of the tolerance, on poisoned results."""
+    def error(self, run: Callable[[Tensors], object], rounds_sum: bool = False) -> float:
+        """As a multiple of the tolerance, on poisoned results. `rounds_sum`: `run` stores that before the epilogue."""
         problem, tensors = self.problem, dict(self.tensors)
         for result in self.results.values():
             result.fill_(math.nan if result.is_floating_point() else min(NO_TAP - 1, torch.iinfo(result.dtype).max))
@@ -155,7 +159,8 @@ class Trial:
         if problem.epilogue.moments:  # of the result as it came out, whatever jumps that has taken
             axes = [0, *range(2, got[0].ndim)][problem.epilogue.tallies_samples :]
             expected = [*expected[:count], *moments(got[0].to(expected[-1].dtype), axes)]
-        worst = max(map(self._difference, got, expected, [*self._slack[:count], 0.0, 0.0]))
+        slack = self._spreads(rounds=True) if rounds_sum else self._slack
+        worst = max(map(self._difference, got, expected, [*slack[:count], 0.0, 0.0]))
         return worst / max(tolerance(problem.dtype, problem.tf32), TOLERANCES.get(problem.epilogue.out_dtype or "", 0))
 
     def _difference(self, got: Tensor, expected: Tensor, slack: Tensor | float | None) -> float:
