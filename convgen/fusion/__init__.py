@@ -33,7 +33,7 @@ def fuse(module: fx.GraphModule) -> None:
     graph = module.graph
     for node in graph.nodes:
         nodes.take_over(node)
-    for node in list(graph.nodes):
+    for node in nodes.under_their_autocast(graph):
         if not node.users and node not in graph.nodes:  # an earlier one has taken it in
             continue
         if nodes.read(node):

@@ -35,6 +35,7 @@ class _Plan:
     convolutions: dict[fx.Node, Convolution] = field(default_factory=dict)
     exits: dict[fx.Node, list[fx.Node]] = field(default_factory=dict)  # such a node's users that need the old strides
     idle: list[fx.Node] = field(default_factory=list)  # copies that `norms` made to keep strides
+    origins: dict[fx.Node, set[fx.Node]] = field(default_factory=dict)  # of each value: the nodes that moved first
 
     def value(self, node: fx.Node) -> Any:
         return self.values.get(node, value_of(node))
@@ -44,15 +45,16 @@ def choose(graph: fx.Graph) -> None:
     found = {node: one for node in graph.nodes if (one := nodes.read(node)) and _can_move(one)}
     if not found:
         return
-    every, wanted = _plan(graph, found, set(found)), set[fx.Node]()
+    movers = {*found, *(node for node in graph.nodes if node.target is operators.laid_out)}
+    every, wanted = _plan(graph, found, movers), movers - set(found)
     for node in reversed(graph.nodes):
         for user in node.users if node in every.values or node in found else ():
             is_product = user in found and found[user].tensors["x"] is node and _is_wide(found[user])
             if is_product or (user in wanted and user not in every.exits.get(node, ())):
                 wanted.add(node)
-    plan = _plan(graph, found, wanted)
-    if _is_safe(plan):
-        _apply(plan)
+    while unsafe := _unsafe(plan := _plan(graph, found, wanted)):
+        wanted -= {origin for node in unsafe for origin in plan.origins[node]}
+    _apply(plan)
 
 
 def _can_move(convolution: Convolution) -> bool:
@@ -75,17 +77,17 @@ def _first(value: Any) -> Tensor:
 
 def _plan(graph: fx.Graph, convolutions: dict[fx.Node, Convolution], wanted: set[fx.Node]) -> _Plan:
     plan = _Plan()
-    for node in graph.nodes:
+    for node in nodes.under_their_autocast(graph):
         moved, old = [one for one in node.all_input_nodes if one in plan.values], value_of(node)
         if node in convolutions:
             was_last = is_channels_last(_first(old).shape, _first(old).stride())
             if moved or (node in wanted and not was_last):
                 plan.convolutions[node] = convolutions[node].adding({}, channels_last=was_last or node in wanted)
             if node in wanted and not was_last:
-                plan.values[node] = _turned(old)
+                plan.values[node], plan.origins[node] = _turned(old), {node}
             continue
-        if node.target is operators.laid_out and (source := node.all_input_nodes[0]):
-            new = plan.value(source)
+        if node.target is operators.laid_out:
+            new = plan.value(node.all_input_nodes[0]) if node in wanted else old
             plan.idle += [node] * (not operators.lies_alike(new, old))
         elif not moved:
             continue
@@ -94,7 +96,8 @@ def _plan(graph: fx.Graph, convolutions: dict[fx.Node, Convolution], wanted: set
                 plan.exits.setdefault(one, []).append(node)
             continue
         if isinstance(new, Tensor | tuple) and not operators.lies_alike(_first(new), _first(old)):
-            plan.values[node] = new
+            inherited = {origin for one in moved for origin in plan.origins[one]}
+            plan.values[node], plan.origins[node] = new, {node} if node.target is operators.laid_out else inherited
     return plan
 
 
@@ -112,6 +115,8 @@ def _followed(node: fx.Node, plan: _Plan) -> Any:
         return old
     is_ours = node.target in (graph_node.run, batch_norm, torch.linalg.vector_norm, *torch_internals.PADS)
     if not (is_ours or name in _INDIFFERENT or nodes.rerouted(node) or operators.part_of(node) is not None):
+        return None
+    if name == "group_norm" and old.is_cpu:  # there, its fake result does not have the real one's strides
         return None
     has_an_index = name == "getitem" and any(isinstance(value_of(one), Tensor) for one in node.all_input_nodes[1:])
     if (
@@ -132,14 +137,14 @@ def _followed(node: fx.Node, plan: _Plan) -> Any:
     return new if all(shares) else None
 
 
-def _is_safe(plan: _Plan) -> bool:
+def _unsafe(plan: _Plan) -> list[fx.Node]:
     """A copy must go on holding what its source does, and tensors that shared memory cannot become two copies."""
-    copied = [value_of(node) for node in plan.exits]
-    if not all(isinstance(value, Tensor) for value in copied):
-        return False
-    if any(safety.share_memory(one, other) for index, one in enumerate(copied) for other in copied[:index]):
-        return False
-    return all(safety.stays_unchanged(node, users[0].prev) for node, users in plan.exits.items())
+    return [
+        node
+        for node in plan.exits
+        if not (isinstance(value_of(node), Tensor) and safety.stays_unchanged(node, node))
+        or any(other is not node and safety.share_memory(value_of(node), value_of(other)) for other in plan.exits)
+    ]
 
 
 def _apply(plan: _Plan) -> None:
@@ -149,7 +154,7 @@ def _apply(plan: _Plan) -> None:
     for node, convolution in plan.convolutions.items():
         nodes.rewrite(node, convolution.arguments)
     for node, users in plan.exits.items():
-        copy = operators.as_before(users[0], node, old[node])
+        copy = operators.as_before(node.next, node, old[node])  # a user may lie where no gradient is recorded
         for user in users:
             user.replace_input_with(node, copy)
     for node in plan.idle:

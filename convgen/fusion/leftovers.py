@@ -47,7 +47,7 @@ def _writes_an_activation(node: fx.Node, varying: set[fx.Node]) -> bool:
     if node.target is graph_node.run or nodes.rerouted(node) or operators.is_only_reduced(node):
         return False
     is_alias = any(safety.share_memory(value_of(node), value_of(one)) for one in node.all_input_nodes)
-    is_view = node.target in safety.VIEWS or (is_alias and not isinstance(operators.part_of(node), tuple))
+    is_view = is_alias and not isinstance(operators.part_of(node), tuple)
     return node in varying and not is_view
 
 

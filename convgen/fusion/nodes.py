@@ -2,7 +2,8 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -66,6 +67,20 @@ class Convolution:
 
     def adding(self, tensors: dict[str, Any], **keys: Any) -> "Convolution":
         return replace(self, tensors=self.tensors | tensors, keys=self.keys | keys)
+
+
+def under_their_autocast(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Its nodes as they are now, each while autocast is as it will be when that node runs."""
+    with ExitStack() as regions:
+        entered: dict[Any, ExitStack] = {}
+        for node in list(graph.nodes):
+            if node.target is torch_internals.enter_autocast:
+                settings: Any = node.args
+                entered[node] = regions.enter_context(ExitStack())
+                entered[node].enter_context(torch.autocast(*settings))
+            elif node.target is torch_internals.exit_autocast and node.args[0] in entered:
+                entered.pop(node.args[0]).close()
+            yield node
 
 
 def take_over(node: fx.Node) -> None:

@@ -119,14 +119,16 @@ def _read(node: fx.Node) -> _Norm | None:
     if not (_is_a_tensor(node) and _is_a_tensor(x)) or (ndim := value_of(x).ndim) < 3:
         return None
     if node.target in (F.batch_norm, F.group_norm, F.instance_norm) and (given := _bound(node))["input"] is x:
-        affine = (given["weight"], given["bias"], given["eps"])
+        affine = (given["weight"], given["bias"], operators.setting(given["eps"]))
         if node.target is F.group_norm:
             return _Norm(x, "instance", _group_norm, (given["num_groups"], *affine))
         running = (given["running_mean"], given["running_var"])
         if node.target is F.instance_norm:
             is_plain = given["use_input_stats"] is True and running == (None, None)
             return _Norm(x, "instance", _normalised, affine) if is_plain else None
-        if given["training"] is True:
+        # PyTorch keeps the running statistics for its backward pass, and hides its own update of them from autograd.
+        earlier = (user for one in filter(None, running) for user in one.users if user < node)
+        if given["training"] is True and all(name_of(user) in ("to", "copy_") for user in earlier):
             return _Norm(x, "batch", _batch_norm, (*running, given["momentum"], *affine))
     if name_of(node) == "mean" and node.args[:1] == (x,):
         given = {"keepdim": False} | dict(zip(("dim", "keepdim"), node.args[1:], strict=False)) | dict(node.kwargs)
@@ -145,11 +147,13 @@ def _over_channels(node: fx.Node) -> tuple[list[fx.Node], fx.Node, tuple[Any, ..
     if node.target is F.normalize and (given := _bound(node))["p"] == 2 and given["out"] is None:
         is_over_channels = value_of(node).ndim > 2 and given["dim"] in (1, 1 - value_of(node).ndim)
         return ([node], given["input"], (_unit_length, given["eps"])) if is_over_channels else None
-    norm = node.all_input_nodes[0] if name_of(node) in _MOVES else node
+    if name_of(node) not in _MOVES:
+        return None
+    norm = node.all_input_nodes[0]
     if norm.target not in (F.layer_norm, F.rms_norm, torch.rms_norm) or len(norm.users) > 1:
         return None
     moved = (given := _bound(norm))["input"]
-    if name_of(moved) not in _MOVES or len(moved.users) > 1 or len(given["normalized_shape"]) != 1:
+    if name_of(moved) not in _MOVES or len(moved.users) > 1 or not _is_one_axis(given["normalized_shape"]):
         return None
     if len(moved.all_input_nodes) > 1 or len(node.all_input_nodes) > 1:
         return None
@@ -165,6 +169,10 @@ def _over_channels(node: fx.Node) -> tuple[list[fx.Node], fx.Node, tuple[Any, ..
         eps = torch.finfo(value_of(moved).dtype).eps
     arguments = (_layer_norm, given["weight"], given.get("bias"), eps, norm.target is F.layer_norm)
     return [moved, norm, node], moved.all_input_nodes[0], arguments
+
+
+def _is_one_axis(shape: Any) -> bool:
+    return len(value_of(shape) if isinstance(shape, fx.Node) else shape) == 1
 
 
 # These run on proxies, and so write their operators into the graph.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
 
 from convgen.codegen.specs.expressions import NAMED
 from convgen.codegen.specs.functions import FUNCTIONS
@@ -18,7 +18,8 @@ from convgen.runtime.passes import routing
 Part = Any
 
 _SIGNS = {"pow": "**", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_COPIES = ("to", "float", "double", "half", "bfloat16", "type_as", "contiguous", "clone")
+_COPIES = ("to", "float", "double", "half", "bfloat16", "type_as", "contiguous", "clone", "reshape", "view")
+_WITH_SETTINGS = ("batch_norm", "leaky_relu", "elu", "hardtanh", "softplus")
 _REDUCTIONS = ("mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "amax", "amin")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ipow")
 
@@ -32,10 +33,19 @@ def part_of(node: fx.Node) -> Part | None:
     if name not in _FORMS or node.target in (torch.batch_norm, "where"):  # those take other arguments
         return None
     try:
-        part = _FORMS[name](*node.args, **node.kwargs)
+        arguments, keys = fx.node.map_arg(
+            (node.args, node.kwargs), setting if name in _WITH_SETTINGS else lambda one: one
+        )
+        part = _FORMS[name](*arguments, **keys)
     except TypeError:  # an argument such as `out`
         return None
     return part if _is_plain(part) else None
+
+
+def setting(value: Any) -> Any:
+    """A layer's own number, such as `eps`, which `dynamic=True` makes a node. The graph then holds for that number."""
+    number = value_of(value) if isinstance(value, fx.Node) else None
+    return float(number) if isinstance(number, torch.SymFloat) and not free_unbacked_symbols(number) else value
 
 
 def laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -83,7 +93,9 @@ def _copied(node: fx.Node) -> Part | None:
     source: Any = node.args[0] if node.args else None
     before, after = value_of(source) if isinstance(source, fx.Node) else None, value_of(node)
     is_plain = isinstance(before, Tensor) and isinstance(after, Tensor) and before.device == after.device
-    return source if is_plain and before is not None and before.is_floating_point() else None
+    if not (is_plain and before is not None and before.is_floating_point() and before.shape == after.shape):
+        return None
+    return source if name_of(node) != "view" or before.dtype == after.dtype else None  # that one reads the bytes anew
 
 
 def _is_plain(part: Part) -> bool:

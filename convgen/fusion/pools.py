@@ -4,12 +4,15 @@ import inspect
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from convgen import functional
+from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import values
-from convgen.fusion import nodes, safety, windows
+from convgen.fusion import nodes, operators, safety, windows
 from convgen.fusion.nodes import value_of
+from convgen.runtime.base import torch_internals
 from convgen.runtime.passes import routing
 
 # The value that each pool's own padding stands for.
@@ -39,5 +42,12 @@ def fold_pad(node: fx.Node) -> None:
     keys["padding"] = [
         (before + cells, after + cells) for (before, after), cells in zip(given["pad"], own, strict=True)
     ]
-    nodes.reroute(node, name, (given["input"],), keys | ({"count_include_pad": True} if "avg" in name else {}))
-    nodes.erase([pad])
+    keys |= {"count_include_pad": True} if "avg" in name else {}
+    try:
+        with torch_internals.fake_mode_of(value_of(node)), torch.no_grad():
+            got = getattr(functional, name)(value_of(given["input"]), **keys)
+    except SpecError:
+        return
+    if operators.lies_alike(got, value_of(node)):  # the pad may have given the pool another layout
+        nodes.reroute(node, name, (given["input"],), keys)
+        nodes.erase([pad])

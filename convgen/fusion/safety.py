@@ -15,8 +15,31 @@ from convgen.runtime.base import torch_internals
 from convgen.runtime.passes import routing
 from convgen.runtime.pytorch import graph_node
 
-# They return a tensor's own memory, and yet change nothing.
-VIEWS = (operator.getitem, "view", "reshape", "unsqueeze", "expand", "expand_as", "permute", "transpose", "detach")
+# They may return a tensor's own memory, and yet change nothing.
+VIEWS: tuple[Any, ...] = (
+    operator.getitem,
+    "view",
+    "reshape",
+    "unsqueeze",
+    "expand",
+    "expand_as",
+    "permute",
+    "transpose",
+    "detach",
+)
+VIEWS += (
+    "squeeze",
+    "flatten",
+    "contiguous",
+    "to",
+    "float",
+    "type_as",
+    "chunk",
+    "split",
+    "unbind",
+    torch.chunk,
+    torch.split,
+)
 # PyTorch's gradients of these need their results, so no program changes those in place.
 KEEP_RESULT = ("relu", "sigmoid", "tanh", "exp", "sqrt", "rsqrt")
 NEEDED_LATER = "the fused backward pass would need a tensor that the program may overwrite"
@@ -84,7 +107,7 @@ def _keeps(node: fx.Node, tensor: fx.Node) -> bool:
         return False
     if name_of(node) == "batch_norm":
         return True
-    if part[0] == "*":
+    if part[0] == "*" or (part[0] == "/" and part[1] is tensor):
         return any(value_of(one).requires_grad for one in node.all_input_nodes if one is not tensor)
     return part[0] not in ("+", "-", *KEEP_RESULT)
 
@@ -115,6 +138,10 @@ def only_reads(node: fx.Node, source: fx.Node) -> bool:
 
 def share_memory(first: Any, second: Any) -> bool:
     """Or may do so: the tensors of `torch.func` do not show their memory."""
+    if isinstance(first, tuple | list):
+        return any(share_memory(second, one) for one in first)
+    if isinstance(second, tuple | list):
+        return share_memory(second, first)
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return False
     return not routing.are_traced([first, second]) or first.untyped_storage() is second.untyped_storage()

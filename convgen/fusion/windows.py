@@ -14,6 +14,7 @@ from convgen.codegen.specs import padding, values
 from convgen.fusion import operators, safety
 from convgen.fusion.nodes import Convolution, name_of, note, value_of
 from convgen.runtime.base import torch_internals
+from convgen.runtime.pytorch import graph_node
 
 _MOST_FACTOR = 8  # PyTorch finds a cell by a rounded reciprocal, which is wrong for some larger ones
 _PARAMETERS = ("input", "pad", "mode", "value")
@@ -107,8 +108,7 @@ def cropped(convolution: Convolution, node: fx.Node) -> Iterator[tuple[Convoluti
     crop, dims = next(iter(node.users), node), value_of(convolution.tensors["weight"]).ndim - 2
     if convolution.op != "conv_transpose" or len(node.users) != 1 or crop.target is not operator.getitem:
         return
-    # Without its gaps, the slice would no longer be copied by these.
-    if convolution.number == -1 or any(name_of(user) in ("contiguous", "reshape", "flatten") for user in crop.users):
+    if convolution.number == -1 or not all(map(_is_blind_to_gaps, crop.users)):
         return
     pads, sizes = _padding(convolution, dims), value_of(node).shape
     index: list[Any] = list(crop.args[1]) if isinstance(crop.args[1], tuple) else [crop.args[1]]
@@ -121,6 +121,15 @@ def cropped(convolution: Convolution, node: fx.Node) -> Iterator[tuple[Convoluti
     if pads and all(isinstance(pad, tuple) for pad in pads):
         wider = [tuple(map(operator.add, pad, cut or ())) for pad, cut in zip(pads, cuts[-dims:], strict=True)]
         yield convolution.adding({}, padding=wider), [node, crop]
+
+
+def _is_blind_to_gaps(user: fx.Node) -> bool:
+    """Others, such as `contiguous`, copy a slice but would give a dense tensor back as it is."""
+    is_new = user.target in (graph_node.run, torch.cat, *torch_internals.PADS) or name_of(user).endswith("_norm")
+    is_arithmetic = isinstance(operators.part_of(user), tuple)
+    if is_arithmetic and any(safety.share_memory(value_of(user), value_of(one)) for one in user.all_input_nodes):
+        return all(map(_is_blind_to_gaps, user.users))
+    return is_new or is_arithmetic or user.op == "output"
 
 
 def _cut(index: Any, size: Any) -> tuple[int, int] | None:

@@ -27,6 +27,8 @@ CONV_FORWARD = "_conv_forward"
 # The method by which DataParallel copies a module.
 REPLICATE = "_replicate_for_data_parallel"
 
+# The nodes that begin and end `with torch.autocast(...)` in Dynamo's graphs. The first has its arguments.
+enter_autocast, exit_autocast = torch.amp.autocast_mode._enter_autocast, torch.amp.autocast_mode._exit_autocast
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 # Some of autograd's formulas give such a tensor, which stands for zeros and has no memory.
 is_zero_tensor = torch.Tensor._is_zerotensor

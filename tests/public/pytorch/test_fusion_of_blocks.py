@@ -91,6 +91,7 @@ WHOLLY_FUSED = {
     "rms norm": (over_channels(lambda m, y: F.rms_norm(y, (8,), m.layer.weight)), None),
     "unit length": (lambda m, y: m.second(F.silu(F.normalize(y, dim=1) * 3 * m.layer.weight.view(8, 1, 1))), None),
     "rms norm by hand": (lambda m, y: m.second(y * (y.pow(2).mean(1, keepdim=True) + 1e-3).rsqrt()), None),
+    "idle reshapes": (lambda m, y: m.second(y.reshape(y.shape).sin().view(2, 8, 3, 4)) + m.second(y), None),
     "a branch": (lambda m, y: m.second(F.elu(y)) + m.second(y), None),
     "a crop": (lambda m, y: m.up(y)[..., 1:-2, :7].sin(), None),
     "a pad before a max pool": (lambda _, y: F.max_pool2d(F.pad(y, (0, 1, 1, 2), value=-torch.inf), 3, 2), None),
@@ -108,6 +109,28 @@ def test_a_block_writes_no_activation_outside_its_layers(name):
 @pytest.mark.parametrize("name", ["batch norm", "a norm, an upsampling and a pad", "a gate"])
 def test_it_does_for_any_size(name):
     assert fused(WHOLLY_FUSED[name][0], dynamic=True)[0] == []
+
+
+def test_a_layers_own_numbers_fold_for_any_size():
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.LeakyReLU(0.3)).to(DEVICE).eval(), wide(2, 2, 5)
+    compiled = torch.compile(model.double(), backend=convgen.fusing("aot_eager"), dynamic=True)
+    for slope in (0.3, 0.6):
+        model[2].negative_slope = slope
+        with convgen.trace() as calls:
+            assert_close(compiled(x), model(x))
+        assert calls[0].spec.activation.parameter == slope
+
+
+def test_a_layer_norm_whose_shape_is_a_node():
+    assert fused(lambda m, y: over_channels(lambda _, z: F.layer_norm(z, y.shape[1:2]))(m, y), dynamic=True)[0] == []
+
+
+def test_an_input_that_is_only_divided_may_be_overwritten_later():
+    x, weight = wide(2, 2, 5) * 1, wide(2, 2, 1)
+    y = torch.compile(lambda x: F.conv1d(x / 2, weight), backend=convgen.fusing("eager"))(x)
+    expected = x.detach().sum((0, 2)).expand(2, 2)[..., None] / 2
+    x.add_(1)
+    assert_close(torch.autograd.grad(y.sum(), weight)[0], expected)
 
 
 def test_a_norm_that_no_prologue_takes_still_gets_its_statistics_from_the_kernel():
@@ -148,7 +171,23 @@ def outputs_that_share_memory(m, y):
     return m.second(y), y, y[:, :, 1:]
 
 
+def read_without_a_gradient_first(m, y):
+    with torch.no_grad():
+        largest = y.max()
+    return m.second(y) / largest, y
+
+
+def crop_copied_and_changed(m, y):
+    cropped = m.up(y.detach())[..., 1:-1]
+    return cropped + 1, cropped.ravel().mul_(2), y * 1
+
+
 AWKWARD = {
+    **{one.__name__: one for one in (read_without_a_gradient_first, crop_copied_and_changed)},
+    "a shared norm": lambda m, y: m.batch(F.max_pool2d(y, 1)).sum() + m.second(m.batch(m.gate(y))),
+    "a pad that turns": lambda _, y: F.avg_pool1d(F.pad(y.flatten(2).mT, (0, 1)), 2).view(2, -1),
+    "no way back": lambda m, y: F.conv2d(m.layer(y.permute(0, 2, 3, 1)), m.second.weight[:, :3]),
+    "a group norm that is viewed": lambda m, y: (m.second(y), m.group(y).view(2, -1)),
     **{one.__name__: one for one in (overwritten, changed_between, changed_in_place_and_read, mean_changed)},
     **{one.__name__: one for one in (changed_through_a_view, outputs_that_share_memory)},
     "returned": lambda m, y: (m.second(z := m.batch(y).relu()), z),
@@ -184,6 +223,14 @@ def test_activations_are_channels_last_between_layers_and_as_before_outside():
     assert left == [] and [spec.layout for spec in specs] == ["channels_first", "channels_last", "channels_first"]
 
 
+def test_a_tensor_that_must_keep_its_layout_leaves_the_others_free():
+    def body(m, y):
+        y.view(2, -1).mul_(2)
+        return m.gate(m.gate(m.gate(m.gate(y))))
+
+    assert [spec.layout for spec in fused(body, "eager")[1][2:4]] == ["channels_last"] * 2
+
+
 def test_a_norm_keeps_its_digits_far_from_zero():
     model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.InstanceNorm1d(2), nn.Conv1d(2, 2, 1)).to(DEVICE)
     x = torch.randint(-8, 8, (2, 2, 256), device=DEVICE).float()
@@ -201,6 +248,19 @@ def test_under_autocast(training):
         got = torch.compile(model, backend=convgen.fusing("aot_eager"), fullgraph=True)(x.float())
     assert got.dtype == torch.float16 and bool(calls[1].spec.prologue) == training
     assert_close(got, exact(x))
+
+
+def test_autocast_that_is_entered_inside_the_graph():
+    def body(m, y):
+        with torch.autocast(DEVICE.type, torch.float16):
+            z = F.silu(m.batch(m.gate(y)))
+            return m.second(z).sum() + convgen.conv(z, m.second.weight[:, :5], channel_axis=-1).sum()
+
+    model, x = Block(body).to(DEVICE).eval(), wide(2, 3, 6, 6).detach().float()
+    with torch.no_grad(), convgen.trace() as calls:
+        got = torch.compile(model, backend=convgen.fusing("aot_eager"), fullgraph=True)(x)
+        assert calls[1].spec.activation.name == "silu" and not torch.is_autocast_enabled(DEVICE.type)
+        torch.testing.assert_close(got, model(x), rtol=1e-2, atol=1e-2)
 
 
 MODEL = """
