@@ -55,7 +55,7 @@ COVER = [
     ("shifted", layer((2, 16, 9, 9), 3, (3, 4), bias=True, residual=True, flip=True)),
     ("banded", layer((8, 2, 8, 16), 2, (3, 7), groups=2, bias=True)),
     ("rolling", layer((8, 8, 8, 16), 8, 7, groups=8, bias=True, activation="relu")),
-    ("tma", layer((2, 64, 4, 8), 64, 3, upsample=2, moments="instance", **NORMED)),
+    ("gemm", layer((2, 64, 4, 8), 64, 3, upsample=2, moments="instance", **NORMED)),
     ("matmul", layer((2, 64, 9, 9), 24, 1, padding=0, moments="batch", **NORMED)),
 ]
 
@@ -110,4 +110,5 @@ AROUND = {
     "a batch norm": {"prologue": "tanh(x * scale)", "operands": {"scale": "channel"}, "moments": "batch"},
     "a gate": {"prologue": "x * gate + place", "operands": {"gate": list(AXES), "place": ["batch", "spatial"]}},
     "an upsampling": {"upsample": 2},
+    "another type": {"out_dtype": "float32", "activation": "tanh"},
 }

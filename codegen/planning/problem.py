@@ -60,6 +60,7 @@ class Problem(ABC):
     tf32: bool = False
     epilogue: Epilogue = field(default_factory=Epilogue)
     with_extra: bool = False
+    extra_dtype: str | None = field(default=None, repr=False)  # where it may differ from the result's
     sparse: ClassVar[bool] = False
 
     @property
@@ -126,7 +127,8 @@ class Problem(ABC):
     def giving(self, epilogue: Epilogue, with_extra: bool) -> Self:
         """With the `results` of that epilogue. It does not have the operands yet."""
         result = {RESULT_OF[self.pass_name]: replace(self.result, dtype=epilogue.stored_dtype or self.result.dtype)}
-        return replace(self, epilogue=epilogue, with_extra=with_extra, **result)  # type: ignore[arg-type]
+        widest = epilogue.stored_dtype and max(self.dtype, epilogue.stored_dtype, key=ITEMSIZES.__getitem__)
+        return replace(self, epilogue=epilogue, with_extra=with_extra, extra_dtype=widest, **result)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,8 +165,11 @@ class ConvProblem(Problem):
         """The value that the epilogue's derivative needs. Or, with the weight's gradient, the bias's."""
         if self.with_extra and self.pass_name == "grad_weight":
             return View.dense("extra", self.y.shape[1:2], self.dtype)
-        widest = max(self.dtype, self.result.dtype, key=ITEMSIZES.__getitem__)
-        return replace(self.result, buffer="extra", dtype=widest) if self.with_extra else None
+        return (
+            replace(self.result, buffer="extra", dtype=self.extra_dtype or self.result.dtype)
+            if self.with_extra
+            else None
+        )
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -237,13 +242,13 @@ class ConvProblem(Problem):
         self, epilogue: Epilogue, prologue: Prologue | None, prologue_of: str, views: Mapping[str, View]
     ) -> Self:
         """With `views` in the place of its own. Among them are the operands, which it broadcasts."""
-        changes = dict(views)
+        typed, changes = self.giving(epilogue, self.with_extra), dict[str, Any](views)
         for expression, tensor in ((epilogue, RESULT_OF[self.pass_name]), (prologue, prologue_of)):
             whole = views.get(tensor) or getattr(self, tensor)
             for one in expression.operands if expression else ():
                 if not one.per_channel:
                     changes[one.name] = replace(views[one.name], shape=whole.shape)
-        changes[RESULT_OF[self.pass_name]] = self.giving(epilogue, False).result
+        changes |= {RESULT_OF[self.pass_name]: typed.result, "extra_dtype": typed.extra_dtype}
         return self.replacing(
             **changes, epilogue=epilogue, prologue=prologue, prologue_of=prologue_of if prologue else "x"
         )

@@ -136,6 +136,8 @@ class Description:
     @property
     def runs(self) -> dict[str, int]:
         """The passes that are needed, each with how often it runs in a step."""
+        if self.epilogue.narrows:
+            return {"forward": dict(self.use.runs).get("forward", 1) if self.use else 1}
         return dict(self.use.runs) if self.use else dict.fromkeys(self.passes, 1)
 
     @cached_property

@@ -166,7 +166,8 @@ class Epilogue:
     def derivative(self) -> Derivative:
         """From the result if that is enough, and else from the total.
 
-        A value between the two would spare some work, but it may not survive being stored in 16 bits.
+        A value between the two would spare some work, but it may not survive being stored in 16 bits. Nor may a
+        result of another type keep all that the derivative needs.
         """
         if self.moments:
             return _with_moments(self.without_moments.derivative, self.expression)
@@ -174,7 +175,7 @@ class Epilogue:
         if SUM not in pointwise.names(*gradients.values()):
             return Derivative(None, gradients, {})
         from_result = in_terms_of(self.expression, gradients)
-        if SUM not in pointwise.names(*from_result.values()):
+        if SUM not in pointwise.names(*from_result.values()) and not self.out_dtype:
             return Derivative(self.expression, from_result, {})
         return Derivative(self.total, in_terms_of(self.total, gradients), pointwise.gradients(self.total))
 
@@ -205,12 +206,14 @@ class Epilogue:
         parts = pointwise.terms(self.formula.expression) if self.formula else []
         functions = dict.fromkeys(part.function for part in parts if isinstance(part, Pointwise) and not part.is_test)
         own = [_WORDS.get(name.partition(" ")[0], name) for name in functions if name != pointwise.CONSTANT]
+        kinds = {one.per for one in self.formula.operands} if self.formula else set()
+        own = [*own[:4], *(f"by_{per}" for per in ("sample", "position") if per in kinds)]
         last = (
             self.activation.name if self.activation else None,
             self.out_dtype,
             self.moments and f"{self.moments}_moments",
         )
-        return [*(one.name for one in self.addends), *own[:4], *filter(None, last)]
+        return [*(one.name for one in self.addends), *own, *filter(None, last)]
 
 
 PLAIN = Epilogue()
@@ -219,11 +222,13 @@ PLAIN = Epilogue()
 def _with_moments(plain: Derivative, expression: Term) -> Derivative:
     """Each cell has a share in its mean and variance. Their gradients come divided by the count of cells."""
     saved = plain.saved or expression
-    deviation = pointwise.apply("-", SAVED if saved == expression else OUTCOME, "mean")
-    share = pointwise.apply(
-        "+", "mean_grad", pointwise.apply("*", "variance_grad", pointwise.apply("*", deviation, 2.0))
-    )
-    arriving: dict[Term, Term] = {GRAD: pointwise.apply("+", GRAD, share)}
+    apply = pointwise.apply
+    deviation = apply("-", SAVED if saved == expression else OUTCOME, "mean")
+    spread = apply("*", "variance_grad", apply("*", deviation, 2.0))
+    # A variance that nothing uses has a gradient of zero, which must not turn an infinite cell into NaN.
+    unless_unused = apply("where", apply("==", "variance_grad", 0.0), "variance_grad", spread)
+    spread = apply("where", apply("==", apply("-", deviation, deviation), 0.0), spread, unless_unused)
+    arriving: dict[Term, Term] = {GRAD: apply("+", GRAD, apply("+", "mean_grad", spread))}
     gradients = {name: pointwise.substituted(term, arriving) for name, term in plain.gradients.items()}
     return Derivative(saved, gradients, plain.of_saved)
 

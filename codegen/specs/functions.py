@@ -34,9 +34,9 @@ def _power(exponent: str) -> str:
 
 def _as_integer(name: str, low: int, high: int) -> Function:
     return Function(
-        f"bounded = tl.where(a != a, 0.0, tl.minimum(tl.maximum(a, {low}.0), {high}.0)).to(tl.float32)\n"
+        f"saturated = tl.where(a != a, 0.0, tl.minimum(tl.maximum(a, {low}.0), {high}.0)).to(tl.float32)\n"
         "# Beside 1.5 * 2**23, float32 has no room for a fraction, so the sum rounds to the nearest even.\n"
-        "((bounded + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000).to(tl.float32)",
+        "((saturated + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000).to(tl.float32)",
         (None,),
         f"a.nan_to_num().clamp({low}, {high}).round().to(torch.{name})",
     )
@@ -46,14 +46,14 @@ def _as_float8(name: str, fraction: int, bias: int, most: int) -> Function:
     """It gives the number's byte. Not every GPU has the type, and Triton's interpreter rounds to it wrongly."""
     dropped, unit = 23 - fraction, 24 - bias - fraction  # 2 ** unit has the least float8 as its last place
     return Function(
-        f"size = tl.minimum(tl.abs(a), {most}.0).to(tl.float32)\n"
-        "code = size.to(tl.int32, bitcast=True)\n"
-        f"code += {2 ** (dropped - 1) - 1} + ((code >> {dropped}) & 1)  # a tie goes to the even neighbour\n"
-        f"code = (code >> {dropped}) - {(127 - bias) << fraction}\n"
-        f"tiny = (size + {2**unit}.0).to(tl.int32, bitcast=True) - {(127 + unit) << 23}\n"
-        f"code = tl.where(size < 1 / {2 ** (bias - 1)}, tiny, code)\n"
-        "code += tl.where(a.to(tl.float32).to(tl.int32, bitcast=True) < 0, 128, 0)\n"
-        "tl.where(a != a, 127, code).to(tl.float32)",
+        f"magnitude = tl.minimum(tl.abs(a), {most}.0).to(tl.float32)\n"
+        "pattern = magnitude.to(tl.int32, bitcast=True)\n"
+        f"pattern += {2 ** (dropped - 1) - 1} + ((pattern >> {dropped}) & 1)  # a tie goes to the even neighbour\n"
+        f"pattern = (pattern >> {dropped}) - {(127 - bias) << fraction}\n"
+        f"tiny = (magnitude + {2**unit}.0).to(tl.int32, bitcast=True) - {(127 + unit) << 23}\n"
+        f"pattern = tl.where(magnitude < 1 / {2 ** (bias - 1)}, tiny, pattern)\n"
+        "pattern += tl.where(a.to(tl.float32).to(tl.int32, bitcast=True) < 0, 128, 0)\n"
+        "tl.where(a != a, 127, pattern).to(tl.float32)",
         (None,),
         f"a.float().clamp(-{most}, {most}).to(torch.{name}).view(torch.uint8).masked_fill(a != a, 127)",
     )

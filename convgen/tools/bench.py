@@ -112,7 +112,7 @@ def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inducto
     inputs = [samples.arguments(step, watch.place, seed) for seed in range(copies)]
     grad, expected = _expected(step, inputs[0], watch.place)
     grads = [grad, *(grad.clone() for _ in inputs[1:])]
-    limit = _SLACK * trial.tolerance(step.dtype, step.tf32)
+    limit = _SLACK * trial.tolerance(step.dtype, step.tf32) + _last_place(step, expected["result"])
     rooflines = {name: _roofline(step, name, watch.place, ceilings) for name in step.needed()}
     rooflines["step"] = sum(rooflines.values())
     parts: dict[str, dict[str, Any]] = {
@@ -245,12 +245,23 @@ def _runs(
 def _expected(step: Step, tensors: Tensors, place: torch.device) -> tuple[Tensor, Tensors]:
     """A gradient for the result, and the result and all gradients in float64."""
     wide = {name: tensor.double().requires_grad_() for name, tensor in tensors.items() if tensor.is_floating_point()}
-    exact = replace(step, spec=replace(step.spec, dtype="float64"))
+    narrows = step.spec.epilogue.narrows
+    exact = replace(step, spec=replace(step.spec, dtype="float64", out_dtype=step.spec.out_dtype if narrows else None))
+    result = contenders.on_torch(exact, place)(tensors | wide)
+    if narrows:  # it has no gradient
+        return result, {"result": result.double()}
     linear = replace(exact, spec=replace(exact.spec, activation=None))
     grad = samples.result_grad(step, contenders.on_torch(linear, place)(tensors | wide).detach())
-    result = contenders.on_torch(exact, place)(tensors | wide)
     grads = torch.autograd.grad(result, list(wide.values()), grad.double())
     return grad, {"result": result.detach(), **dict(zip(wide, grads, strict=True))}
+
+
+def _last_place(step: Step, result: Tensor) -> float:
+    """Of an `out_dtype`, as a share of the largest result. Two right answers may round to neighbours."""
+    if step.spec.out_dtype is None:
+        return 0
+    dtype = getattr(torch, step.spec.out_dtype)
+    return torch.finfo(dtype).eps if dtype.is_floating_point else 1 / max(float(result.abs().max()), 1)
 
 
 def _roofline(step: Step, pass_name: str, place: torch.device, ceilings: Mapping[str, float]) -> float:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from convgen.codegen.errors import SpecError
 from convgen.runtime.base.tensors import Tensors
 
@@ -51,8 +53,9 @@ def run(given: dict[str, Any], locally: Callable[[Tensors], Any]) -> Any:
 
     result = locally(local)
     if isinstance(result, tuple) and result[1].ndim == 1:  # moments over the batch, of which each rank has seen a part
-        y = joined(result[0])
-        wide, axes = y.to(result[1].dtype), [0, *range(2, y.ndim)]
-        mean = wide.mean(axes, keepdim=True).redistribute(mesh, whole)
-        return y, mean.flatten(), (wide - mean).square().mean(axes).redistribute(mesh, whole)
+        own = torch.stack([torch.full_like(result[1], len(result[0])), *result[1:]])[None]
+        counts, means, variances = DTensor.from_local(own, mesh, split).redistribute(mesh, whole).unbind(1)
+        shares = counts / counts.sum(0).clamp(min=1)
+        mean = (shares * means).sum(0)
+        return joined(result[0]), mean, (shares * (variances + (means - mean).square())).sum(0)
     return tuple(map(joined, result)) if isinstance(result, tuple) else joined(result)

@@ -14,7 +14,7 @@ from convgen.codegen.schedules.helpers import pointwise as helpers
 from convgen.codegen.specs import pointwise
 from convgen.codegen.specs.epilogue import PLAIN
 from convgen.runtime.base import scopes
-from convgen.runtime.base.tensors import Tensors, allocate, is_aligned, without_autocast
+from convgen.runtime.base.tensors import Tensors, allocate, view_of, without_autocast
 from convgen.runtime.calls.call import Call
 
 
@@ -54,7 +54,11 @@ class BesideTorch:
         sums_bias = problem.with_extra and problem.pass_name == "grad_weight"
         with without_autocast(self._call.place), scopes.own_operators.raised(), torch.no_grad():
             result, *extra = self._call.on_torch(problem.pass_name, factors, PLAIN, sums_bias)
-        tensors[name] = result.detach() if is_aligned(result) else result.clone()
+        tensors[name] = result.detach() if view_of(name, result) == problem.result else self._as_planned(result)
         tensors |= zip(("extra",), extra, strict=False)
         if self._after:
             self._after(tensors)
+
+    def _as_planned(self, result: torch.Tensor) -> torch.Tensor:
+        """A crop can leave PyTorch's tensor off its alignment."""
+        return allocate(self._problem.result, self._call.place).copy_(result)

@@ -36,7 +36,8 @@ def relative_error(got: Tensor, expected: Tensor, usual: float = 0) -> float:
         return 0.0
     least = max(usual / 2 if got.numel() < 64 else 0, 1e-30)
     # A max pool's empty window is rightly infinite.
-    difference = (got.to(expected.dtype) - expected).masked_fill(got == expected, 0)
+    got = got.to(expected.dtype)
+    difference = (got - expected).masked_fill(got == expected, 0)
     error = float(difference.abs().max() / expected.nan_to_num(posinf=0, neginf=0).abs().max().clamp(min=least))
     return math.inf if math.isnan(error) else error
 

@@ -12,7 +12,7 @@ from tests.support import python
 
 pytestmark = pytest.mark.skipif(torch.version.hip is not None, reason="the stub is of NVIDIA's driver")
 
-FAMILY, SANITIZER = "family/sparse_max_pool_15", "sanitizer/15"  # of the same layer
+FAMILY, SANITIZER = "family/sparse_max_pool_17", "sanitizer/15"  # of the same layer
 # It watches nothing. It refuses another command line, and has the real tool's first and last words.
 TOOL = """#!/bin/sh
 for word in --tool memcheck --report-api-errors no --padding 4096 --launch-timeout 0; do

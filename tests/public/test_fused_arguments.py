@@ -130,6 +130,10 @@ def test_moments_of_an_infinite_cell_and_of_no_cell():
     x[1, 0, 4] = math.inf
     _, mean, variance = convgen.conv(x, weight, moments="instance")
     assert mean[0].isfinite() and variance[0].isfinite() and mean[1] == math.inf and variance[1].isnan()
+    (grad,) = torch.autograd.grad(
+        convgen.conv(x.requires_grad_(), weight, moments="batch")[1], x, torch.ones_like(mean[0])
+    )
+    assert_close(grad, torch.full_like(x, 1 / 18))
     assert [one.tolist() for one in convgen.conv(x[:0], weight, moments="batch")] == [[], [0], [0]]
 
 
@@ -165,6 +169,12 @@ def test_a_result_of_another_type_is_rounded_once(op, dtype, out, activation):
     y, *grads = compare(op, tensors, {}, out_dtype=out, activation=activation)
     assert [one.dtype for one in (y, *grads)] == [out, dtype, dtype, dtype, out]
     assert_close(y, reference.evaluate(op, **tensors, activation=activation))
+
+
+def test_a_gradient_does_not_come_from_a_result_that_was_rounded():
+    x = torch.full((1, 1, 4), 4.5, device=DEVICE, requires_grad=True)
+    y = convgen.conv(x, x.new_ones(1, 1, 1), activation="tanh", out_dtype=torch.float16)
+    assert torch.autograd.grad(y.sum(), x)[0][0, 0, 0].item() == pytest.approx(math.cosh(4.5) ** -2, rel=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)

@@ -16,8 +16,9 @@ from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, steps
 from convgen.tools import hazards
 from tests import random_specs
-from tests.covering import FUSED, covering_plans, layer, templates_of
+from tests.covering import AROUND, FUSED, covering_plans, layer, templates_of
 from tests.support import ROOT, WORKLOADS
+from tests.templates.test_fused_values import LAYERS, with_keys
 from tests.templates.test_values import RAGGED
 
 
@@ -99,6 +100,21 @@ def test_each_schedule_compiles_with_operands_of_every_kind(compiler, name, targ
     plans.append(step.epilogue_grad("grad_input", target))
     for binaries in assert_compile(compiler, plans, target):
         assert target.name != "sm_90" or not any(hazards.read(binary.code) for binary in binaries)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("around", AROUND)
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_route_of_a_fused_layer_compiles_with_no_hazard(compiler, name, around):
+    step = with_keys(name, around)
+    index = [*LAYERS].index(name) + [*AROUND].index(around)
+    # Each kernel among the candidates for the H100. The other targets take turns, with the first choices.
+    for problem in (step.problems(one)[-1 if one == "grad_input" else 0] for one in PASSES):
+        plans = [*{plan.main.kernel: plan for plan in planner.candidates(problem, TARGETS["sm_90"])[::-1]}.values()]
+        for binaries in assert_compile(compiler, plans, TARGETS["sm_90"]):
+            assert not any(hazards.read(binary.code) for binary in binaries if binary.tensor_cores)
+        other = TARGETS[("sm_80", "sm_100", "gfx942")[index % 3]]
+        assert_compile(compiler, planner.candidates(problem, other)[:1], other)
 
 
 def compile_random_spec(compiler, seed, kind=None):

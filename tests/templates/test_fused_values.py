@@ -37,6 +37,7 @@ OFTEN = [
 def expected(step, problem, given):
     """The problem's results, from the reference and its gradients."""
     spec, options = step.spec, samples.options(step.spec)
+    options.pop("out_dtype", None)
     source, result = ("y", "x") if spec.transposed else ("x", "y")
     wide = {name: value.double() for name, value in given.items()}
     own = {name: f"prologue{index}" for index, (name, _) in enumerate(spec.operands)}
@@ -102,6 +103,29 @@ def test_every_route_of_every_schedule(name, around, op):
         step = LAYERS[name]
         spec = replace(step.spec, **AROUND[around] | keys, op=op, padding_mode="zeros")
         check(replace(step, spec=spec))
+
+
+@pytest.mark.parametrize("name", ["shifted, few outputs", pytest.param("shifted, few inputs", marks=pytest.mark.long)])
+def test_an_upsampling_of_one_axis_leaves_the_other_to_any_schedule(name):
+    step = with_keys(name, "an upsampling", padding_mode="zeros")
+    step = replace(step, spec=replace(step.spec, upsample=(2, 1), layout="channels_last"))
+    assert any("summed_taps" in route and route[0].startswith("shifted") for route in routes(step.problem("forward")))
+    check(step)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"activation": "silu"}, {"out_dtype": "float32", "activation": "silu"}, {"out_dtype": "int8"}]
+)
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_launch_takes_each_buffer_for_the_type_that_it_has(name, keys):
+    for layout in ("channels_first", "channels_last"):
+        step = LAYERS[name]
+        problem = replace(step, spec=replace(step.spec, layout=layout, **keys)).problem("forward")
+        for plan in routes(problem).values():
+            types = {view.buffer: view.dtype for view in (*problem.views, *plan.scratch.values())}
+            assert all(view.dtype == types[view.buffer] for launch in plan.launches for view in launch.views()), (
+                plan.schedule
+            )
 
 
 def test_each_way_is_offered_both_in_the_kernel_and_through_a_helper():

@@ -55,7 +55,8 @@ def _channels_first(problem: ConvProblem) -> tuple[ConvProblem, list[Launch], li
             after.append(copies.repack(planar, view.buffer)[1])
         else:
             # A result that is itself repacked is free until then, which halves the scratch.
-            if result.channels_last and problem.pass_name != "grad_weight" and planar.span <= result.span:
+            has_room = planar.span <= result.span and planar.dtype == result.dtype
+            if result.channels_last and problem.pass_name != "grad_weight" and has_room:
                 planar = planar.renamed(result.buffer)
             before.append(copies.repack(flat.swapped(1, 2), planar.buffer)[1])
         problem = problem.replacing(**{name: planar})

@@ -104,6 +104,10 @@ def shifted(products: Schedule) -> Schedule:
             yield from inner(split).kernels(split.product)
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
+        weight = problem.weight
+        usual = (View.dense(weight.buffer, weight.shape, weight.dtype, last) for last in (False, True))
+        if problem.pass_name == "grad_weight" and weight not in usual:  # it can write only those
+            return
         for split in _splits(problem.task):
             yield from _plans(problem, split, inner(split), target)
 

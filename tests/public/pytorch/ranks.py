@@ -81,6 +81,19 @@ def split_by_batch(mesh):
             raise AssertionError(words)
 
 
+def moments_over_all_ranks(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    def outcome(x, weight):
+        _, *moments = convgen.conv(x.requires_grad_(), weight.requires_grad_(), channel_axis=-1, moments="batch")
+        return [*moments, *torch.autograd.grad((moments[0].sin() * moments[1]).sum(), (x, weight))]
+
+    for batch in (3, 1):
+        x, weight = torch.randn(batch, 4, 2, dtype=torch.float64), torch.randn(3, 2, 1, dtype=torch.float64)
+        got = outcome(distribute_tensor(x, mesh, [Shard(0)]), distribute_tensor(weight, mesh, [Replicate()]))
+        torch.testing.assert_close([one.full_tensor() for one in got], outcome(x, weight))
+
+
 if __name__ == "__main__":
     from torch.distributed.device_mesh import init_device_mesh
 
@@ -90,5 +103,6 @@ if __name__ == "__main__":
     both = init_device_mesh("cpu", (2,))
     train_in_parallel(rank, both)
     split_by_batch(both)
+    moments_over_all_ranks(both)
     dist.destroy_process_group()
     print("done")

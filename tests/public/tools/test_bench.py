@@ -197,3 +197,11 @@ def test_a_step_that_convgen_spoils_gets_no_time(bench_a_model, monkeypatch):
     sabotage(monkeypatch, lambda tensors: tensors["y"].fill_(math.nan), count=99)
     said = bench_a_model("--steps-only", "--no-compile", status=1)
     assert "not finite where PyTorch's are" in said and "1.50x" not in said
+
+
+@pytest.mark.parametrize("keys", [{"out_dtype": "int8"}, {"out_dtype": "float16", "moments": "batch", "upsample": 2}])
+def test_a_fused_layer_is_checked_and_timed(clock, keys):
+    fused = Spec(dims=1, kernel_size=3, out_channels=4, prologue="tanh(x)", shapes=[[2, 4, 9]], name="fused", **keys)
+    parts = bench.bench([fused], None, inductor=False, watch=clock).data["layers"][0]["parts"]
+    assert len(parts) == (2 if keys["out_dtype"] == "int8" else 4)
+    assert all("seconds" in one for part in parts.values() for one in part["contenders"].values())
