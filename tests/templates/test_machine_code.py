@@ -3,8 +3,12 @@
 import pytest
 
 from convgen import Spec
+from convgen.codegen import planner
 from convgen.codegen.specs import specfile
-from convgen.tools.gauge import gauge
+from convgen.codegen.specs.epilogue import PLAIN
+from convgen.codegen.step import steps
+from convgen.tools import machine_code
+from convgen.tools.gauge import H100, gauge
 from tests.support import WORKLOADS
 
 
@@ -60,3 +64,17 @@ def test_a_sparse_layer_keeps_the_tensor_cores_fed():
     for row in gauge(specfile.load(WORKLOADS.with_name("sparse_workloads.toml"), ["sparse_minkunet_c128"])):
         assert row.loop.issue <= 0.65 and row.loop.copy == "async" and row.loop.warpgroups and row.spills == 0
         assert row.hazards == 0
+
+
+@pytest.mark.parametrize("name", ["fused_resnet_eval", "fused_decoder_block"])
+def test_a_fused_epilogue_and_moments_leave_the_loop_as_it_was(compiler, name):
+    (step,) = steps(*specfile.load(WORKLOADS.with_name("fused_workloads.toml"), [name]))
+    fused = planner.candidates(step.problem("forward", training=False), H100)[0]
+    bare = step.problem("forward", training=False).replacing(epilogue=PLAIN, prologue=None)
+    config = {key: value for key, value in fused.config.items() if key != "prologue_apart"}
+    plans = [fused, planner.plan_like(bare, H100, fused.schedule, config)]
+    binaries = list(compiler.compile(plans, H100))
+    loops = [
+        machine_code.read(own[plan.launches.index(plan.main)].code) for plan, own in zip(plans, binaries, strict=True)
+    ]
+    assert loops[0].instructions <= 1.1 * loops[1].instructions and not any(one.spills for one in binaries[0])

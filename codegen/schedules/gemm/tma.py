@@ -59,8 +59,8 @@ def _window_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
             continue  # the last box would reach into the next group
         if shape[0] > 1 and problem.task.tiles_by_sample:
             continue
-        if problem.totals and tile.m * tile.n > 64 * 32 * tile.warps and tile.n < 256:
-            continue  # adding up so many rows of each column would spill
+        if problem.totals and tile.m * tile.n > 64 * 32 * tile.warps:
+            continue  # its sums are transposed, and tallying so many of them would spill
         blocks = math.prod(box_counts(sizes, shape)) * cdiv(columns, tile.n) * problem.groups
         steps = sum(number * count for count, number in taps.items()) * cdiv(channels, tile.k)
         arguments = {
