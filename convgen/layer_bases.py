@@ -4,8 +4,7 @@ A layer's twin is the class of the same name in `torch.nn`. A script runs the tw
 otherwise records the call through `layer_calls`.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from itertools import cycle
 from types import FunctionType
 from typing import Any, ClassVar
@@ -16,13 +15,10 @@ from torch.overrides import has_torch_function_variadic
 
 from convgen import calling, layer_calls, rerouting
 from convgen.codegen.errors import SpecError
-from convgen.codegen.specs import values
-from convgen.codegen.specs.spec import Spec
 from convgen.layer_calls import layer, layer_with_indices
+from convgen.layer_fusing import Fusing
 from convgen.runtime.base import scopes, subclasses, torch_internals
 from convgen.runtime.base.torch_internals import CONV_FORWARD
-
-_FUSED = {"prologue", "epilogue", "operands", "upsample", "moments", "out_dtype"}
 
 fx.wrap("layer")
 fx.wrap("layer_with_indices")
@@ -96,7 +92,7 @@ class _Layer(nn.Module):
         return layer_calls.text(name, self.dims, keys)
 
 
-class _Convolves(_Layer):
+class _Convolves(_Layer, Fusing):
     """What all convolution layers share."""
 
     # TorchScript has no type for an attribute that is a tuple of any length.
@@ -112,33 +108,6 @@ class _Convolves(_Layer):
     padding_mode: Any
     weight: Tensor
     bias: Tensor | None
-    # These are on the class for layers that have none, and for those from a pickle of 0.1.0.
-    _fused = ()  # type: tuple[tuple[str, Any], ...]
-    _own_operands = ()  # type: tuple[str, ...]
-
-    def _fuse(self, spec: Spec, given: dict[str, Any]) -> None:
-        """An operand that is a parameter becomes one of the layer's, and any other a buffer."""
-        if unknown := sorted(given.keys() - _FUSED):
-            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
-        tensors, keys = dict[str, Any](), dict[str, Any]()
-        calling.add_fused(spec.op, tensors, keys, given.pop("operands", None), **given)
-        names = keys.pop("operands")
-        # The expressions may name operands that come with a call, so they are read then.
-        replace(spec, **{key: keys[key] for key in keys.keys() - {"prologue", "epilogue"}})
-        for name, tensor in zip(names, tensors.values(), strict=True):
-            if not (isinstance(tensor, Tensor) and isinstance(name, str) and name.isidentifier()):
-                raise SpecError(f"{spec.op}: operands has {values.show(name)}. Give each tensor under a Python name.")
-            register = self.register_parameter if isinstance(tensor, nn.Parameter) else self.register_buffer
-            register(f"operand_{name}", tensor)  # type: ignore[arg-type]
-        if keys or names:
-            self._fused, self._own_operands = tuple(keys.items()), tuple(names)
-
-    def _operands(self, given: Any) -> dict[str, Any]:
-        """Its own, and those that a call gave."""
-        if not isinstance(given, Mapping | fx.Proxy | None):
-            raise SpecError(f"operands is a {type(given).__name__}. Pass tensors by name.")
-        own = {name: getattr(self, f"operand_{name}") for name in self._own_operands}
-        return own | dict(given) if isinstance(given, Mapping) else own
 
     def _convolved(self, given: tuple[Any, ...], tensors: dict[str, Any], operands: Any, **more: Any) -> Any:
         if (self._fused or operands is not None) and (own := self._operands(operands)):

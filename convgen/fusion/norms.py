@@ -1,4 +1,4 @@
-"""Takes a norm apart: its statistics, a few operators on those, and pointwise ones that a prologue can take in."""
+"""Finds the norms and means that are worth taking apart, and puts their parts in their place."""
 
 import inspect
 from collections.abc import Callable
@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from convgen.codegen.errors import SpecError
-from convgen.fusion import nodes, operators, prologues, safety
-from convgen.fusion.batch_norm import batch_norm
+from convgen.fusion import nodes, norm_parts, operators, prologues, safety
 from convgen.fusion.nodes import name_of, value_of
 from convgen.runtime.base import torch_internals
 from convgen.runtime.passes import routing
@@ -37,15 +36,15 @@ def from_moments(node: fx.Node) -> None:
     found = {user: norm for user in node.users if (norm := _read(user)) and norm.x is node}
     for user, norm in list(found.items()):
         # Its gradient through the moments would take more passes than PyTorch's own, unless a prologue does it.
-        if value_of(user).requires_grad and norm.function is not _mean and not _feeds_a_convolution(user):
-            if norm.function is _batch_norm and type(norm.arguments[-1]) is float:
-                found[user] = replace(norm, function=partial(_batch_norm, normalised=_whole))
+        if value_of(user).requires_grad and norm.function is not norm_parts.mean_of and not _feeds_a_convolution(user):
+            if norm.function is norm_parts.batch_norm and type(norm.arguments[-1]) is float:
+                found[user] = replace(norm, function=partial(norm_parts.batch_norm, finish=norm_parts.batch_norm_whole))
             else:
                 del found[user]
     if not (found and convolution and convolution.has_channels_second and convolution.keys.get("moments") is None):
         return
     # The backward pass keeps the result, as that of a norm does.
-    is_kept = any(norm.function is not _mean for norm in found.values())
+    is_kept = any(norm.function is not norm_parts.mean_of for norm in found.values())
     if not (safety.stays_unchanged(node, node) if is_kept or not y.requires_grad else safety.can_be_kept(node, [node])):
         nodes.note(found, "the program changes the convolution's result in place")
         return
@@ -70,8 +69,14 @@ def for_a_prologue(node: fx.Node) -> None:
     if not (_is_a_tensor(node) and _feeds_a_convolution(node)):
         return
     norm, dims = _read(node), value_of(node).ndim - 2
-    if norm and norm.function is not _mean and prologues.is_written(norm.x, [node]):
-        _replace(node, partial(_by_reduction, norm, _wide(norm.x)), norm.x, dims, *norm.arguments)
+    if norm and norm.function is not norm_parts.mean_of and prologues.is_written(norm.x, [node]):
+        _replace(
+            node,
+            partial(norm_parts.by_reduction, norm.function, norm.moments, _wide(norm.x)),
+            norm.x,
+            dims,
+            *norm.arguments,
+        )
     elif found := _over_channels(node):
         covered, x, arguments = found
         if prologues.is_written(x, covered) and safety.nothing_changes_between(covered):
@@ -121,32 +126,36 @@ def _read(node: fx.Node) -> _Norm | None:
     if node.target in (F.batch_norm, F.group_norm, F.instance_norm) and (given := _bound(node))["input"] is x:
         affine = (given["weight"], given["bias"], operators.setting(given["eps"]))
         if node.target is F.group_norm:
-            return _Norm(x, "instance", _group_norm, (given["num_groups"], *affine))
+            return _Norm(x, "instance", norm_parts.group_norm, (given["num_groups"], *affine))
         running = (given["running_mean"], given["running_var"])
         if node.target is F.instance_norm:
             is_plain = given["use_input_stats"] is True and running == (None, None)
-            return _Norm(x, "instance", _normalised, affine) if is_plain else None
+            return _Norm(x, "instance", norm_parts.normalised, affine) if is_plain else None
         # PyTorch keeps the running statistics for its backward pass, and hides its own update of them from autograd.
         earlier = (user for one in filter(None, running) for user in one.users if user < node)
         if given["training"] is True and all(name_of(user) in ("to", "copy_") for user in earlier):
-            return _Norm(x, "batch", _batch_norm, (*running, given["momentum"], *affine))
+            return _Norm(x, "batch", norm_parts.batch_norm, (*running, given["momentum"], *affine))
     if name_of(node) == "mean" and node.args[:1] == (x,):
         given = {"keepdim": False} | dict(zip(("dim", "keepdim"), node.args[1:], strict=False)) | dict(node.kwargs)
         axes = given.get("dim") if isinstance(given.get("dim"), list | tuple) else [given.get("dim")]
         if all(type(axis) is int for axis in axes or ()) and sorted(a % ndim for a in axes or ()) == [*range(2, ndim)]:
-            return _Norm(x, "instance", _mean, (given["keepdim"],)) if len(given) == 2 else None
+            return _Norm(x, "instance", norm_parts.mean_of, (given["keepdim"],)) if len(given) == 2 else None
     name = (nodes.rerouted(node) or ("",))[0]
     is_global = value_of(node).ndim == ndim and all(
         type(size) is int and size == 1 for size in value_of(node).shape[2:]
     )
-    return _Norm(x, "instance", _mean, (True,)) if name == f"adaptive_avg_pool{ndim - 2}d" and is_global else None
+    return (
+        _Norm(x, "instance", norm_parts.mean_of, (True,))
+        if name == f"adaptive_avg_pool{ndim - 2}d" and is_global
+        else None
+    )
 
 
 def _over_channels(node: fx.Node) -> tuple[list[fx.Node], fx.Node, tuple[Any, ...]] | None:
     """The nodes of a norm over axis 1 that ends in `node`, its input, and the function and arguments that it is."""
     if node.target is F.normalize and (given := _bound(node))["p"] == 2 and given["out"] is None:
         is_over_channels = value_of(node).ndim > 2 and given["dim"] in (1, 1 - value_of(node).ndim)
-        return ([node], given["input"], (_unit_length, given["eps"])) if is_over_channels else None
+        return ([node], given["input"], (norm_parts.unit_length, given["eps"])) if is_over_channels else None
     if name_of(node) not in _MOVES:
         return None
     norm = node.all_input_nodes[0]
@@ -167,69 +176,9 @@ def _over_channels(node: fx.Node) -> tuple[list[fx.Node], fx.Node, tuple[Any, ..
         if value_of(moved).itemsize == 2:
             return None
         eps = torch.finfo(value_of(moved).dtype).eps
-    arguments = (_layer_norm, given["weight"], given.get("bias"), eps, norm.target is F.layer_norm)
+    arguments = (norm_parts.layer_norm, given["weight"], given.get("bias"), eps, norm.target is F.layer_norm)
     return [moved, norm, node], moved.all_input_nodes[0], arguments
 
 
 def _is_one_axis(shape: Any) -> bool:
     return len(value_of(shape) if isinstance(shape, fx.Node) else shape) == 1
-
-
-# These run on proxies, and so write their operators into the graph.
-
-
-def _spread(values: Any, dims: int) -> Any:
-    return values[(..., *[None] * dims)]
-
-
-def _mean(_x: Any, mean: Any, _variance: Any, dims: int, keepdim: bool) -> Any:
-    return (_spread(mean, dims) if keepdim else mean).clone()  # the backward pass keeps the moment itself
-
-
-def _normalised(x: Any, mean: Any, variance: Any, dims: int, weight: Any, bias: Any, eps: Any) -> Any:
-    """The mean comes off first, which keeps the digits of cells that lie far from zero."""
-    scale = (variance + eps).rsqrt()
-    result = (x - _spread(mean, dims)) * _spread(scale if weight is None else scale * weight, dims)
-    return result if bias is None else result + _spread(bias, dims)
-
-
-def _whole(x: Any, mean: Any, variance: Any, _dims: int, *affine: Any) -> Any:
-    return nodes.called(batch_norm, x, mean, variance, *affine)
-
-
-def _batch_norm(x: Any, mean: Any, variance: Any, dims: int, *arguments: Any, normalised: Any = _normalised) -> Any:
-    running_mean, running_variance, momentum, *affine = arguments
-    if running_mean is not None:
-        count = x.numel() // x.size(1)
-        for running, value in (
-            (running_mean, mean.detach()),
-            (running_variance, variance.detach() * count / (count - 1)),
-        ):
-            running.copy_(running.to(value.dtype) * (1 - momentum) + value * momentum)
-    return normalised(x, mean, variance, dims, *affine)
-
-
-def _group_norm(x: Any, mean: Any, variance: Any, dims: int, groups: int, *affine: Any) -> Any:
-    mean, variance = mean.unflatten(1, (groups, -1)), variance.unflatten(1, (groups, -1))
-    centre = mean.mean(2, keepdim=True)
-    spread = (variance + (mean - centre).square()).mean(2, keepdim=True)
-    return _normalised(x, centre.expand_as(mean).flatten(1), spread.expand_as(mean).flatten(1), dims, *affine)
-
-
-def _by_reduction(norm: _Norm, wide: torch.dtype, x: Any, dims: int, *arguments: Any) -> Any:
-    moments = torch.var_mean(x.to(wide), [0, *range(2, dims + 2)][norm.moments == "instance" :], correction=0)
-    return norm.function(x, moments[1], moments[0], dims, *arguments)
-
-
-def _unit_length(x: Any, wide: torch.dtype, _dims: int, eps: Any) -> Any:
-    return x * torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=wide).clamp_min(eps).reciprocal()
-
-
-def _layer_norm(x: Any, wide: torch.dtype, dims: int, weight: Any, bias: Any, eps: Any, centres: bool) -> Any:
-    if centres:
-        moments = torch.var_mean(x.to(wide), 1, correction=0, keepdim=True)
-        result = (x - moments[1]) * (moments[0] + eps).rsqrt()
-    else:
-        result = x * (x.to(wide).square().mean(1, keepdim=True) + eps).rsqrt()
-    result = result if weight is None else result * _spread(weight, dims)
-    return result if bias is None else result + _spread(bias, dims)

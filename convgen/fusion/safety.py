@@ -16,29 +16,10 @@ from convgen.runtime.passes import routing
 from convgen.runtime.pytorch import graph_node
 
 # They may return a tensor's own memory, and yet change nothing.
-VIEWS: tuple[Any, ...] = (
-    operator.getitem,
-    "view",
-    "reshape",
-    "unsqueeze",
-    "expand",
-    "expand_as",
-    "permute",
-    "transpose",
-    "detach",
-)
-VIEWS += (
-    "squeeze",
-    "flatten",
-    "contiguous",
-    "to",
-    "float",
-    "type_as",
-    "chunk",
-    "split",
-    "unbind",
-    torch.chunk,
-    torch.split,
+VIEWS = (
+    *(operator.getitem, torch.chunk, torch.split, "chunk", "split", "unbind", "permute", "transpose", "detach"),
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "expand_as"),
+    *("contiguous", "to", "float", "type_as"),
 )
 # PyTorch's gradients of these need their results, so no program changes those in place.
 KEEP_RESULT = ("relu", "sigmoid", "tanh", "exp", "sqrt", "rsqrt")
