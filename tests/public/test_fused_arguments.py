@@ -70,7 +70,8 @@ def check_random(seed):
     result = reference.evaluate(op, **tensors, **options).shape
     operands = {name: broadcast(rng, x.shape) for name in "ab"[: rng.randint(0, 2)]}
     if operands or rng.random() < 0.5:
-        options["prologue"] = random_expression(rng, list(operands)).replace("y", "x")
+        # Never constant, as x - x is: a variance of zero leaves nothing to measure an error against.
+        options["prologue"] = "sin(x) + " + random_expression(rng, list(operands)).replace("y", "x")
     if rng.random() < 0.6:
         late = {name: broadcast(rng, result) for name in "cd"[: rng.randint(0, 2)]}
         shared = [name for name, one in operands.items() if math.prod(one.shape[-dims:]) == 1 and rng.random() < 0.5]

@@ -105,10 +105,13 @@ def test_every_route_of_every_schedule(name, around, op):
         check(replace(step, spec=spec))
 
 
-@pytest.mark.parametrize("name", ["shifted, few outputs", pytest.param("shifted, few inputs", marks=pytest.mark.long)])
-def test_an_upsampling_of_one_axis_leaves_the_other_to_any_schedule(name):
+@pytest.mark.parametrize(
+    ("name", "factors"),
+    [("shifted, few outputs", (2, 1)), pytest.param("shifted, few inputs", (1, 2), marks=pytest.mark.long)],
+)
+def test_an_upsampling_of_one_axis_leaves_the_other_to_any_schedule(name, factors):
     step = with_keys(name, "an upsampling", padding_mode="zeros")
-    step = replace(step, spec=replace(step.spec, upsample=(2, 1), layout="channels_last"))
+    step = replace(step, spec=replace(step.spec, upsample=factors, layout="channels_last"))
     assert any("summed_taps" in route and route[0].startswith("shifted") for route in routes(step.problem("forward")))
     check(step)
 
