@@ -26,6 +26,8 @@ def pass_row(row: Figures) -> list[object]:
         row.hazards,
         *code,
         f"{row.ceiling:.0%}",
+        f"{row.instructions / 1e6:.1f}",
+        round(row.fed_bytes / 1e6),
         *times,
         ratio,
         row.scratch_bytes >> 20,
@@ -40,7 +42,7 @@ def main() -> None:
     rows = gauge(specfile.load(arguments.spec, arguments.only or ()))
 
     header = ("op", "pass", "schedule", ">hazards", ">spills", ">shared", ">loop", ">narrow", "copy", ">issue")
-    totals = (">ceiling", ">model us", ">roofline us", ">ratio", ">scratch MiB")
+    totals = (">ceiling", ">M instructions", ">fed MB", ">model us", ">roofline us", ">ratio", ">scratch MiB")
     print("\n".join(report.table((*header, *totals), map(pass_row, rows))))
 
     ratios = {}

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from convgen.codegen.planning.plan import Boxes, Launch, Plan
+from convgen.codegen.planning.plan import Launch, Plan
 from convgen.codegen.planning.problem import Problem
-from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.target import TENSOR_UNITS, Target
 
 
 @dataclass(frozen=True)
@@ -13,9 +13,8 @@ class Model:
     """Its constants, which `make fit` fits to a GPU's times. Until then they are assumptions."""
 
     launch_seconds: float = 2e-6
-    descriptor_seconds: float = 0.1e-6  # the host encodes each per launch, so small problems do better without
-    # At 64 bytes per clock each, the multiprocessors can take five times as much from L2 as the memory delivers.
-    feed_over_bandwidth: float = 5
+    descriptor_seconds: float = 1.9e-6  # of the host, which encodes each one again for every launch
+    feed_over_bandwidth: float = 8 / 3  # L2's rate over the memory's: 8 TB/s on an H100
     # Limits never overlap perfectly. This share of the ones that do not bind also breaks ties.
     exposed: float = 0.2
     # Past this issue load, the tensor cores begin to wait for the instructions around them.
@@ -32,28 +31,37 @@ SCRATCH_FLOOR = 64 * 2**20
 _RAGGED = 0.75  # the balance below which a last wave leaves most multiprocessors idle
 
 
-def launch_seconds(launch: Launch, target: Target, issue: float) -> float:
-    """The larger of arithmetic and memory time, given the hot loop's issue load."""
-    seconds = max(_arithmetic(launch, target) * max(1, issue), launch.work.nbytes / target.bandwidth)
-    return seconds + MODEL.launch_seconds
+def launch_seconds(launch: Launch, target: Target, issue: float, instructions: float = 0) -> float:
+    """Its slowest limit on the device, given the hot loop's issue load and the whole launch's warp instructions."""
+    limits = (
+        _arithmetic(launch, target) * max(1, issue),
+        _issuing(launch, target, instructions),
+        launch.work.nbytes / target.bandwidth,
+        _feed(launch, target, MODEL),
+    )
+    return max(limits) + MODEL.launch_seconds
+
+
+def host_seconds(plan: Plan, model: Model = MODEL) -> float:
+    """The host works while the device does, so this counts only where it is the longer of the two."""
+    return sum(model.launch_seconds + model.descriptor_seconds * launch.descriptors for launch in plan.launches)
 
 
 def plan_seconds(plan: Plan, target: Target, model: Model = MODEL) -> float:
-    """With the issue load estimated, since no binary exists yet, and with L2 as a further limit."""
+    """With instructions estimated, since no binary exists yet."""
     total = 0.0
     for launch in plan.launches:
         work, arithmetic = launch.work, _arithmetic(launch, target)
-        feed = work.fed_bytes / (target.bandwidth * model.feed_over_bandwidth * balance(launch.programs, target))
-        crowded = max(min(work.issue, 1) - model.roomy_issue, 0) * (work.unit in ("tensor", "tf32"))
+        crowded = max(min(work.issue, 1) - model.roomy_issue, 0) * (work.unit in TENSOR_UNITS)
         crowding = 1 + model.crowding * crowded
         if launch.programs * launch.warps <= target.multiprocessors * RESIDENT_WARPS / 2:
             crowding *= model.lonely
         elif balance(launch.programs, target) < _RAGGED:
             crowding *= math.sqrt(model.lonely)  # it ends that way
-        limits = (arithmetic * crowding, arithmetic * work.issue, work.nbytes / target.bandwidth, feed)
+        issuing = arithmetic * work.issue + _issuing(launch, target, launch.programs * launch.warps * work.once)
+        limits = (arithmetic * crowding, issuing, work.nbytes / target.bandwidth, _feed(launch, target, model))
         total += max(limits) + model.exposed * (sum(limits) - max(limits)) + model.launch_seconds
-        total += model.descriptor_seconds * sum(isinstance(value, Boxes) for value in launch.arguments.values())
-    return total
+    return max(total, host_seconds(plan, model))
 
 
 def roofline_seconds(problem: Problem, plan: Plan, target: Target) -> float:
@@ -80,3 +88,14 @@ def _arithmetic(launch: Launch, target: Target) -> float:
     work = launch.work
     fill = work.trips / (work.trips + launch.stages - 1)
     return work.issued_flops / (target.peak(work.unit) * balance(launch.programs, target) * fill)
+
+
+def _issuing(launch: Launch, target: Target, instructions: float) -> float:
+    """A warp instruction takes the slot of 32 multiply-adds."""
+    return instructions * 64 / (target.plain_flops * balance(launch.programs, target))
+
+
+def _feed(launch: Launch, target: Target, model: Model) -> float:
+    sent = launch.fed_bytes if launch.work.l2_bytes is None else launch.work.l2_bytes
+    # A multiprocessor's own port takes about twice its share, so those of a ragged last wave catch up.
+    return sent / (target.bandwidth * model.feed_over_bandwidth * min(2 * balance(launch.programs, target), 1))

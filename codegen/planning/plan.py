@@ -55,7 +55,10 @@ class Work:
     unit: str = "float32"  # by `Target.peak`'s names
     trips: float = 1  # through the hot loop, per program
     issue: float = 0  # estimated instruction slots, as a share of those that pass at the unit's peak
-    fed_bytes: int = 0  # from L2 into all programs
+    fed_bytes: int = 0  # that all programs' loads ask for, where that is more than the tensors hold
+    l2_bytes: int | None = None  # what the model expects L2 to send instead: L1 saves some, and sectors waste some
+    once: float = 0  # estimated instructions of one warp outside the hot loop, where `issue` does not cover them
+    tiles: float = 1  # that a program finishes inside its hot loop
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,15 @@ class Launch:
     @property
     def index_bits(self) -> int:
         return 64 if self.arguments["INDEX"] == Type("int64") else 32
+
+    @property
+    def fed_bytes(self) -> int:
+        """What all programs read from L2, if L1 holds nothing."""
+        return max(self.work.fed_bytes, self.work.nbytes - sum(view.nbytes for view in self.writes))
+
+    @property
+    def descriptors(self) -> int:
+        return sum(isinstance(value, Boxes) for value in self.arguments.values())
 
     @property
     def variant(self) -> tuple[object, ...]:

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+TENSOR_UNITS = {"tf32": 0.5, "tensor": 1, "8-bit": 2}  # each with its peak, as a multiple of that on 16-bit operands
+
 
 @dataclass(frozen=True)
 class Target:
     name: str
     multiprocessors: int
     shared_bytes: int  # that one program may use
-    tensor_flops: float  # per second, on 16-bit operands; TF32 runs at half of it
+    tensor_flops: float  # per second, on 16-bit operands
     plain_flops: float  # per second, in float32 off the tensor cores
     bandwidth: float  # bytes per second
     tma: bool = False
@@ -23,9 +25,10 @@ class Target:
         return self.name == "gfx942" or (not self.amd and int(self.name.removeprefix("sm_")) >= 80)
 
     def peak(self, unit: str) -> float:
-        """FLOP per second of "tensor", "tf32", "float32" or "float64" arithmetic."""
-        full = self.tensor_flops if unit in ("tensor", "tf32") else self.plain_flops
-        return full / 2 if unit in ("tf32", "float64") else full
+        """FLOP per second of one of `TENSOR_UNITS`, or of "float32" or "float64" arithmetic."""
+        if unit in TENSOR_UNITS:
+            return self.tensor_flops * TENSOR_UNITS[unit]
+        return self.plain_flops / (2 if unit == "float64" else 1)
 
 
 # An A100, an H100 SXM, a B200 and an MI300X. Rates are rounded: they rank configs and predict nothing finer.

@@ -1,5 +1,6 @@
 """The arguments that most kernels share."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -170,6 +171,20 @@ def written(problem: Problem) -> tuple[View, ...]:
 
 def traffic(problem: Problem) -> int:
     return sum(view.nbytes for view in problem.views)
+
+
+def operand_bytes(problem: ConvProblem) -> int:
+    """What the epilogue's loads ask for: an operand that varies in space is read for every cell of the result."""
+    cells = math.prod(problem.result.shape)
+    operands = zip(problem.epilogue.operands, problem.operands, strict=True)
+    return sum(cells * view.itemsize for one, view in operands if not one.is_summed)
+
+
+def epilogue_instructions(problem: ConvProblem) -> float:
+    """For each cell of the result, without its store."""
+    terms = pointwise.terms(problem.epilogue.expression)
+    own = sum(_INSTRUCTIONS.get(one.function, 8) for one in terms if isinstance(one, pointwise.Pointwise))
+    return own + 2 * len(problem.like_result) + 3 * problem.epilogue.planes
 
 
 def phases(problem: Problem) -> tuple[int, ...]:

@@ -16,11 +16,12 @@ from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import Step, steps
 from convgen.runtime.base import settings
+from convgen.runtime.gpu import triton_internals
 from convgen.runtime.gpu.cross_compiler import CrossCompiler
 from convgen.runtime.gpu.device import Device
 from convgen.runtime.gpu.triton_internals import Binary
 from convgen.runtime.tuning import cache
-from convgen.tools import machine, report
+from convgen.tools import machine, machine_code, report
 from convgen.tools.report import Report
 
 KIND = "convgen compile 1"
@@ -166,9 +167,18 @@ def _entry(one: Compilation, launch: Launch, binary: Binary, name: str) -> dict[
         "flops": launch.work.flops,
         "issued_flops": launch.work.issued_flops,
         "bytes": launch.work.nbytes,
+        "instructions": _instructions(launch, binary),
+        "fed_bytes": launch.fed_bytes,
         "trips": launch.work.trips,
         "scratch_bytes": one.plan.scratch_bytes,
     }
+
+
+def _instructions(launch: Launch, binary: Binary) -> int | None:
+    """None for AMD's machine code, which convgen cannot read."""
+    if binary.suffix != "cubin":
+        return None
+    return machine_code.instructions(triton_internals.cuobjdump("-sass", binary.code), launch)
 
 
 def _table(launches: list[dict[str, Any]]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Static figures for specs on an H100: their machine code, and the model of time with its issue loads put in."""
+"""Static figures for specs on an H100: their machine code, and the model of time with their instructions put in."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +30,8 @@ class Figures:
     shared: int = 0
     scratch_bytes: int = 0
     own_bytes: int = 0
+    instructions: int = 0  # of all warps
+    fed_bytes: int = 0
     modelled_seconds: float = 0
     roofline_seconds: float = 0
 
@@ -40,20 +42,20 @@ def gauge(specs: Sequence[Spec]) -> list[Figures]:
     for one, binaries in compiled([one for step in every_step for one in compilations(step, H100) if one.listed], H100):
         if isinstance(binaries, str):
             raise RuntimeError(f"{one.step.spec.name}, {one.pass_name}: {binaries}")
-        row = figures[one.step, one.pass_name]
+        row, seconds = figures[one.step, one.pass_name], 0.0
         for launch, binary in zip(one.plan.launches, binaries, strict=True):
             row.spills, row.shared = max(row.spills, binary.spills), max(row.shared, binary.shared)
-            load = 1.0
+            listing, load = triton_internals.cuobjdump("-sass", binary.code), 1.0
+            instructions = machine_code.instructions(listing, launch)
+            row.instructions, row.fed_bytes = row.instructions + instructions, row.fed_bytes + launch.fed_bytes
             if launch.role == "main":
-                problem, listing = one.step.problem(one.pass_name), triton_internals.cuobjdump("-sass", binary.code)
+                problem = one.step.problem(one.pass_name)
                 row.loop, row.hazards = machine_code.measure(listing), len(hazards.find(listing))
                 row.schedule, row.stages = one.plan.schedule, launch.stages
                 row.ceiling = launch.work.flops / max(launch.work.issued_flops, 1) * cost.balance(launch.programs, H100)
                 row.scratch_bytes, row.own_bytes = one.plan.scratch_bytes, cost.own_bytes(problem)
                 row.roofline_seconds = cost.roofline_seconds(problem, one.plan, H100)
-                # Off the tensor cores, peak takes a multiply-add in every slot.
-                load = row.loop.issue or (1 if binary.tensor_cores else 1 / max(row.loop.multiply_adds, 0.01))
-                if one.step.spec.pool:  # it has no multiply-adds to count, so the planner's estimate stands
-                    load = launch.work.issue
-            row.modelled_seconds += cost.launch_seconds(launch, H100, load)
+                load = row.loop.issue or 1
+            seconds += cost.launch_seconds(launch, H100, load, instructions)
+        row.modelled_seconds += max(seconds, cost.host_seconds(one.plan))
     return list(figures.values())

@@ -116,7 +116,8 @@ def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
             unit=problem.matrix_unit,
             trips=steps,
             issue=tile.issue(problem.matrix_unit, instructions + once / steps),
-            fed_bytes=programs * steps * k * source.itemsize * (chunk + m * (1 if source.strides[-1] == 1 else 8)),
+            fed_bytes=programs * steps * k * source.itemsize * (chunk + m),
+            l2_bytes=programs * steps * k * source.itemsize * (chunk + m * (1 if source.strides[-1] == 1 else 8)),
         )
         arguments = {
             **base.window_arguments(problem, rows, *band.writes, overhang=4 * _MOST_ROWS),

@@ -24,7 +24,6 @@ _MAX_UNROLLED = 64  # taps along the run; more would make the source's compile t
 _MAX_HELD = 49  # taps whose sums a weight gradient holds across two axes
 _REGISTERS = 160  # per thread for sums, weights and cells; addresses need the rest
 _THREADS = 128
-_L2_SHARE = 2  # these kernels have no pipeline, so they get about half of what L2 can feed
 
 
 @dataclass(frozen=True)
@@ -191,11 +190,10 @@ def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[
                 issued_flops=round(2 * programs * _THREADS * steps * multiply_adds),
                 unit=problem.sum_dtype,
                 issue=1 + (loads + 15 + once * phases / steps) / multiply_adds,
-                fed_bytes=round(
-                    lane_count
-                    * summed
-                    * source.itemsize
-                    * (cells * reread * scatter * _L2_SHARE + gathered * steps / 8)
+                fed_bytes=lane_count * steps * (cells * source.itemsize + run.taps * problem.weight.itemsize)
+                + base.operand_bytes(problem),
+                l2_bytes=round(
+                    lane_count * summed * source.itemsize * (cells * reread * scatter + gathered * steps / 16)
                 ),
             )
             arguments = {
@@ -287,7 +285,8 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
                     issued_flops=2 * trips * _THREADS * multiply_adds,
                     unit=problem.sum_dtype,
                     issue=1 + ragged + (loads + held * (lanes * 10 + 30) / split.steps) / multiply_adds,
-                    fed_bytes=trips * block_p * block_c * (cells + length) * x.itemsize * scatter * _L2_SHARE,
+                    fed_bytes=pairs * window.taps // held * positions * runs * (cells * columns + length) * x.itemsize,
+                    l2_bytes=trips * block_p * block_c * (cells + length) * x.itemsize * scatter,
                 )
                 main = Launch(kernel, blocks * split.count, arguments, writes, work, role="main")
                 config = {"RUN": length, "BLOCK_P": block_p, "BLOCK_C": block_c, "waves": split.waves}

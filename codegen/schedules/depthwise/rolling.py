@@ -86,7 +86,8 @@ def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
             unit="tensor",
             trips=steps,
             issue=slots / (flops / _CHANNELS / 1024),
-            fed_bytes=programs * _CHANNELS * source.itemsize * fed,
+            fed_bytes=programs * _CHANNELS * source.itemsize * (steps * cells * width + down * chunk * depth),
+            l2_bytes=programs * _CHANNELS * source.itemsize * fed,
         )
         config = {"BLOCK_M": chunk, "BLOCK_N": width, "BLOCK_K": depth}
         arguments: Arguments = {
@@ -131,7 +132,8 @@ def _weight_plans(problem: ConvProblem, target: Target, weight: View) -> Iterato
                 unit="tensor",
                 trips=steps,
                 issue=slots / (flops / _CHANNELS / 1024),
-                fed_bytes=programs * steps * _CHANNELS * x.itemsize * fed,
+                fed_bytes=programs * steps * _CHANNELS * x.itemsize * width * (cells + chunk),
+                l2_bytes=programs * steps * _CHANNELS * x.itemsize * fed,
             )
             config = {"BLOCK_M": depth, "BLOCK_N": chunk, "BLOCK_K": width}
             arguments: Arguments = {

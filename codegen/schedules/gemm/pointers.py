@@ -40,6 +40,14 @@ def taps_by_phase(problem: ConvProblem) -> Counter[int]:
     return counts
 
 
+def factor_bytes(problem: ConvProblem, row_blocks: int, column_blocks: int) -> tuple[int, int]:
+    """What a product's tiles load of the activations, padding included, and of the weight. Blocks are one phase's."""
+    taps = sum(count * number for count, number in taps_by_phase(problem).items())
+    rows, channels = problem.x.shape[0] * math.prod(base.positions_per_phase(problem)), problem.source.shape[1]
+    depth, columns = taps * channels * problem.itemsize, problem.result.shape[1] // problem.groups
+    return rows * depth * column_blocks, row_blocks * depth * columns
+
+
 def kernels(task: Task) -> Iterator[Kernel]:
     yield from (window_kernel("gemm", task), *staging.staging_kernels(task), *tallies.kernels(task))
 
@@ -68,6 +76,7 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
         row_blocks = samples * cdiv(rows, tile.m)
         blocks = row_blocks * cdiv(columns, tile.n) * problem.groups
         steps = sum(number * cdiv(count * channels, tile.k) for count, number in taps.items()) * _kept(problem, tile)
+        fed = [side * _kept(problem, tile) for side in factor_bytes(problem, row_blocks, cdiv(columns, tile.n))]
         work = Work(
             nbytes=base.traffic(problem),
             flops=problem.flops,
@@ -76,7 +85,9 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
             trips=max(steps / phases, 1),
             issue=tile.issue(problem.matrix_unit, _instructions(problem, tile, source.vector, weight.vector))
             + base.prologue_wait(problem),
-            fed_bytes=round(blocks * steps * tile.k * problem.itemsize * (tile.m * source.cost + tile.n * weight.cost)),
+            fed_bytes=round(sum(fed)) + base.operand_bytes(problem),
+            l2_bytes=round(fed[0] * source.cost + fed[1] * weight.cost) + base.operand_bytes(problem),
+            once=_once(problem, tile, source.vector),
         )
         arguments = {**shared, **tile.arguments, "HALVINGS": halvings(problem, tile), "steps": cdiv(depth, tile.k)}
         arguments["tiles_per_sample"] = cdiv(rows, tile.m)
@@ -112,6 +123,20 @@ def _kept(problem: ConvProblem, tile: Tile) -> float:
     whole = max(1 - 2 * tile.m / math.prod(problem.result.shape[3:]), 0)
     aligned = problem.window.taps // walk.taps * (problem.source.shape[1] // problem.groups) % tile.k == 0
     return 1 - skipped * whole * aligned
+
+
+def store_instructions(problem: ConvProblem, tile: Tile) -> float:
+    """Per warp, to take a tile through the epilogue and store it through pointers. Fitted to the code for sm_90."""
+    result, sums = problem.result, tile.m * tile.n / (32 * tile.warps)
+    vector = max(result.vector(1, result.shape[1] // problem.groups), result.vector(-1))
+    return sums * (1 + base.epilogue_instructions(problem) + (8 + 5 * len(problem.window.axes)) / vector)
+
+
+def _once(problem: ConvProblem, tile: Tile, source_vector: int) -> float:
+    """Per warp, outside the loop: a thread finds each of its rows by division, and tests each of their taps."""
+    axes = walks(problem.window, problem.transposed)
+    each_row = 12 * len(axes) + 3 * sum(axis.taps for axis in axes if axis.bit is not None) + 4 * tile.stages
+    return 200 + tile.loads(tile.m, source_vector) * each_row + store_instructions(problem, tile)
 
 
 def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_vector: int) -> float:

@@ -36,6 +36,19 @@ def box_arguments(sizes: tuple[int, ...], shape: tuple[int, ...]) -> Arguments:
     }
 
 
+def factor_bytes(problem: ConvProblem, row_blocks: int, column_blocks: int) -> tuple[int, int]:
+    """What the tiles load of x, padding included, and of y."""
+    positions = math.prod(problem.y.shape) // problem.y.shape[1] * problem.itemsize
+    return positions * problem.window.taps * problem.x.shape[1] * column_blocks, positions * problem.y.shape[
+        1
+    ] * row_blocks
+
+
+def sums_instructions(tile: Tile) -> float:
+    """Per warp, to store a tile of partial sums."""
+    return 3 * tile.m * tile.n / (32 * tile.warps)
+
+
 def kernels(task: Task) -> Iterator[Kernel]:
     yield from (weight_kernel("gemm_weight", task), partials.REDUCE, *staging.staging_kernels(task))
 
@@ -63,6 +76,7 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
         blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
         issue = tile.issue(problem.matrix_unit, _instructions(problem, tile, vectors, shape, bool(boxes["RAGGED"])))
         issue += base.prologue_wait(problem)
+        fed = factor_bytes(problem, cdiv(rows, tile.m), cdiv(columns, tile.n))
         for split in splits(problem, target, blocks, steps, waves=(1, 2, 3, 4)):
             arguments = {
                 **base.window_arguments(problem, split.sums, 2 * steps, overhang=tile.k),
@@ -78,7 +92,9 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
                 problem,
                 blocks * steps * tile.flops,
                 issue,
-                fed_bytes=blocks * steps * tile.k * x.itemsize * (tile.m * x_access.cost + tile.n * y_access.cost),
+                fed_bytes=sum(fed),
+                l2_bytes=fed[0] * x_access.cost + fed[1] * y_access.cost,
+                once=300 + 25 * tile.loads(tile.m, vectors[0]) + sums_instructions(tile),
             )
             main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
             name = "gemm_folded" if channels % tile.m and problem.window.taps > 1 else "gemm"

@@ -181,7 +181,8 @@ def _shift(step: ConvProblem, split: _Split) -> Launch:
         "BLOCK_ROWS": block_rows,
         "BLOCK_C": block_c,
     }
-    work = Work(base.traffic(step) - step.weight.nbytes)
+    fed_bytes = rows * few * split.taps * step.source.itemsize + base.operand_bytes(step)
+    work = Work(base.traffic(step) - step.weight.nbytes, fed_bytes=fed_bytes, l2_bytes=step.source.nbytes)
     return Launch(split.kernel, cdiv(rows, block_rows), arguments, base.written(step), work)
 
 

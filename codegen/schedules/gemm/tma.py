@@ -11,7 +11,7 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import VECTOR_BYTES, View
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import cdiv, power_of_two
-from convgen.codegen.schedules.gemm import left_box
+from convgen.codegen.schedules.gemm import left_box, pointers, pointers_weight
 from convgen.codegen.schedules.gemm.pointers import halvings, taps_by_phase, window_kernel
 from convgen.codegen.schedules.gemm.pointers_weight import box_arguments, weight_kernel
 from convgen.codegen.schedules.gemm.tiles import Tile, box, box_counts, summed_box, tiles
@@ -79,7 +79,9 @@ def _window_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
             unit=problem.matrix_unit,
             trips=max(steps / phases, 1),
             issue=tile.issue(problem.matrix_unit, _instructions(problem)),
-            fed_bytes=blocks * steps * tile.k * (tile.m + tile.n) * x.itemsize,
+            fed_bytes=sum(pointers.factor_bytes(problem, math.prod(box_counts(sizes, shape)), cdiv(columns, tile.n)))
+            + base.operand_bytes(problem),
+            once=250 + pointers.store_instructions(problem, tile),
         )
         main = Launch(kernel, blocks * phases, arguments, base.written(problem), work, tile.warps, tile.stages, "main")
         main, *merging = tallies.tallied(problem, main, math.prod(box_counts(sizes, shape)) * phases)
@@ -133,7 +135,12 @@ def _weight_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
                 problem,
                 blocks * steps * tile.flops,
                 tile.issue("tensor", _instructions(problem) + 15),
-                fed_bytes=blocks * steps * tile.k * (tile.m + tile.n) * x.itemsize,
+                fed_bytes=sum(
+                    pointers_weight.factor_bytes(
+                        problem, cdiv(channels, tile.m) * problem.window.taps, cdiv(columns, tile.n)
+                    )
+                ),
+                once=250 + pointers_weight.sums_instructions(tile),
             )
             main = Launch(kernel, blocks * split.count, arguments, (split.sums,), work, tile.warps, tile.stages, "main")
             if steps <= _MAX_COORDINATE:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from convgen.codegen.planning.plan import Launch, Work
 from convgen.codegen.planning.problem import ConvProblem
@@ -22,7 +23,7 @@ class Split:
     sums: View  # where the main launch writes
     finish: tuple[Launch, ...]
 
-    def work(self, problem: ConvProblem, issued_flops: int, issue: float, fed_bytes: int) -> Work:
+    def work(self, problem: ConvProblem, issued_flops: int, issue: float, fed_bytes: int, **more: Any) -> Work:
         """Of a main launch that is a matrix product."""
         return Work(
             nbytes=problem.x.nbytes + problem.y.nbytes + self.sums.nbytes,
@@ -32,6 +33,7 @@ class Split:
             trips=self.steps,
             issue=issue,
             fed_bytes=fed_bytes,
+            **more,
         )
 
 

@@ -93,21 +93,16 @@ def plans(problem: PoolProblem, _: Target) -> Iterator[Plan]:
         updates = lanes * count * last.size * (4 if pool.selects else 1)
         loads = len(read) * (cells / vector * 6 + cells * lanes)
         instructions = 40 + 25 * outer + steps * (loads + updates + 15) + (1 if whole else length) * 8 + length * lanes
+        loaded = rows * runs * phases * steps * cells
         work = Work(
             nbytes=base.traffic(problem),
             flops=problem.flops,
             issued_flops=round(2 * programs * block / lanes * steps * updates),
             unit=problem.sum_dtype,
             issue=instructions / (steps * updates),
-            fed_bytes=round(
-                rows
-                * runs
-                * phases
-                * steps
-                * cells
-                * source.itemsize
-                * (1 if source.channels_last == result.channels_last else 8)
-            ),
+            fed_bytes=round(loaded * sum(view.itemsize for view in read)),
+            # L1 serves about half of what neighbouring windows share.
+            l2_bytes=round(loaded * source.itemsize / 2 * (1 if source.channels_last == result.channels_last else 8)),
         )
         arguments = {
             **pool_arguments(problem, rows * runs),

@@ -138,7 +138,8 @@ def _forward(problem: PoolProblem, original: PoolProblem, target: Target, whole:
             issued_flops=2 * slots,
             unit=problem.sum_dtype,
             issue=4 + 6 * pool.selects + (block_taps.bit_length() * 3 + 10 * len(reaches)) / steps,
-            fed_bytes=round(slots * x.itemsize * scatter),
+            fed_bytes=slots * x.itemsize,
+            l2_bytes=round(slots * x.itemsize * scatter / 2),  # L1 serves the other half
         )
         kernel = _kernel("forward", original.window, pool, whole)
         main = Launch(kernel, blocks * splits, arguments, writes, work, role="main")

@@ -66,7 +66,8 @@ def _product_plans(problem: SparseConvProblem, target: Target, before: tuple[Lau
             unit=problem.matrix_unit,
             trips=trips,
             issue=tile.issue(problem.matrix_unit, 60 + loads),
-            fed_bytes=round(steps * tile.k * problem.itemsize * (tile.m + tile.n * weight.cost)),
+            fed_bytes=round(steps * tile.k * problem.itemsize * (tile.m + tile.n)),
+            l2_bytes=round(steps * tile.k * problem.itemsize * (tile.m + tile.n * weight.cost)),
         )
         programs, arguments = capacity(rows) // tile.m * blocks, {**shared, **tile.arguments}
         main = Launch(kernel, programs, arguments, base.written(problem), work, tile.warps, _stages(tile), "main")
