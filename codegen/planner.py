@@ -15,13 +15,19 @@ from convgen.codegen.schedules.registry import for_task
 
 MAX_CANDIDATES = 8
 _VARIETY = 1.15
-_ROUTES = ("repack", "prologue_apart", "totals_apart", "summed_taps")  # the keys of a config that add helpers
+# The keys of a config that add helpers, or choose another kernel.
+_ROUTES = ("repack", "prologue_apart", "totals_apart", "summed_taps", "tma_store", "persistent", "thirds")
 _HOPELESS = 3  # times the best guess
 
 
 @lru_cache(maxsize=256)
 def candidates(problem: Problem, target: Target) -> tuple[Plan, ...]:
     """What the tuner times. The first is the heuristic's choice."""
+    if not target.multiplies(problem.dtype):
+        raise SpecError(
+            f'{target.name} has no {problem.dtype} instructions that convgen can use. Use the "auto" backend, '
+            "which widens it there, or another dtype."
+        )
     every, room = list(plans(problem, target)), cost.scratch_room(problem)
     frugal = [plan for plan in every if plan.scratch_bytes <= room] or every
     ranked = sorted(((_rank(plan, target), plan) for plan in frugal), key=lambda pair: pair[0])
@@ -71,7 +77,7 @@ def plans(problem: Problem, target: Target) -> Iterator[Plan]:
     """Every plan of every schedule that applies."""
     if problem.tf32 and not target.tf32:
         problem = replace(problem, tf32=False)
-    found = for_task(problem.task).plans(problem, target)
+    found = for_task(problem.task).plans(problem, target) if target.multiplies(problem.dtype) else ()
     return (plan for plan in found if all(launch.programs <= MAX_PROGRAMS for launch in plan.launches))
 
 

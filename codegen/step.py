@@ -38,7 +38,16 @@ class Step:
 
     @property
     def dtype(self) -> str:
-        return str(self.spec.dtype or "float32")
+        return str(self.spec.dtype or ("int8" if self.spec.quantised else "float32"))
+
+    def dtype_of(self, operand: str) -> str:
+        """Beside 8-bit factors, scales are float32, and what is added has the type of the sums or of the result."""
+        wanted = self.spec.out_dtype
+        if not self.spec.quantised:
+            return self.dtype
+        return str(
+            wanted if wanted == "int32" or (operand == "residual" and wanted in ("float16", "bfloat16")) else "float32"
+        )
 
     @property
     def channels_last(self) -> bool:
@@ -67,7 +76,10 @@ class Step:
 
     def _with_epilogue(self, problem: ConvProblem, training: bool) -> Problem:
         epilogue = self.spec.of_kernels.epilogue
-        return replace(self._fused(problem, epilogue, self.spec.prologue), with_extra=training and epilogue.has_extra)
+        return replace(
+            self._fused(problem, epilogue, self.spec.prologue),
+            with_extra=training and epilogue.has_extra and not self.spec.quantised,
+        )
 
     def _fused(self, problem: ConvProblem, epilogue: Epilogue, prologue: Prologue | None) -> ConvProblem:
         """With operands that are dense, each in the layout of the tensor that it meets."""
@@ -84,6 +96,7 @@ class Step:
                     views[one.name] = like.renamed(one.name)
                 else:
                     views[one.name] = View.dense(one.name, shapes[name], self.dtype, like.channels_last)
+                views[one.name] = replace(views[one.name], dtype=self.dtype_of(name))
         views[SAVED] = View.dense(SAVED, source.shape, self.dtype, self.channels_last)
         used = (*epilogue.operands, *(prologue.operands if prologue else ()))
         return problem.fusing(epilogue, prologue, spec.input_name, {one.name: views[one.name] for one in used})
@@ -116,7 +129,7 @@ class Step:
         first = "grad_input" if not epilogue.only_adds and "grad_input" in spec.runs else "grad_weight"
         if pass_name != first or not isinstance(forward, ConvProblem) or spec.sums_bias_with_weight:
             return None
-        if epilogue.narrows:
+        if epilogue.narrows or spec.quantised:
             return None
         result, reads = forward.result, epilogue.derivative.reads
         tensors = {GRAD: result, SAVED: forward.extra or result, **forward.named_operands}
@@ -165,8 +178,13 @@ def steps(spec: Spec, tf32: bool = True) -> list[Step]:
 def kernels(spec: Spec) -> Iterator[Kernel]:
     """Every kernel that a call of this op, or its backward pass, can launch."""
     spec = spec.of_kernels
+    own_pass = "grad_input" if spec.transposed else "forward"
+    if spec.quantised:
+        for prefix in {False, bool(spec.prefix)}:
+            yield from planner.kernels(Task(own_pass, spec.window, spec.epilogue, _channels(spec), prefix))
+        return
     for pass_name in spec.passes:
-        own = pass_name == ("grad_input" if spec.transposed else "forward")
+        own = pass_name == own_pass
         # Second derivatives run the op's own pass without its epilogue, and on a prefix and x that are one tensor.
         is_of_input = not own and pass_name != "grad_weight"
         epilogues = {PLAIN, spec.epilogue} if own else {PLAIN, *(_input_epilogues(spec) if is_of_input else ())}

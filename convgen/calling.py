@@ -80,7 +80,11 @@ def resolve(
         wanted = [size if cells is None else cells for cells, size in zip(wanted, sizes, strict=True)]
     keys = {key: _specialised(value) for key, value in keys.items()}
     symbolic, channels_last = None, keys.pop("channels_last", channels_last)
-    if isinstance(named := keys.get("out_dtype"), str) and f"torch.{named}" == str(given["x"][2]):
+    if (
+        isinstance(named := keys.get("out_dtype"), str)
+        and named in values.DTYPES
+        and f"torch.{named}" == str(given["x"][2])
+    ):
         del keys["out_dtype"]
     if wanted is not None:
         keys["output_size"], symbolic = _without_symbols(wanted, dims)

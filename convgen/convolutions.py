@@ -59,7 +59,8 @@ def conv(
         operands: Their tensors by name. Each broadcasts against `x` or `y`, and may be float32 beside 16-bit ones.
         moments: "batch" or "instance". It then returns (result, mean, biased variance): for each channel, or for
             each sample and channel.
-        out_dtype: The result's. One of 8 bits rounds to nearest and saturates, and has no gradient.
+        out_dtype: The result's. One of 8 bits rounds to nearest and saturates, and has no gradient. It is required if
+            x and the weight are both int8 or both float8_e4m3fn, which is for inference only.
 
     Raises:
         SpecError: The arguments do not fit together.

@@ -157,6 +157,8 @@ def under_autocast(given: Tensors) -> Tensors:
     kind = given["x"].device.type if isinstance(given["x"], Tensor) else None
     if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
         return given
+    if any(isinstance(one, Tensor) and one.itemsize == 1 for one in (given["x"], given.get("weight"))):
+        return given
     dtype = torch.get_autocast_dtype(kind)
     cast = (name for name, one in given.items() if isinstance(one, Tensor) and not name.startswith(OPERANDS))
     return given | {name: autocast(given[name], dtype) for name in cast}

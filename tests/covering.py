@@ -53,6 +53,8 @@ COVER = [
     ("gemm", layer((2, 64, 3, 4, 4), 64, 3, padding=("causal", 1, 1), prefix=1)),
     ("depthwise", layer((2, 16, 9), 16, 4, groups=16, padding="causal", prefix=True)),
     ("shifted", layer((2, 16, 9, 9), 3, (3, 4), bias=True, residual=True, flip=True)),
+    ("widening", layer((2, 3, 6, 12), 16, 3, stride=2, bias=True)),
+    ("narrowing", layer((2, 16, 3, 9), 3, 3, bias=True)),
     ("banded", layer((8, 2, 8, 16), 2, (3, 7), groups=2, bias=True)),
     ("rolling", layer((8, 8, 8, 16), 8, 7, groups=8, bias=True, activation="relu")),
     ("gemm", layer((2, 64, 4, 8), 64, 3, upsample=2, moments="instance", **NORMED)),

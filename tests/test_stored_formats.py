@@ -208,7 +208,7 @@ def test_a_template_renders_the_released_code_for_as_long_as_old_entries_are_tru
     pinned = {today[key]: text for key, text in released.items() if key in today and key[0] in old_keys.TEMPLATES}
     assert {one.template for one in pinned} == old_keys.TEMPLATES.keys()
     changed = {one.template for one, text in pinned.items() if one.code != code.digest(text)}
-    assert not changed, "if that is meant, remove their rows from runtime/tuning/old_keys.py"
+    assert changed == old_keys.CHANGED, "if that is meant, say so in runtime/tuning/old_keys.py"
 
 
 def stored_tables():

@@ -77,7 +77,8 @@ def workload(name: str, on_gpu: bool) -> Step:
 def families() -> dict[str, Step]:
     """Between them, they launch every template."""
     named = [*covering.COVER, *((step.spec.op, step) for step in covering.POOLS + covering.SPARSE)]
-    return {f"{name}_{index}": step for index, (name, step) in enumerate(named)}
+    names = [name for name, _ in named]
+    return {f"{name}_{names[:index].count(name)}": step for index, (name, step) in enumerate(named)}
 
 
 def checked_step(item: str, on_gpu: bool) -> Step:

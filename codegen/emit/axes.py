@@ -95,8 +95,10 @@ class Axes:
         fixed = (self - self.ragged).taps
         return linear((" * ".join(self.ragged.each("taps_{a}")), fixed)) if self.ragged else str(fixed)
 
-    def taps_times(self, factor: str) -> str:
-        return factor if self.tap_count == "1" else f"{self.tap_count} * {factor}"
+    def taps_times(self, factor: str, most: bool = False) -> str:
+        """With `most`, a constant: the taps of the phase that has the most."""
+        count = str(self.taps) if most else self.tap_count
+        return factor if count == "1" else f"{count} * {factor}"
 
     def each(self, form: str) -> list[str]:
         return [a.fill(form) for a in self]
@@ -116,6 +118,11 @@ class Axes:
 
     def weight_taps(self) -> list[Index]:
         return [Index(a.name, bracketed(a.weight_tap(self.flip))) for a in self if a.size > 1]
+
+    def entries(self, form: str) -> list[Index]:
+        """The weight's indices for the taps `form`, which count in the order in which a forward pass meets cells."""
+        mirrored = "({last} - {tap})" if self.flip else "{tap}"
+        return [Index(a.name, mirrored.format(last=a.size - 1, tap=a.fill(form))) for a in self if a.size > 1]
 
     def describe(self) -> str:
         """Lines for a docstring that state the window."""

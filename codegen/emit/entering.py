@@ -20,14 +20,14 @@ class Entering:
     def __bool__(self) -> bool:
         return self.prologue is not None
 
-    def zeros(self) -> str:
+    def zeros(self, dtype: str = "SUM") -> str:
         """The sums of a matrix product whose rows are those of `x`."""
         if not self:
-            return "acc = tl.zeros((BLOCK_M, BLOCK_N), SUM)"
+            return f"acc = tl.zeros((BLOCK_M, BLOCK_N), {dtype})"
         return lines(
             "# The prologue leaves x in registers. As a left operand, the next step would overwrite it there while",
             "# the product still runs. A right one goes through shared memory, so the transpose is computed.",
-            "acc = tl.zeros((BLOCK_N, BLOCK_M), SUM)",
+            f"acc = tl.zeros((BLOCK_N, BLOCK_M), {dtype})",
         )
 
     def factors(self, other: str) -> str:

@@ -16,7 +16,9 @@ def details(context: dict[str, Any]) -> Iterator[str]:
         yield "indices" * pool.returns_indices
     if prologue := context.get("prologue"):
         yield "_".join(["after", *prologue.words])
-    yield from (word for word in ("flip", "cropped", "only_reads") if context.get(word))
+    yield from (
+        word for word in ("flip", "cropped", "only_reads", "persistent", "tma_store", "thirds") if context.get(word)
+    )
 
     axes = context.get("axes", ())
     marks = [{"zeros": ""}.get(a.mode, a.mode) or _ends(a) for a in axes]

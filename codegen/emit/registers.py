@@ -30,6 +30,21 @@ def join(values: str) -> str:
     )
 
 
+def stack(tiles: str, first: str, count: int, bits: str) -> str:
+    """Stacks `1 << bits` of the `count` tiles, from `first` on, along a third axis of `parts[0]`. The last repeats."""
+    return lines(
+        "parts = ()",
+        f"for j in tl.static_range({first}, {first} + (1 << {bits})):",
+        f"    parts += ({tiles}[j if j < {count} else {count - 1}][:, :, None],)",
+        f"for level in tl.static_range({bits}):",
+        "    joined = ()",
+        f"    for j in tl.static_range(1 << ({bits} - 1 - level)):",
+        f"        both = tl.join(parts[j], parts[j + (1 << ({bits} - 1 - level))])",
+        "        joined += (both.reshape(both.shape[0], both.shape[1], 2 << level),)",
+        "    parts = joined",
+    )
+
+
 def append_widened(values: str) -> str:
     """Appends `value` to a tuple, in the type of the sums."""
     return lines(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from convgen.codegen.emit import registers, tally
 from convgen.codegen.emit.access import Access
+from convgen.codegen.emit.boxes import Boxes
 from convgen.codegen.emit.pointwise import Printer
 from convgen.codegen.emit.text import block, lines
 from convgen.codegen.specs.epilogue import PLAIN, SUM, Epilogue
@@ -14,11 +15,26 @@ class Result(Access):
     epilogue: Epilogue = PLAIN
     by_sample: bool = False  # a tile lies within one sample, whose number is `sample`
     stores: bool = True  # else it only tallies
+    boxes: Boxes | None = None  # with which it stores tiles by TMA
 
     @property
     def tallies(self) -> tally.Lanes:
         """Those of `store`. A kernel that does not begin and end them cannot have totals."""
         return tally.Lanes(self.epilogue)
+
+    @property
+    def products(self) -> str:
+        """The type in which a matrix product adds. Only a result of another type can come from 8-bit factors."""
+        return "PRODUCTS" if self.epilogue.out_dtype else "SUM"
+
+    def dot(self, factors: str, sums: str = "acc") -> str:
+        """An H100 adds FP8 products with fewer digits than float32 has, so each step's are summed by themselves."""
+        precise = ", max_num_imprecise_acc=BLOCK_K" if self.epilogue.out_dtype else ""
+        return f"tl.dot({factors}, {sums}, input_precision=PRECISION{precise}, out_dtype={self.products})"
+
+    def widen(self, sums: str) -> str:
+        """From the products' type to the epilogue's."""
+        return f"{sums} = {sums}.to(SUM)" if self.epilogue.out_dtype else ""
 
     def store(self, channel_ok: str | None = "channel_ok") -> str:
         """`n`, the positions, `channel` and `mask` must broadcast against `acc`."""
@@ -34,8 +50,11 @@ class Result(Access):
             self._finish("", "channel_ok", tallies, offsets="y_offsets"),
         )
 
-    def store_tile(self) -> str:
-        """`store` for a (rows, columns) tile whose rows' positions are vectors, with `row_ok` for those that exist."""
+    def store_tile(self, tile: str = "(tl.program_id(0) // (COLUMN_BLOCKS * GROUPS))", third: str = "") -> str:
+        """`store` for a (rows, columns) tile whose rows' positions are vectors, with `row_ok` for those that exist.
+
+        `tile` numbers it among those that tally. `third` names further columns, half as many as `acc` has.
+        """
         tallies = tally.Tile(self.epilogue, "1 - ACROSS")
         return lines(
             self.axes.leave_phases("row_ok"),
@@ -44,12 +63,16 @@ class Result(Access):
             "ACROSS: tl.constexpr = 0 if Y_CHANNELS_FIRST else 1",
             "n, row_ok = tl.expand_dims(n, ACROSS), tl.expand_dims(row_ok, ACROSS)",
             *self.axes.each("{a} = tl.expand_dims({a}, ACROSS)"),
-            tallies.begin("(tl.program_id(0) // (COLUMN_BLOCKS * GROUPS))"),
+            tallies.begin(tile),
             "\n# A large tile is finished in parts, so that its addresses and temporaries fit the registers.",
+            lines(registers.halve(third, "BLOCK_M", "BLOCK_N // 2", "HALVINGS - 1"), "last_parts = parts")
+            if third
+            else "",
             registers.halve("acc", "BLOCK_M", "BLOCK_N", "HALVINGS"),
+            "parts += last_parts" if third else "",
             "WIDTH: tl.constexpr = BLOCK_N >> HALVINGS",
             block(
-                "for part in tl.static_range(1 << HALVINGS):",
+                f"for part in tl.static_range({'3 << (HALVINGS - 1)' if third else '1 << HALVINGS'}):",
                 "acc = tl.trans(parts[part]) if Y_CHANNELS_FIRST else parts[part]",
                 "column = tl.expand_dims(first_column + part * WIDTH + tl.arange(0, WIDTH), 1 - ACROSS)",
                 "channel, channel_ok = group * OUT + column, (column < OUT) | (OUT % BLOCK_N == 0)",
@@ -87,9 +110,16 @@ class Result(Access):
             printer.add(tallies.add(plane, printer.value(term)))
         printer.add(locate)
         if epilogue.has_extra:
-            keep = f"tl.store(preactivation_ptr + y_offsets, {total}, mask)"
-            printer.add(block("if preactivation_ptr is not None:  # a backward pass will follow", keep))
+            absent = f"preactivation_{'boxes' if self.boxes else 'ptr'}"
+            printer.add(
+                block(f"if {absent} is not None:  # a backward pass will follow", self._put("preactivation", total))
+            )
         result = printer.value(epilogue.expression)
-        printer.add(f"tl.store(y_ptr + y_offsets, {result}, mask)" * self.stores)
+        printer.add(self._put("y", result) * self.stores)
         printer.add(tallies.moments(result) if epilogue.moments else "")
         return printer.text()
+
+    def _put(self, name: str, value: str) -> str:
+        if self.boxes:
+            return self.boxes.store(name, "first_channel + part * WIDTH", value)
+        return f"tl.store({name}_ptr + y_offsets, {value}, mask)"

@@ -13,9 +13,11 @@ from convgen.codegen.emit.entering import Entering
 from convgen.codegen.emit.gather import Gather
 from convgen.codegen.emit.gradient import Gradient
 from convgen.codegen.emit.lanes import Lanes
+from convgen.codegen.emit.lines import Lines
 from convgen.codegen.emit.reduction import Reduction
 from convgen.codegen.emit.result import Result
 from convgen.codegen.emit.runs import Run
+from convgen.codegen.emit.windows import Windows
 from convgen.codegen.specs.epilogue import Epilogue
 
 # A kernel without a window gives only each axis's name and mode.
@@ -26,6 +28,7 @@ _FUNCTIONS = {
     "divided": text.divided,
     "bracketed": text.bracketed,
 }
+_FLAGS = ("tma_store", "persistent", "thirds")  # a context has them only where they are set
 _MODULES = {"registers": registers, "table": table}
 
 
@@ -39,17 +42,23 @@ def names(context: dict[str, Any]) -> dict[str, Any]:
         context.get("epilogue") or Epilogue(activation=context.get("activation")),
         context.get("by_sample", False),
     )
+    flags = {name: context.get(name, False) for name in _FLAGS}
+    boxes = Boxes(axes, context.get("split", ()), context.get("prefix", False))
     hooks = {
         "axes": axes,
         "x": x,
         "weight": Weight("weight", axes),
-        "y": Result("y", axes, epilogue, by_sample, not context.get("only_reads")),
+        "y": Result(
+            "y", axes, epilogue, by_sample, not context.get("only_reads"), boxes if flags["tma_store"] else None
+        ),
         "entering": entering,
         "by_sample": by_sample,
         "gradient": Gradient(epilogue),
         "choices": Access("choices", axes),
         "operand": lambda name: Access(name, axes),
-        "boxes": Boxes(axes),
+        "boxes": boxes,
+        "windows": Windows(x),
+        "lines": Lines(x, entering, by_sample),
         "gather": Gather(x, entering, by_sample),
         "lanes": Lanes(axes),
     }
@@ -59,7 +68,7 @@ def names(context: dict[str, Any]) -> dict[str, Any]:
         hooks["pool"] = Reduction(**vars(context["pool"]), axes=axes)
     elif "kind" in context:  # of a sparse pool
         hooks["pool"] = Reduction(context["kind"], axes=axes)
-    return _FUNCTIONS | _MODULES | context | hooks
+    return _FUNCTIONS | _MODULES | context | flags | hooks
 
 
 def _source(axes: Axes, context: dict[str, Any]) -> Access:

@@ -19,7 +19,7 @@ class Tile:
 
     def begin(self, tile: str) -> str:
         planes = self.epilogue.planes
-        return f"tallies_ptr += {tile}.to(tl.int64) * ({planes} * GROUPS * OUT)" if planes else ""
+        return f"tallies = tallies_ptr + {tile}.to(tl.int64) * ({planes} * GROUPS * OUT)" if planes else ""
 
     def add(self, plane: int, value: str) -> str:
         return _store(plane, self._sum(f"tl.where(row_ok, {value}, 0.0)"))
@@ -71,7 +71,7 @@ class Lanes:
             "slab, tile = tile // (places // PLACES), tile % (places // PLACES)",
             "channel, channel_ok = slab % SLABS * SLAB + tl.arange(0, SLAB)[None, None, :], slab // SLABS < batch",
             "tile = (slab // SLABS * (places // PLACES) + tile) * phase_count + tl.program_id(0) % phase_count",
-            f"tallies_ptr += tile.to(tl.int64) * ({len(planes)} * GROUPS * OUT)",
+            f"tallies = tallies_ptr + tile.to(tl.int64) * ({len(planes)} * GROUPS * OUT)",
             *(_store(plane, _by_tile(f"tally{plane}")) for plane in planes),
         )
 
@@ -99,4 +99,4 @@ def _stored(value: str) -> str:
 
 def _store(plane: int, value: str) -> str:
     offset = ("channel", "(GROUPS * OUT + channel)", f"({plane} * GROUPS * OUT + channel)")[min(plane, 2)]
-    return f"tl.store(tallies_ptr + {offset}, {value}, channel_ok)"
+    return f"tl.store(tallies + {offset}, {value}, channel_ok)"

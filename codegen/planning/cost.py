@@ -56,7 +56,7 @@ def plan_seconds(plan: Plan, target: Target, model: Model = MODEL) -> float:
         crowding = 1 + model.crowding * crowded
         if launch.programs * launch.warps <= target.multiprocessors * RESIDENT_WARPS / 2:
             crowding *= model.lonely
-        elif balance(launch.programs, target) < _RAGGED:
+        elif balance(launch.tiles, target) < _RAGGED:
             crowding *= math.sqrt(model.lonely)  # it ends that way
         issuing = arithmetic * work.issue + _issuing(launch, target, launch.programs * launch.warps * work.once)
         limits = (arithmetic * crowding, issuing, work.nbytes / target.bandwidth, _feed(launch, target, model))
@@ -87,15 +87,15 @@ def balance(programs: int, target: Target) -> float:
 def _arithmetic(launch: Launch, target: Target) -> float:
     work = launch.work
     fill = work.trips / (work.trips + launch.stages - 1)
-    return work.issued_flops / (target.peak(work.unit) * balance(launch.programs, target) * fill)
+    return work.issued_flops / (target.peak(work.unit) * balance(launch.tiles, target) * fill)
 
 
 def _issuing(launch: Launch, target: Target, instructions: float) -> float:
     """A warp instruction takes the slot of 32 multiply-adds."""
-    return instructions * 64 / (target.plain_flops * balance(launch.programs, target))
+    return instructions * 64 / (target.plain_flops * balance(launch.tiles, target))
 
 
 def _feed(launch: Launch, target: Target, model: Model) -> float:
     sent = launch.fed_bytes if launch.work.l2_bytes is None else launch.work.l2_bytes
     # A multiprocessor's own port takes about twice its share, so those of a ragged last wave catch up.
-    return sent / (target.bandwidth * model.feed_over_bandwidth * min(2 * balance(launch.programs, target), 1))
+    return sent / (target.bandwidth * model.feed_over_bandwidth * min(2 * balance(launch.tiles, target), 1))

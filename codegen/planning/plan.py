@@ -84,6 +84,10 @@ class Launch:
         return max(self.work.fed_bytes, self.work.nbytes - sum(view.nbytes for view in self.writes))
 
     @property
+    def tiles(self) -> int:
+        return round(self.programs * self.work.tiles)
+
+    @property
     def descriptors(self) -> int:
         return sum(isinstance(value, Boxes) for value in self.arguments.values())
 
@@ -91,6 +95,7 @@ class Launch:
     def variant(self) -> tuple[object, ...]:
         """What the binary depends on: templates spell their compile-time arguments in upper case."""
         constants = {name: value for name, value in self.arguments.items() if name.isupper()}
+        constants.pop("PRODUCTS", None)  # it follows from the types
         boxes = [value.box for value in self.arguments.values() if isinstance(value, Boxes)]
         types = [view.dtype for view in self.views()]  # fewer, where an optional tensor is absent
         return self.kernel.name, self.warps, self.stages, constants, boxes, types

@@ -225,7 +225,7 @@ class ConvProblem(Problem):
     @property
     def matrix_unit(self) -> str:
         """Which arithmetic `tl.dot` gets, by `Target.peak`'s names."""
-        return "tensor" if self.itemsize == 2 else "tf32" if self.tf32 else self.dtype
+        return {1: "8-bit", 2: "tensor"}.get(self.itemsize, "tf32" if self.tf32 else self.dtype)
 
     def with_prefix(self, cells: int) -> Self:
         """With x's first `cells` as a dense tensor of their own. The input gradient is one tensor for both."""

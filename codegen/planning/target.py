@@ -24,6 +24,12 @@ class Target:
     def tf32(self) -> bool:
         return self.name == "gfx942" or (not self.amd and int(self.name.removeprefix("sm_")) >= 80)
 
+    def multiplies(self, dtype: str) -> bool:
+        """Whether kernels can take factors of that type. Only the 8-bit ones are ever lacking."""
+        if self.amd:  # an MI300's 8-bit floats are another format
+            return dtype != "float8_e4m3fn"
+        return int(self.name.removeprefix("sm_")) >= {"float8_e4m3fn": 89, "int8": 80}.get(dtype, 0)
+
     def peak(self, unit: str) -> float:
         """FLOP per second of one of `TENSOR_UNITS`, or of "float32" or "float64" arithmetic."""
         if unit in TENSOR_UNITS:

@@ -10,6 +10,7 @@ ITEMSIZES = {
     **DTYPES,
     "uint8": 1,
     "int8": 1,
+    "float8_e4m3fn": 1,
     "int32": 4,
     "int64": 8,
 }  # also for choices, tables and results

@@ -3,14 +3,23 @@
 from convgen.codegen.planning.problem import ConvProblem, Problem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules.depthwise import banded, direct, rolling
-from convgen.codegen.schedules.gemm import pointers, pointers_weight, rewrites, shifted, tma
+from convgen.codegen.schedules.gemm import (
+    narrowing,
+    pointers,
+    pointers_weight,
+    rewrites,
+    shifted,
+    tma,
+    tma_weight,
+    widening,
+)
 from convgen.codegen.schedules.helpers import epilogue_grad, folding, pointwise, turns, upsampling
 from convgen.codegen.schedules.pool import small, wide
 from convgen.codegen.schedules.schedule import Schedule, any_of, relaying
 from convgen.codegen.schedules.sparse import products, rows
 from convgen.codegen.specs.epilogue import PLAIN
 
-_PRODUCTS = (pointers.SCHEDULE, pointers_weight.SCHEDULE, tma.SCHEDULE)
+_PRODUCTS = (pointers.SCHEDULE, pointers_weight.SCHEDULE, tma.SCHEDULE, tma_weight.SCHEDULE)
 _SHIFTED = shifted.shifted(any_of(*_PRODUCTS))
 
 # Where the model of time ties, the earlier one wins.
@@ -21,6 +30,8 @@ SCHEDULES = (
     *_PRODUCTS,
     direct.SCHEDULE,
     rewrites.grouped(any_of(*_PRODUCTS)),
+    widening.SCHEDULE,
+    narrowing.SCHEDULE,
     _SHIFTED,
     banded.SCHEDULE,
     rolling.SCHEDULE,

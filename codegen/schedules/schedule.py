@@ -15,6 +15,8 @@ FUSIBLE = {
     "upsample": "the upsampling folded into the weight",
     "totals": "a helper for the moments or sums",
 }
+# For a schedule that rounds anything to the factors' type, or adds up products in it.
+WIDE_FACTORS = {"factors of 16 bits or more": lambda problem, _: problem.itemsize > 1}
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ def settle(spec: Description, channel_axis: int) -> None:
     _convert(spec, "shapes", partial(_read_shapes, spec))
     # Only now is every value of a type that can be compared and shown.
     _check_keys(spec)
+    check_quantised(spec, spec.dtype)
     _check_padding(spec)
     _check_sizes(spec)
 
@@ -67,7 +68,7 @@ def _read_options(spec: Description) -> None:
     _read_pointwise(spec)
     _convert(spec, "divisor_override", values.divisor, optional=True)
     _convert(spec, "p", values.power)
-    _convert(spec, "dtype", values.dtype, optional=True)
+    _convert(spec, "dtype", partial(values.dtype, known=(*values.DTYPES, *values.QUANTISED)), optional=True)
     _convert(spec, "layout", partial(values.word, known=LAYOUTS), optional=True)
     weight_layouts = (*LAYOUTS, "taps_first") if spec.sparse else LAYOUTS
     _convert(spec, "weight_layout", partial(values.word, known=weight_layouts), optional=True)
@@ -80,7 +81,7 @@ def _read_pointwise(spec: Description) -> None:
     _convert(spec, "activation", lambda _, value: read_activation(value))
     _convert(spec, "operands", read_operands)
     _convert(spec, "moments", partial(values.word, known=MOMENTS), optional=True)
-    _convert(spec, "out_dtype", partial(values.dtype, known=(*values.DTYPES, *NARROW)), optional=True)
+    _convert(spec, "out_dtype", partial(values.dtype, known=(*values.DTYPES, *NARROW, "int32")), optional=True)
     first, second = read_formulas(spec.prologue, spec.epilogue, spec.operands, spec.sparse)
     epilogue = Epilogue(spec.bias, spec.residual, spec.activation, second, spec.moments, spec.out_dtype)
     if epilogue.narrows and spec.moments:
@@ -109,6 +110,27 @@ def _check_keys(spec: Description) -> None:
             raise SpecError(
                 f"{key} = {values.show(value)} does not apply to {spec.op}. Remove it, or use op = {homes}."
             )
+
+
+def check_quantised(spec: Description, dtype: str | None) -> None:
+    """`dtype` is that of x, if it is known."""
+    if spec.out_dtype == "int32" and (dtype not in (None, "int8") or spec.prologue):
+        raise SpecError('out_dtype = "int32" holds the exact sums of an int8 x and weight. Use those, or "float32".')
+    if spec.out_dtype == "int32" and (spec.epilogue.formula or spec.activation or spec.moments):
+        raise SpecError(
+            'out_dtype = "int32" is exact, but an epilogue, an activation and moments are computed in float32. '
+            'Remove them, or use out_dtype = "float32".'
+        )
+    if dtype not in values.QUANTISED:
+        return
+    if "out_dtype" not in KEYS[spec.op]:
+        raise SpecError(f"{dtype} suits only conv and conv_transpose. Use {values.either(values.DTYPES)}.")
+    if spec.out_dtype is None:
+        raise SpecError(
+            f'{dtype} needs an out_dtype, since its sums do not fit in 8 bits. Give one, such as "bfloat16".'
+        )
+    if spec.prologue:
+        raise SpecError(f"a prologue's value would be rounded to {dtype} again. Make it the previous layer's epilogue.")
 
 
 def _check_padding(spec: Description) -> None:

@@ -131,7 +131,12 @@ class Description:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return PASSES[:2] if self.pool else PASSES
+        return PASSES[:2] if self.pool else PASSES[:1] if self.quantised else PASSES
+
+    @property
+    def quantised(self) -> bool:
+        """Whether x and the weight have 8 bits. It then has no gradient."""
+        return self.dtype in values.QUANTISED or self.out_dtype == "int32"
 
     @property
     def runs(self) -> dict[str, int]:

@@ -13,6 +13,7 @@ from convgen.codegen.errors import SpecError
 
 MAX_DIMS = 6
 DTYPES = {"float32": 4, "float16": 2, "bfloat16": 2, "float64": 8}  # with their sizes in bytes
+QUANTISED = ("int8", "float8_e4m3fn")  # for x and the weight, in the forward pass of a dense convolution
 MAX_TAPS = MAX_CHANNELS = 2**20
 MAX_SPARSE_TAPS = 2**15
 MAX_ROWS = 2**31 - 2**28  # of a sparse tensor. Tables hold int32, with room for a plan's capacity

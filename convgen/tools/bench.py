@@ -244,12 +244,12 @@ def _runs(
 
 def _expected(step: Step, tensors: Tensors, place: torch.device) -> tuple[Tensor, Tensors]:
     """A gradient for the result, and the result and all gradients in float64."""
-    wide = {name: tensor.double().requires_grad_() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    wide = {name: tensor.double().requires_grad_() for name, tensor in tensors.items() if name != "indices"}
     narrows = step.spec.epilogue.narrows
     exact = replace(step, spec=replace(step.spec, dtype="float64", out_dtype=step.spec.out_dtype if narrows else None))
     result = contenders.on_torch(exact, place)(tensors | wide)
-    if narrows:  # it has no gradient
-        return result, {"result": result.double()}
+    if narrows or step.spec.quantised:  # it has no gradient
+        return result.detach(), {"result": result.detach().double()}
     linear = replace(exact, spec=replace(exact.spec, activation=None))
     grad = samples.result_grad(step, contenders.on_torch(linear, place)(tensors | wide).detach())
     grads = torch.autograd.grad(result, list(wide.values()), grad.double())

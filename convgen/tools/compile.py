@@ -163,7 +163,7 @@ def _entry(one: Compilation, launch: Launch, binary: Binary, name: str) -> dict[
         "spills": binary.spills,
         "tensor_cores": binary.tensor_cores,
         "index_bits": launch.index_bits,
-        "tiles": launch.programs,
+        "tiles": launch.tiles,
         "flops": launch.work.flops,
         "issued_flops": launch.work.issued_flops,
         "bytes": launch.work.nbytes,

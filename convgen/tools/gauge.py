@@ -37,7 +37,7 @@ class Figures:
 
 
 def gauge(specs: Sequence[Spec]) -> list[Figures]:
-    figures = {(step, name): Figures(step, name) for spec in specs for step in steps(spec) for name in spec.passes}
+    figures = {(step, name): Figures(step, name) for spec in specs for step in steps(spec) for name in spec.runs}
     every_step = dict.fromkeys(step for step, _ in figures)
     for one, binaries in compiled([one for step in every_step for one in compilations(step, H100) if one.listed], H100):
         if isinstance(binaries, str):
@@ -52,7 +52,7 @@ def gauge(specs: Sequence[Spec]) -> list[Figures]:
                 problem = one.step.problem(one.pass_name)
                 row.loop, row.hazards = machine_code.measure(listing), len(hazards.find(listing))
                 row.schedule, row.stages = one.plan.schedule, launch.stages
-                row.ceiling = launch.work.flops / max(launch.work.issued_flops, 1) * cost.balance(launch.programs, H100)
+                row.ceiling = launch.work.flops / max(launch.work.issued_flops, 1) * cost.balance(launch.tiles, H100)
                 row.scratch_bytes, row.own_bytes = one.plan.scratch_bytes, cost.own_bytes(problem)
                 row.roofline_seconds = cost.roofline_seconds(problem, one.plan, H100)
                 load = row.loop.issue or 1

@@ -177,7 +177,7 @@ def call(step: Step, place: torch.device) -> Call:
     for one in (*step.spec.arguments.values(), *step.spec.prologue_arguments.values()):
         del views[one.name]
     for name, shape in step.spec.operand_shapes(step.shape, problem.result.shape).items():
-        views[name] = View.dense(name, shape, step.dtype)
+        views[name] = View.dense(name, shape, step.dtype_of(name))
     given = {name: (torch.Size(v.shape), v.strides, TORCH_DTYPES[v.dtype], place) for name, v in views.items()}
     return entry.make_call(step.spec, None, 1, given, step.spec.weight_layout == "channels_last" or None)
 

@@ -74,4 +74,4 @@ class Stopwatch:
                 rates[unit] = 2 * size**3 / self.seconds(runs.copy, rounds=3)
         finally:
             matmul.fp32_precision = setting
-        return rates
+        return rates | {"8-bit": 2 * rates["tensor"]}  # by the data sheets: not every GPU can multiply those

@@ -76,7 +76,11 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     """One row for each result and one per gradient. Errors are shares of the largest expected value."""
     spec, options = step.spec, samples.options(step.spec)
     given = samples.arguments(step, place)
-    tensors = {name: tensor.requires_grad_() for name, tensor in given.items() if tensor.is_floating_point()}
+    tensors = {
+        name: tensor.requires_grad_()
+        for name, tensor in given.items()
+        if tensor.is_floating_point() and not spec.quantised
+    }
     wide = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
     # The reference stops before these, so that the places where they jump can be left out.
     formula, activation, _, _ = (options.pop(key, None) for key in ("epilogue", "activation", "moments", "out_dtype"))
@@ -101,6 +105,8 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
         returned = samples.bound(step, place)(given)
         if spec.epilogue.narrows:
             pairs = {"forward": _beside_nearest(returned, expected.detach(), spec.out_dtype, limit, steady)}
+        elif spec.quantised:
+            pairs = {"forward": (samples.result(returned).double().where(steady, 0), expected.where(steady, 0))}
         else:
             pairs = _compared(step, returned, (total, expected, steady.to(place)), tensors, wide)
     schedules = {record.pass_name: record.schedule for record in calls}

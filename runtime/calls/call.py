@@ -62,6 +62,7 @@ class Call(ABC):
     def __init__(self, spec: Spec, package: Path | None, dtype: torch.dtype, place: torch.device) -> None:
         self.spec, self.package, self.dtype, self.place = spec, package, dtype, place
         self.on_meta, self.may_use_tf32 = self.place.type == "meta", self.dtype == torch.float32 and not spec.pool
+        self.quantised = dtype.itemsize == 1
         self.won_a_pass = False  # whether a generated kernel has been chosen for any
         self.lost_passes: set[object] = set()  # those that PyTorch keeps, with the settings under which it does
         self.memo: dict[object, Any] = {}  # launchers, results' layouts and the like, by what else they depend on

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.specs.checks import check_quantised
 from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.codegen.specs.geometry import Shape
+from convgen.codegen.specs.ops import KEYS
 from convgen.codegen.specs.spec import Spec
-from convgen.codegen.specs.values import DTYPES, either
+from convgen.codegen.specs.values import DTYPES, QUANTISED, either
 from convgen.runtime.base.tensors import DTYPE_NAMES
 
 # A tensor's shape, strides, dtype and device: what a call's checks and plans depend on.
@@ -27,30 +29,34 @@ def facts(name: str, tensor: Any) -> Facts:
 
 def check_types(spec: Spec, given: dict[str, Facts]) -> None:
     _, _, own_dtype, own_place = given["x"]
-    if DTYPE_NAMES.get(own_dtype) not in DTYPES:
-        raise SpecError(f"x has dtype {own_dtype}. Use {either(DTYPES)}.")
+    if DTYPE_NAMES.get(own_dtype) not in (*DTYPES, *QUANTISED):
+        more = f", or with an out_dtype {either(QUANTISED)}" if "out_dtype" in KEYS[spec.op] else ""
+        raise SpecError(f"x has dtype {own_dtype}. Use {either(DTYPES)}{more}.")
     if spec.dtype not in (None, DTYPE_NAMES[own_dtype]):
         raise SpecError(f'x has dtype {own_dtype}, but the spec has dtype = "{spec.dtype}". Make them agree.')
     for name, (_, _, dtype, place) in given.items():
-        if name.startswith(OPERANDS):
-            if not is_operand_type(dtype, own_dtype):
-                raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. Cast it to that, or to float32.")
-        elif (
-            name == "residual"
-            and spec.out_dtype
-            and DTYPE_NAMES.get(dtype) == spec.out_dtype
-            and is_operand_type(dtype, own_dtype)
-        ):
-            pass
-        elif dtype != own_dtype and name != "indices":
-            raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. Cast one, or use torch.autocast.")
+        if name != "indices" and (remedy := type_remedy(name, dtype, own_dtype, spec.out_dtype)):
+            raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. {remedy}")
         if place != own_place:
             raise SpecError(f"{name} is on {place}, but x is on {own_place}. Move them to one device.")
+    check_quantised(spec, DTYPE_NAMES[own_dtype])
 
 
-def is_operand_type(dtype: torch.dtype, beside: torch.dtype) -> bool:
-    """For a formula's operand: any that the sums can hold."""
-    return DTYPE_NAMES.get(dtype) in DTYPES and dtype.itemsize <= max(beside.itemsize, 4)
+def type_remedy(name: str, dtype: torch.dtype, beside: torch.dtype, out_dtype: str | None) -> str | None:
+    """What to do about a call's tensor, unless its type can stand `beside` that of x."""
+    if dtype == beside:
+        return None
+    is_held = DTYPE_NAMES.get(dtype) in DTYPES and dtype.itemsize <= max(beside.itemsize, 4)  # by the sums
+    if beside.itemsize > 1:
+        if name.startswith(OPERANDS):
+            return None if is_held else "Cast it to that, or to float32."
+        is_like_result = name == "residual" and is_held and DTYPE_NAMES[dtype] == out_dtype
+        return None if is_like_result else "Cast one, or use torch.autocast."
+    if name in ("x", "y", "weight", "prefix"):
+        return "Both factors must have the same 8-bit type."
+    if out_dtype == "int32":
+        return None if dtype == torch.int32 else "Cast it to int32, like the result."
+    return None if is_held or dtype == torch.int32 else "Cast it to float32."
 
 
 def check_operands(spec: Spec, shapes: Mapping[str, tuple[int, ...]], source: Shape, result: Shape, last: bool) -> None:

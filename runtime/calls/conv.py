@@ -1,5 +1,6 @@
 """A call of a convolution or its transpose."""
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 
@@ -9,15 +10,17 @@ from torch import Tensor
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.problem import ConvProblem
 from convgen.codegen.planning.view import is_channels_last
-from convgen.codegen.specs.epilogue import PLAIN, Epilogue
+from convgen.codegen.specs.epilogue import PLAIN, Epilogue, argument
 from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF
 from convgen.codegen.specs.prologue import Prologue
 from convgen.runtime.base import subclasses
 from convgen.runtime.base.tensors import Tensors, in_layout, widened, without_autocast
-from convgen.runtime.calls.checks import Facts, channels_moved, check_operands, is_operand_type
+from convgen.runtime.calls.checks import Facts, channels_moved, check_operands, type_remedy
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.torch_backend import convs, precision
 from convgen.runtime.torch_backend.pointwise import TorchEpilogue
+
+_OVERFLOWING = 2**17  # products of int8
 
 
 class ConvCall(DenseCall):
@@ -31,6 +34,9 @@ class ConvCall(DenseCall):
         if "prefix" in given and given["prefix"][0] != prefix:
             shape = tuple(given["prefix"][0])
             raise SpecError(f"prefix has shape {shape}, but x is {channels_moved(x, last)}. Use {prefix}.")
+        terms = math.prod(self.geometry.weight) // self.geometry.result_shape[1]
+        if self.dtype == torch.int8 and terms >= _OVERFLOWING:
+            raise SpecError(f"a sum of {terms} int8 products can pass int32's range. Split the input's channels.")
         self._weight_channels_last = is_channels_last(*given["weight"][:2])
         self.torch_passes = convs.TorchConvs(self.geometry)
         self._wider = precision.of_convolution(self.geometry, self.dtype, self.place)
@@ -41,7 +47,7 @@ class ConvCall(DenseCall):
 
     @property
     def torch_has_it(self) -> bool:
-        return len(self.geometry.pads) <= precision.NATIVE_DIMS
+        return len(self.geometry.pads) <= precision.NATIVE_DIMS and not self.quantised
 
     def takes(self, pass_name: str, epilogue: Epilogue, prologue: Prologue | None, tensors: Tensors) -> bool:
         sizes = self.geometry
@@ -52,11 +58,13 @@ class ConvCall(DenseCall):
             shapes |= {"x": sizes.input_shape, "prefix": (*sizes.x[:2], sizes.prefix, *sizes.x[3:])}
         elif prologue and sizes.prefix:
             return False
+        if self.quantised and (pass_name != self.own_name or epilogue.out_dtype is None):
+            return False
+        formulas = own.keys() - {"bias"}
         return {*FACTORS_OF[pass_name], *own} <= tensors.keys() and all(
             (tensor.shape, tensor.device) == (shapes.get(name), self.place)
-            and (
-                tensor.dtype == self.dtype
-                or (name in own.keys() - {"bias"} and is_operand_type(tensor.dtype, self.dtype))
+            and not type_remedy(
+                argument(name) if name in formulas else name, tensor.dtype, self.dtype, epilogue.out_dtype
             )
             for name, tensor in tensors.items()
         )
@@ -68,6 +76,8 @@ class ConvCall(DenseCall):
             function, options = self._operator
             result = function(tensors["x"], tensors["weight"], tensors.get("bias"), *options)
             return (result if not self.channels_last and result.is_contiguous() else self.laid_out(result),)
+        if self.quantised:
+            return self._widened(pass_name, tensors, epilogue)
         if prologue:
             tensors = tensors | {self.spec.input_name: self.entered(tensors)}
         dtype = tensors[FACTORS_OF[pass_name][0]].dtype
@@ -78,6 +88,20 @@ class ConvCall(DenseCall):
                 wide = {name: widened(tensor, wider) for name, tensor in tensors.items()}
                 return self._on_torch(pass_name, wide, epilogue, with_extra, dtype)
         return self._on_torch(pass_name, tensors, epilogue, with_extra, None)
+
+    def _widened(self, pass_name: str, tensors: Tensors, epilogue: Epilogue) -> tuple[Tensor, ...]:
+        """PyTorch has no convolution of 8 bits. Float64 holds any sum of int8, and rounding undoes what an FFT adds."""
+        is_exact = self.dtype == torch.int8
+        asked = torch.float64 if torch.float64 in (tensors["weight"].dtype, self._wider) else torch.float32
+        named = (name for name in ("x", "y", "weight", "prefix") if name in tensors)
+        factors = joined({name: tensors[name].to(torch.float64 if is_exact else asked) for name in named})
+        convolve = self.torch_passes.forward if pass_name == "forward" else self.torch_passes.grad_input
+        with without_autocast(self.place):
+            total = convolve(factors[FACTORS_OF[pass_name][0]], factors["weight"], None)
+            total = (total.round() if is_exact else total).to(torch.float64 if epilogue.out_dtype == "int32" else asked)
+            operands = {one.name: tensors[one.name].to(total.dtype) for one in epilogue.operands}
+            result, *totals = _whole_epilogue(epilogue)(total, operands, False)
+        return self.laid_out(result), *totals
 
     def entered(self, tensors: Tensors) -> Tensor:
         """The op's input, through the prologue."""
@@ -115,6 +139,9 @@ def _finisher(epilogue: Epilogue) -> TorchEpilogue | None:
     """For what is left once PyTorch's convolution has added the bias."""
     rest = replace(epilogue, bias=False)
     return None if rest == PLAIN else TorchEpilogue(rest)
+
+
+_whole_epilogue = lru_cache(maxsize=1024)(TorchEpilogue)
 
 
 def joined(tensors: Tensors) -> Tensors:

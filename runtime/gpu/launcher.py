@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -17,6 +16,7 @@ from convgen.runtime.base import cache_folder, locks
 from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors, memory_of
 from convgen.runtime.gpu import kernels, triton_internals
 
+_WIDENED = ("bfloat16", "float8_e4m3fn")  # in the interpreter
 _first_launch = locks.Lock()  # Triton loads a binary in several steps, which another thread must not see half done
 
 
@@ -109,19 +109,19 @@ def _spare_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 class _Interpreted(_Bound):
-    """The interpreter computes garbage from bfloat16 and truncates to it, so such tensors pass through float32."""
+    """The interpreter garbles and truncates bfloat16, and loses FP8's NaN. So both pass through float32."""
 
     def __call__(self, tensors: Tensors) -> None:
         widened = {}
         for view in self.launch.views():
             # The interpreter writes every argument back, so it gets aliases whose version counters nobody watches.
             tensor = tensors[view.buffer].data
-            if tensor.dtype == torch.bfloat16:
+            if view.dtype in _WIDENED:
                 tensor = memory_of(tensor).float().as_strided(tensor.shape, tensor.stride())
             widened[view.buffer] = tensor
         # A GPU does not warn of overflow or NaN either.
         with triton_internals.interpreter_turn(), numpy.errstate(all="ignore"):
             self.through_triton(self.values(tensors | widened))
         for view in self.launch.writes:
-            if view.dtype == "bfloat16":
+            if view.dtype in _WIDENED:
                 memory_of(tensors[view.buffer].data).copy_(memory_of(widened[view.buffer]))

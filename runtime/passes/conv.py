@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +11,24 @@ from torch import Tensor
 from convgen.codegen.specs.epilogue import OUTCOME, SAVED, SUM, Epilogue
 from convgen.codegen.specs.geometry import FACTORS_OF, PASS_FOR, RESULT_OF
 from convgen.runtime.base import torch_internals
-from convgen.runtime.base.tensors import Tensors
+from convgen.runtime.base.tensors import Tensors, may_need_grad
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Call, Pass, Results
 from convgen.runtime.passes import dispatch, epilogue_grad, routing
+from convgen.runtime.passes.inference import Inference
 
 Types = dict[str, torch.dtype]  # of the tensors that need gradients
 
 
 def run(call: Call, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:
     """The result, and any moments. With no pass, straight on PyTorch's operators and autograd."""
+    if call.quantised and any(map(may_need_grad, given.values())):
+        results: tuple[Tensor, ...] = Inference.apply(partial(_run, call, one=one), tuple(given), *given.values())
+        return results
+    return _run(call, given, one)
+
+
+def _run(call: Call, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:
     tensors, spec = call.arranged(given) if call.rearranges else given, call.spec
     if spec.out_dtype and spec.epilogue.narrows:  # kernels write its bytes, and it has no gradient
         tensors = {name: tensor.detach() for name, tensor in tensors.items()}

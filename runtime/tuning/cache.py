@@ -66,9 +66,18 @@ def find(keys: Keys, model: str, target: Target) -> Entry | None:
             return upgrades.without_changed(entry, problem, target)
         if entry := read(old_key, model):
             return upgrades.migrated(entry, key, problem, target)
-    plans = planner.candidates(problem, target)
-    entry = read(old_keys.key_of_format_1(problem, keys.architecture, versions(), plans), model)
+    if not any(map(_is_of_format_1, cache_folder.own_files("tuning"))):  # its keys take long to find
+        return None
+    oldest = old_keys.keys_of_format_1(problem, keys.architecture, versions(), planner.plans(problem, target))
+    entry = next(filter(None, (read(key, model) for key in oldest)), None)
     return entry and upgrades.migrated(entry, keys.exact, problem, target)
+
+
+@lru_cache(maxsize=2**16)
+def _is_of_format_1(file: Path) -> bool:
+    """No other format has a file of the same name."""
+    entry = _parse(file)
+    return entry is not None and not entry.shape
 
 
 def read_all() -> Iterator[Entry | None]:

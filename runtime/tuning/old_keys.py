@@ -1,11 +1,11 @@
 """The names under which convgen 0.1.0 stored entries of formats 1 and 2.
 
-They hash the text of its templates, which today's need not have. So the hashes stand here, for as long as a template
-renders the same code. When one no longer does, remove its row: tests/test_stored_formats.py says so. Entries that raced
-its kernels are then no longer found, and their passes are tuned again.
+They hash the text of its templates, and which kernels it had for a pass. So those hashes stand here, and kernels that
+came later are left out. When a template no longer renders the same code, add it to `CHANGED`, as
+tests/test_stored_formats.py will say. Its candidates then race again.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from convgen.codegen import bucket, planner
 from convgen.codegen.emit.kernel import Kernel
@@ -46,6 +46,8 @@ TEMPLATES = {
     "tma_weight": "c8efe3e25bea0947e039e2dbe6e6868da1015a60d111f7fe7da4026c174f4808",
     "unpool": "a16bf81672852f493883e4bebb0a6fadeb3f3f3a9422828aea5f664ccc501676",
 }
+CHANGED = {"depthwise_weight"}
+_LATER = {"thirds", "tma_store", "strided", "pinned"}  # in the context of a later kernel of one of those templates
 _SPARSE = ("kind", "pass", "epilogue", "tf32", "pool", "window", "taps", "rows")
 _DENSE = ("pass", "window", "epilogue", "tf32", "pool", "outputs", "groups", "weight", "bias", "sizes")
 
@@ -59,14 +61,21 @@ def keys_of_format_2(problem: Problem, architecture: str, versions: dict[str, st
     return digest(repr((key, problem.x.shape))), key
 
 
-def key_of_format_1(problem: Problem, architecture: str, versions: dict[str, str], plans: Sequence[Plan]) -> str:
-    """Those entries serve one shape each."""
-    sources = _sources(launch.kernel for plan in plans for launch in plan.launches)
-    text = repr((1, problem, architecture, sources, tuple(versions.values())))
+def keys_of_format_1(problem: Problem, architecture: str, versions: dict[str, str], plans: Iterable[Plan]) -> list[str]:
+    """Those entries serve one shape each. They name the kernels of the few plans that raced, which may be any."""
+    raced = {frozenset[str]()}
+    for own in {frozenset(launch.kernel for launch in plan.launches) for plan in plans}:
+        if all(map(is_released, own)):
+            raced |= {others.union(_sources(own)) for others in raced}
+    texts = [repr((1, problem, architecture, sorted(sources), tuple(versions.values()))) for sources in raced]
     if isinstance(problem, ConvProblem):  # it had a field for each of these
         slots = "".join(f", {name}={problem.named_operands.get(name)}" for name in ("bias", "residual"))
-        text = text.replace(f"weight={problem.weight}", f"weight={problem.weight}{slots}")
-    return digest(text)
+        texts = [text.replace(f"weight={problem.weight}", f"weight={problem.weight}{slots}") for text in texts]
+    return sorted(map(digest, texts))
+
+
+def is_released(kernel: Kernel) -> bool:
+    return kernel.template in TEMPLATES and _LATER.isdisjoint(name for name, _ in kernel.context)
 
 
 def variant(plan: Plan) -> str:
@@ -74,7 +83,7 @@ def variant(plan: Plan) -> str:
 
 
 def _sources(kernels: Iterable[Kernel]) -> list[str]:
-    return sorted(set(map(_key, kernels)))
+    return sorted(set(map(_key, filter(is_released, kernels))))
 
 
 def _key(kernel: Kernel) -> str:

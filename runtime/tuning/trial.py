@@ -12,6 +12,7 @@ from convgen.codegen.specs.epilogue import PLAIN, SAVED, SUM, Epilogue
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.pooling import NO_TAP
 from convgen.codegen.specs.spec import Spec
+from convgen.codegen.specs.values import DTYPES
 from convgen.runtime.base.tensors import Tensors, allocate, memory_of, widened
 from convgen.runtime.calls.call import Call
 from convgen.runtime.torch_backend.choices import as_indices, as_taps
@@ -19,10 +20,12 @@ from convgen.runtime.torch_backend.pointwise import Program, TorchEpilogue, alon
 
 # The largest error allowed, as a share of the largest expected value. Rounding stays a few times below these.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-4, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.2e-2}
+_OF_FACTORS = {"int8": 1e-5, "float8_e4m3fn": 1e-3}  # their products are exact, but an H100 adds FP8's with 14 bits
+_INT8_TERMS = 16  # that are not zero, in a sum
 
 
 def tolerance(dtype: str, tf32: bool = False) -> float:
-    return TOLERANCES["tf32" if tf32 and dtype == "float32" else dtype]
+    return _OF_FACTORS.get(dtype) or TOLERANCES["tf32" if tf32 and dtype == "float32" else dtype]
 
 
 def relative_error(got: Tensor, expected: Tensor, usual: float = 0) -> float:
@@ -58,10 +61,16 @@ def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
         tensor = allocate(view, call.place)
         if view.buffer == "choices":
             return _fill_choices(call, tensor, generator)
+        memory = memory_of(tensor)
+        drawn = memory if view.dtype in DTYPES else torch.empty_like(memory, dtype=torch.float32)
         if view.buffer in own:
-            memory_of(tensor).uniform_(0.5, 1.5, generator=generator)  # it may be a divisor, or stand under a root
-        else:
-            memory_of(tensor).normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
+            drawn.uniform_(0.5, 1.5, generator=generator)  # it may be a divisor, or stand under a root
+        elif tensor.is_floating_point():
+            drawn.normal_(std=max(terms, 1) ** -0.5 if view.buffer == scaled else 1, generator=generator)
+        else:  # larger sums would saturate an 8-bit result, and then any kernel would seem right
+            kept = torch.empty_like(drawn).bernoulli_(min(_INT8_TERMS / max(terms, 1), 1), generator=generator)
+            drawn.normal_(std=2, generator=generator).mul_(kept if view.buffer == scaled else 1).round_()
+        memory.copy_(drawn)
         return tensor
 
     results = (RESULT_OF[problem.pass_name], "extra")
@@ -125,7 +134,7 @@ class Trial:
         self._slack = self._spreads(rounds=bool(self._prologue) or problem.window.upsamples)
 
     def _widened(self) -> Tensors:
-        return {name: one.to(self._wide) if one.is_floating_point() else one for name, one in self.operands.items()}
+        return {name: one if name == "choices" else one.to(self._wide) for name, one in self.operands.items()}
 
     def on_torch(self, operands: Tensors) -> tuple[Tensor, ...]:
         problem = self.problem
@@ -144,7 +153,10 @@ class Trial:
         }
         (total,) = self.call.on_torch(problem.pass_name, factors, PLAIN, False, self._prologue)
         # PyTorch's float32 may use TF32, which is exact on 16-bit operands.
-        share = max(tolerance(problem.sum_dtype, problem.tf32), tolerance(problem.dtype) / 4 if rounds else 0)
+        share = max(
+            tolerance(problem.sum_dtype, problem.tf32),
+            tolerance(problem.dtype) / 4 if rounds or problem.itemsize == 1 else 0,
+        )
         step = share * float(total.nan_to_num(0, 0, 0).abs().max())
         below, above = (epilogue(total + sign * step, operands, problem.with_extra) for sign in (-1, 1))
         ends = list(zip(below, above, self._expected, strict=True))[: 1 + problem.with_extra]

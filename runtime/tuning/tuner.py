@@ -53,6 +53,8 @@ def choose(call: Call, problem: Problem, torch_races: bool) -> Choice:
 
 def foresee(call: Call, problem: Problem) -> bool | None:
     """Whether `auto` would choose a generated kernel, with nothing run. None where only a race can tell."""
+    if not call.kernel_device.target.multiplies(problem.dtype):
+        return False
     if not torch_internals.is_deterministic():
         contest = Contest(call, problem, torch_races=True)
         # An export turns cuDNN off while it traces, so there the last verdict counts, whoever the rival was.

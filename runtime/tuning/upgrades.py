@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from convgen.codegen import planner
+from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules.helpers import epilogue_grad
@@ -13,8 +14,7 @@ from convgen.runtime.tuning.entries import Candidate, Entry, digest
 
 def without_changed(entry: Entry, problem: Problem, target: Target) -> Entry:
     """A time or a fault tells of the code that ran. Candidates whose code has changed since are still to race."""
-    bias_sum = epilogue_grad.kernel_for(PLAIN)  # an op lists it, and not its passes
-    today = {kernel.name: kernel for kernel in (*planner.kernels(problem.task), bias_sum)}
+    today = {kernel.name: kernel for kernel in _kernels(problem)}
     changed = {name for name, code in entry.kernels.items() if name not in today or today[name].code != code}
     if not changed:
         return entry
@@ -34,9 +34,17 @@ def without_changed(entry: Entry, problem: Problem, target: Target) -> Entry:
 
 
 def migrated(entry: Entry, key: str, problem: Problem, target: Target) -> Entry:
-    """Of format 1 or 2. It was found, so its kernels have today's code. Its file stays as it is."""
+    """Of format 1 or 2. Its file stays as it is."""
     winner = next(iter(entry.ranking), None)
     plan = winner and planner.plan_like(problem, target, winner.schedule, winner.config)
-    return replace(
-        entry, key=key, variant=digest(plan.variant) if plan and old_keys.variant(plan) == entry.variant else ""
-    )
+    variant = digest(plan.variant) if plan and old_keys.variant(plan) == entry.variant else ""
+    entry, kernels = replace(entry, key=key, variant=variant), _kernels(problem)
+    if not any(kernel.template in old_keys.CHANGED for kernel in kernels):
+        return entry
+    codes = {kernel.name: "" if kernel.template in old_keys.CHANGED else kernel.code for kernel in kernels}
+    return without_changed(replace(entry, kernels=codes), problem, target)
+
+
+def _kernels(problem: Problem) -> list[Kernel]:
+    """An op lists the one that sums for the bias, and not its passes."""
+    return [*planner.kernels(problem.task), epilogue_grad.kernel_for(PLAIN)]

@@ -42,7 +42,7 @@ def test_a_run_with_no_time_passes_nothing(tmp_path):
 
 
 def test_every_stage_runs_in_order_and_a_second_run_goes_on_from_the_report_alone(tmp_path, monkeypatch):
-    items = ["limits", "family/sparse_max_pool_17", "bench/sparse_avg_pool", "step/small"]
+    items = ["limits", "family/sparse_max_pool_0", "bench/sparse_avg_pool", "step/small"]
     done, data = gpu(tmp_path / "gpu.json", *reversed(items))
     assert (done.returncode, list(data["items"]), data["failed"]) == (0, items, []), done.stdout + done.stderr
     assert [name for name, state in states(data).items() if state == "passed"] == ["limits", "steps"]
@@ -200,7 +200,7 @@ def test_the_families_launch_every_template():
 
 def test_an_items_binaries_are_built_before_it_starts(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
-    ahead, item = Ahead(H100), "family/sparse_max_pool_17"
+    ahead, item = Ahead(H100), "family/sparse_max_pool_0"
     ahead.start([item])
     assert ahead.wait(item, time.monotonic() + 600)
     ahead.close()

@@ -6,13 +6,14 @@ import os
 import pytest
 import torch
 
+from benchmarks.gpu import stages
 from tests.runtime.stub_cuda import library
 from tests.runtime.stub_cuda.whole_gpu import NAME
 from tests.support import python
 
 pytestmark = pytest.mark.skipif(torch.version.hip is not None, reason="the stub is of NVIDIA's driver")
 
-FAMILY, SANITIZER = "family/sparse_max_pool_17", "sanitizer/15"  # of the same layer
+FAMILY, SANITIZER = "family/sparse_max_pool_0", f"sanitizer/{[*stages.families()].index('sparse_max_pool_0')}"
 # It watches nothing. It refuses another command line, and has the real tool's first and last words.
 TOOL = """#!/bin/sh
 for word in --tool memcheck --report-api-errors no --padding 4096 --launch-timeout 0; do
@@ -71,7 +72,7 @@ def test_each_item_runs_once_on_binaries_that_were_built_ahead(tmp_path):
 
 @pytest.mark.long
 def test_every_kind_of_item_passes_and_the_report_can_be_fitted(tmp_path):
-    items = ["limits", "family/tma_1", FAMILY, SANITIZER, "layer/sparse_minkunet_up", "ragged/stem/0"]
+    items = ["limits", "family/tma_0", FAMILY, SANITIZER, "layer/sparse_minkunet_up", "ragged/stem/0"]
     items += ["bench/dense_resnet50_1x1", "step/small", "bench_inductor/pool_densenet_avg_pool"]
     done, data, log = gpu(tmp_path, *items)
     assert (done.returncode, set(data["items"])) == (0, set(items)), done.stdout + done.stderr

@@ -24,6 +24,7 @@ _MAX_UNROLLED = 64  # taps along the run; more would make the source's compile t
 _MAX_HELD = 49  # taps whose sums a weight gradient holds across two axes
 _REGISTERS = 160  # per thread for sums, weights and cells; addresses need the rest
 _THREADS = 128
+_MOST_EXACT = 1024  # products of int8 whose sum float32 always holds
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def _vector(problem: ConvProblem, *views: View) -> int:
 
 def _load_instructions(view: View, lanes: int, vector: int) -> float:
     """To load and widen one cell for each of a thread's lanes, under a mask."""
-    return lanes / min(vector, lanes) * 5 + lanes * (view.itemsize == 2)
+    return lanes / min(vector, lanes) * 5 + lanes * {1: 2, 2: 1}.get(view.itemsize, 0)
 
 
 def _on_the_way(problem: ConvProblem, lanes: int) -> float:
@@ -224,7 +225,7 @@ def slab_size(channels: int, other_axes: int) -> int:
 
 def _registers(problem: ConvProblem, lanes: int, held: int, cells: int) -> float:
     """Per thread. The assembler starts loads early, so cells wait in registers, two to each if they have 16 bits."""
-    itemsize = problem.itemsize
+    itemsize = max(problem.itemsize, 2)
     held += 2 * problem.epilogue.planes
     if problem.prologue:  # its cells wait widened, beside its operands
         held, cells = held + len(problem.prologue_operands) + 4, cells * (2 if itemsize == 2 else 1)
@@ -259,6 +260,9 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
             loads = (cells * columns + length) * _load_instructions(x, lanes, vector) + 25 * len(window.axes)
             loads += cells * columns * _on_the_way(problem, lanes)
             loads -= 2 * cells * (columns - 1)  # neighbouring taps share an address
+            # The binary logarithm of how many taps are added up at once. The last group is filled out with repeats.
+            finishes = [cdiv(held, 1 << bits) * ((lanes * 8 << bits) + 100) for bits in range(5)]
+            together = finishes.index(min(finishes))
             for split in splits(problem, target, blocks, steps, waves=(3, 6, 12)):
                 bias_sums, bias_finish = partials.bias_sums(split.count, problem.extra)
                 writes = (split.sums, bias_sums) if bias_sums else (split.sums,)
@@ -277,6 +281,7 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
                     "RAGGED": ragged,
                     "BLOCK_P": block_p,
                     "BLOCK_C": block_c,
+                    "TOGETHER": together,
                 }
                 trips = blocks * split.count * split.steps
                 work = Work(
@@ -284,7 +289,7 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
                     flops=problem.flops,
                     issued_flops=2 * trips * _THREADS * multiply_adds,
                     unit=problem.sum_dtype,
-                    issue=1 + ragged + (loads + held * (lanes * 10 + 30) / split.steps) / multiply_adds,
+                    issue=1 + ragged + (loads + finishes[together] / split.steps) / multiply_adds,
                     fed_bytes=pairs * window.taps // held * positions * runs * (cells * columns + length) * x.itemsize,
                     l2_bytes=trips * block_p * block_c * (cells + length) * x.itemsize * scatter,
                 )
@@ -300,6 +305,10 @@ def _pair_block(pairs: int, lanes: int) -> int:
     return min(best, max(power_of_two(pairs), lanes))
 
 
+def _adds_exactly(problem: ConvProblem, _: Target) -> bool:
+    return problem.dtype != "int8" or problem.window.taps * problem.source.shape[1] // problem.groups <= _MOST_EXACT
+
+
 def _has_steady_prologue(task: Task) -> bool:
     return not task.prologue or all(one.is_summed for one in task.prologue.operands)
 
@@ -307,4 +316,5 @@ def _has_steady_prologue(task: Task) -> bool:
 NARROW_GROUPS = {f"groups with 1 channel on one side, and at most {MAX_GROUP} on the other": is_depthwise}
 _NEEDS = {**NARROW_GROUPS, f"an axis of at most {_MAX_UNROLLED} taps, not both strided and dilated": _run_of}
 _NEEDS |= {**GATHERING, "a prologue that is the same at every position": _has_steady_prologue}
-SCHEDULE = Schedule(plans, kernels, "depthwise", reads_prefix=True, needs=_NEEDS, fuses=FUSIBLE)
+_EXACT = {f"at most {_MOST_EXACT} int8 products in a sum": _adds_exactly}
+SCHEDULE = Schedule(plans, kernels, "depthwise", reads_prefix=True, needs=_NEEDS, problem_needs=_EXACT, fuses=FUSIBLE)

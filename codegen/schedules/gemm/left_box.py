@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convgen.codegen.planning.plan import Launch
-from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.target import TENSOR_UNITS, Target
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.schedules.gemm.tiles import Tile, box_counts
 
@@ -63,7 +63,7 @@ def with_waits(launch: Launch, tile: Tile, itemsize: int, target: Target) -> Lau
         target.shared_bytes // ((tile.m + tile.n) * tile.k * itemsize),
         _REGISTERS // (tile.m * tile.n + 32 * tile.warps * _BESIDES_SUMS),
     )
-    product_slots = tile.flops / (4096 if launch.work.unit == "tensor" else 2048)
+    product_slots = tile.flops / (4096 * TENSOR_UNITS[launch.work.unit])
     waits = (1 + _COPY_SLOTS / product_slots) / resident
     return replace(launch, work=replace(launch.work, issue=launch.work.issue + waits))
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.emit.walk import label, phase_taps, walks
@@ -19,11 +20,12 @@ from convgen.codegen.schedules.schedule import FUSIBLE, Schedule
 
 
 @lru_cache(maxsize=1024)
-def window_kernel(template: str, task: Task) -> Kernel:
+def window_kernel(template: str, task: Task, **options: Any) -> Kernel:
     """The kernel of any template that walks the window towards a forward or input-gradient result."""
     window, epilogue, backwards = task.window, task.epilogue, task.pass_name == "grad_input"
     context = {"axes": walks(window, backwards), "flip": window.flip, "backwards": backwards, "epilogue": epilogue}
     context |= base.input_context(task) | ({"by_sample": True} if task.tiles_by_sample else {})
+    context |= {name: value for name, value in options.items() if value}
     return Kernel.of(template, task.pass_name, label(window, epilogue, task.prefix), **context)
 
 
@@ -50,6 +52,14 @@ def factor_bytes(problem: ConvProblem, row_blocks: int, column_blocks: int) -> t
 
 def kernels(task: Task) -> Iterator[Kernel]:
     yield from (window_kernel("gemm", task), *staging.staging_kernels(task), *tallies.kernels(task))
+    if may_take_thirds(task):
+        yield window_kernel("gemm", task, thirds=True)
+
+
+def may_take_thirds(task: Task) -> bool:
+    """Whether its columns may be a multiple of 48. A prologue's sums are transposed, and fill only at 64."""
+    columns = task.channels[1 if task.pass_name == "grad_input" else 2]
+    return not task.prologue and (columns or 48) % 48 == 0
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -65,18 +75,20 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
     taps, phases = taps_by_phase(problem), math.prod(base.phases(problem))
     depth = max(taps, default=1) * channels
     source, weight = staging.source_access(problem), staging.weight_access(problem)
-    kernel = window_kernel("gemm", problem.task)
     shared = {
         **base.window_arguments(problem, rows * samples, overhang=256),
         **base.result_arguments(problem),
         **base.weight_arguments(problem),
         **base.input_arguments(problem, target),
     }
-    for tile in tiles(problem, target, rows, columns, depth, (source.vector, weight.vector)):
+    for tile in tiles(
+        problem, target, rows, columns, depth, (source.vector, weight.vector), may_take_thirds(problem.task)
+    ):
+        kernel = window_kernel("gemm", problem.task, thirds=tile.thirds)
         row_blocks = samples * cdiv(rows, tile.m)
-        blocks = row_blocks * cdiv(columns, tile.n) * problem.groups
+        blocks = row_blocks * cdiv(columns, tile.columns) * problem.groups
         steps = sum(number * cdiv(count * channels, tile.k) for count, number in taps.items()) * _kept(problem, tile)
-        fed = [side * _kept(problem, tile) for side in factor_bytes(problem, row_blocks, cdiv(columns, tile.n))]
+        fed = [side * _kept(problem, tile) for side in factor_bytes(problem, row_blocks, cdiv(columns, tile.columns))]
         work = Work(
             nbytes=base.traffic(problem),
             flops=problem.flops,
@@ -105,7 +117,7 @@ def halvings(problem: ConvProblem, tile: Tile) -> int:
     plain = problem.epilogue.only_adds and not others
     at_once = 128 if vectorised and plain and result.itemsize == 2 else 32 if vectorised else 16
     per_thread = tile.m * tile.n // (32 * tile.warps)
-    return min(max(per_thread // at_once, 1), tile.n // 8).bit_length() - 1
+    return min(max(per_thread // at_once, 1 + tile.thirds), tile.n // 8).bit_length() - 1
 
 
 def _kept(problem: ConvProblem, tile: Tile) -> float:
@@ -127,7 +139,7 @@ def _kept(problem: ConvProblem, tile: Tile) -> float:
 
 def store_instructions(problem: ConvProblem, tile: Tile) -> float:
     """Per warp, to take a tile through the epilogue and store it through pointers. Fitted to the code for sm_90."""
-    result, sums = problem.result, tile.m * tile.n / (32 * tile.warps)
+    result, sums = problem.result, tile.sums
     vector = max(result.vector(1, result.shape[1] // problem.groups), result.vector(-1))
     return sums * (1 + base.epilogue_instructions(problem) + (8 + 5 * len(problem.window.axes)) / vector)
 
@@ -146,9 +158,9 @@ def _instructions(problem: ConvProblem, tile: Tile, source_vector: int, weight_v
     mapped += 2 * problem.task.prefix + sum(factor > 1 for factor in problem.window.factors)
     masked = any(axis.bit is not None for axis in axes)
     # Loads of two bytes pass through registers. Those of four only miss the fastest path, which breaks ties.
-    narrow = [{2: 3, 4: 0.15}.get(vector * itemsize, 0) for vector in (source_vector, weight_vector)]
+    narrow = [{1: 3, 2: 3, 4: 0.15}.get(vector * itemsize, 0) for vector in (source_vector, weight_vector)]
     loads = tile.loads(tile.m, source_vector) * (2 + 4 * masked + 3.5 * mapped + narrow[0])
-    loads += tile.loads(tile.n, weight_vector) * (2.5 + narrow[1])
+    loads += tile.loads(tile.columns, weight_vector) * (2.5 + narrow[1])
     loads += tile.loads(tile.m, 1) * (base.prologue_instructions(problem) + 3 * base.prologue_tiles(problem))
     return (60 if masked or mapped else 48) + 10 * sum(axis.taps > 1 for axis in axes) + loads
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.emit.walk import label, walks
@@ -11,7 +12,7 @@ from convgen.codegen.planning.problem import ConvProblem, Task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules import base
 from convgen.codegen.schedules.base import Arguments, cdiv
-from convgen.codegen.schedules.gemm.pointers import GATHERING
+from convgen.codegen.schedules.gemm.pointers import GATHERING, may_take_thirds
 from convgen.codegen.schedules.gemm.tiles import Tile, box_counts, summed_box, tiles
 from convgen.codegen.schedules.helpers import partials, staging
 from convgen.codegen.schedules.helpers.splits import splits
@@ -19,9 +20,10 @@ from convgen.codegen.schedules.schedule import Schedule
 
 
 @lru_cache(maxsize=1024)
-def weight_kernel(template: str, task: Task) -> Kernel:
+def weight_kernel(template: str, task: Task, **options: Any) -> Kernel:
     """The kernel of any template that walks the window towards a weight gradient."""
     context = {"axes": walks(task.window, False), "flip": task.window.flip, **base.input_context(task)}
+    context |= {name: value for name, value in options.items() if value}
     return Kernel.of(template, label(task.window, prefix=task.prefix), **context)
 
 
@@ -46,11 +48,13 @@ def factor_bytes(problem: ConvProblem, row_blocks: int, column_blocks: int) -> t
 
 def sums_instructions(tile: Tile) -> float:
     """Per warp, to store a tile of partial sums."""
-    return 3 * tile.m * tile.n / (32 * tile.warps)
+    return 3 * tile.sums
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
     yield from (weight_kernel("gemm_weight", task), partials.REDUCE, *staging.staging_kernels(task))
+    if may_take_thirds(task):
+        yield weight_kernel("gemm_weight", task, thirds=True)
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
@@ -65,18 +69,18 @@ def _staged_plans(staged: staging.Staged, target: Target) -> Iterator[Plan]:
     x_first, y_first = (view.strides[-1] == 1 and not view.channels_last for view in (x, y))
     x_access, y_access = staging.position_access(problem, x, x_first), staging.position_access(problem, y, y_first)
     vectors = (x_access.vector, y_access.vector)
-    kernel = weight_kernel("gemm_weight", problem.task)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": channels, "OUT": columns}
     tensors |= base.input_arguments(problem, target)
-    for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors):
-        if rows % 4 and tile.m * tile.n > 64 * 32 * tile.warps:
+    for tile in tiles(problem, target, rows, columns, math.prod(sizes), vectors, may_take_thirds(problem.task)):
+        kernel = weight_kernel("gemm_weight", problem.task, thirds=tile.thirds)
+        if rows % 4 and tile.sums > 64:
             continue  # stored one by one, so many sums and their addresses would spill
         shape = summed_box(sizes, tile.k, rows=x_first or y_first)
         boxes, steps = box_arguments(sizes, shape), math.prod(box_counts(sizes, shape))
-        blocks = cdiv(rows, tile.m) * cdiv(columns, tile.n) * problem.groups
+        blocks = cdiv(rows, tile.m) * cdiv(columns, tile.columns) * problem.groups
         issue = tile.issue(problem.matrix_unit, _instructions(problem, tile, vectors, shape, bool(boxes["RAGGED"])))
         issue += base.prologue_wait(problem)
-        fed = factor_bytes(problem, cdiv(rows, tile.m), cdiv(columns, tile.n))
+        fed = factor_bytes(problem, cdiv(rows, tile.m), cdiv(columns, tile.columns))
         for split in splits(problem, target, blocks, steps, waves=(1, 2, 3, 4)):
             arguments = {
                 **base.window_arguments(problem, split.sums, 2 * steps, overhang=tile.k),
@@ -113,7 +117,9 @@ def _instructions(
     each[0] += 2 * tests + 3 * (tests > 0 and not ragged) + 7 * problem.task.prefix
     each[0] += vectors[0] * (base.prologue_instructions(problem) + 3 * base.prologue_tiles(problem))
     each[0] += 4 * sum(one > 1 for one in problem.window.factors)
-    return 55 + 14 * len(axes) + tile.loads(tile.m, vectors[0]) * each[0] + tile.loads(tile.n, vectors[1]) * each[1]
+    return (
+        55 + 14 * len(axes) + tile.loads(tile.m, vectors[0]) * each[0] + tile.loads(tile.columns, vectors[1]) * each[1]
+    )
 
 
 _NEEDS = {"a weight gradient": lambda task: task.pass_name == "grad_weight", **GATHERING}

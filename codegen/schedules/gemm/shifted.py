@@ -18,7 +18,7 @@ from convgen.codegen.schedules.base import cdiv, power_of_two
 from convgen.codegen.schedules.gemm import rewrites
 from convgen.codegen.schedules.gemm.pointers import window_kernel
 from convgen.codegen.schedules.helpers import copies, partials, staging
-from convgen.codegen.schedules.schedule import Schedule
+from convgen.codegen.schedules.schedule import WIDE_FACTORS, Schedule
 from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.window import Axis, Window
@@ -112,7 +112,9 @@ def shifted(products: Schedule) -> Schedule:
             yield from _plans(problem, split, inner(split), target)
 
     need = f"one group, {_LEAST_TAPS} taps or more, no stride, and under {_LOAD} channels at one end only"
-    return Schedule(plans, kernels, "shifted", needs={need: lambda task: any(_splits(task))})
+    return Schedule(
+        plans, kernels, "shifted", needs={need: lambda task: any(_splits(task))}, problem_needs=WIDE_FACTORS
+    )
 
 
 def _plans(problem: ConvProblem, split: _Split, inner: Schedule, target: Target) -> Iterator[Plan]:
@@ -123,6 +125,8 @@ def _plans(problem: ConvProblem, split: _Split, inner: Schedule, target: Target)
     weight = _weight(problem, split, between.shape[1])
     before, after = ((), (shift,)) if split.adds else ((shift,), ())
     for plan in inner.plans(replace(_step(problem, split, between, is_product=True), weight=weight.view), target):
+        if split.adds and "tma_store" in plan.config:  # a descriptor has its type
+            continue
         work = replace(
             plan.main.work, flops=problem.flops, nbytes=plan.main.work.nbytes + stored.nbytes - between.nbytes
         )

@@ -27,14 +27,12 @@ def stagings(problem: ConvProblem) -> Iterator[Staged]:
     staged = Staged(problem, (), {"repack": 0})
     yield staged
     for level, name in enumerate((first, second), start=1):
-        if packed := packed_weight(problem) if name == "weight" else _packed(getattr(problem, name), problem.groups):
-            staged = Staged(
-                staged.problem.replacing(**{name: packed[0]}), (*staged.launches, packed[1]), {"repack": level}
-            )
+        if copy := packed_weight(problem) if name == "weight" else packed(getattr(problem, name), problem.groups):
+            staged = Staged(staged.problem.replacing(**{name: copy[0]}), (*staged.launches, copy[1]), {"repack": level})
             yield staged
     # A load is only as wide as both of the tensors that it chooses from allow.
-    if problem.prefix and (packed := _packed(problem.prefix, problem.groups)):
-        yield Staged(staged.problem.replacing(prefix=packed[0]), (*staged.launches, packed[1]), {"repack": 3})
+    if problem.prefix and (copy := packed(problem.prefix, problem.groups)):
+        yield Staged(staged.problem.replacing(prefix=copy[0]), (*staged.launches, copy[1]), {"repack": 3})
 
 
 def staging_kernels(task: Task) -> Iterator[Kernel]:
@@ -106,7 +104,8 @@ def summed_axis(problem: ConvProblem) -> int:
     return 0 if problem.transposed else 1
 
 
-def _packed(view: View, groups: int) -> tuple[View, Launch] | None:
+def packed(view: View, groups: int) -> tuple[View, Launch] | None:
+    """Activations with their channels last, unless they load as well as they lie."""
     return repack(view, f"{SCRATCH}packed_{view.buffer}") if _gains(view, 1, view.shape[1] // groups) else None
 
 

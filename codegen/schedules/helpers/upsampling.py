@@ -12,7 +12,7 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.base import Arguments, cdiv, index_type, per_axis
 from convgen.codegen.schedules.helpers.copies import bare_axes
-from convgen.codegen.schedules.schedule import Schedule
+from convgen.codegen.schedules.schedule import WIDE_FACTORS, Schedule
 from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.specs.pooling import Pool
 from convgen.codegen.specs.window import Axis, Window
@@ -57,7 +57,9 @@ def summed_taps(inner: Schedule) -> Schedule:
             yield replace(plan, launches=launches, config={**plan.config, "summed_taps": 1})
 
     needs = {"no stride, padding mode or dilation": applies}
-    return Schedule(plans, kernels, "summed_taps", needs=needs, fuses=("upsample", "totals"))
+    return Schedule(
+        plans, kernels, "summed_taps", needs=needs, problem_needs=WIDE_FACTORS, fuses=("upsample", "totals")
+    )
 
 
 def pooled_gradient(inner: Schedule, pools: Schedule) -> Schedule:
