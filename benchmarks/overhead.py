@@ -64,7 +64,9 @@ def through_the_stand_in(x: torch.Tensor, weight: torch.Tensor) -> None:
     )
     # convgen skips Triton's search for the binary, so only the launch of a known binary is not its own time.
     own = times["whole"] - times["binary"] - times["result"]
-    print(f"convgen's own Python {own:.1f} us: {own / times['triton']:.2f} times Triton's launch")
+    descriptors = sum(launch.descriptors for launch in plan.plan.launches)
+    share = own / times["triton"]
+    print(f"convgen's own Python, with {descriptors} TMA descriptors, {own:.1f} us: {share:.2f} times Triton's launch")
 
 
 def imports() -> None:
@@ -86,6 +88,8 @@ def main() -> None:
     x, weight = torch.randn(1, 4, 8, 8), torch.randn(4, 4, 3, 3)
     on_the_cpu(x, weight)
     through_the_stand_in(x, weight)
+    wide = (torch.randn(shape).bfloat16() for shape in ((32, 256, 28, 28), (256, 256, 3, 3)))
+    through_the_stand_in(*(one.to(memory_format=torch.channels_last) for one in wide))
     imports()
 
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.planning.view import VECTOR_BYTES
 from convgen.codegen.specs.epilogue import OPERANDS
-from convgen.runtime import tracing
-from convgen.runtime.base import scopes, settings, subclasses, torch_internals
+from convgen.runtime import repeats, tracing
+from convgen.runtime.base import scopes, subclasses, torch_internals
 from convgen.runtime.base.memo import Memo, key_of
 from convgen.runtime.base.tensors import Tensors, autocast, have_memory
 from convgen.runtime.calls.call import Pass
 from convgen.runtime.calls.checks import facts
+from convgen.runtime.calls.conv import ConvCall
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.families import make_call
 from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing
@@ -49,21 +49,33 @@ def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tens
         ):
             return results[0]
         given = under_autocast(given)
-    key: Any
-    try:
-        key = (resolve, marshal.dumps(arguments, 2))  # they cannot be their own key: 1 == 1.0 == True
-    except ValueError:
-        key = (resolve, None)
-    try:
-        for name, each in given.items():
-            key += (name, type(each), each.shape, each.stride(), each.dtype, each.device, each.layout)
-        call = _calls.get(key)
-    except (AttributeError, RuntimeError, TypeError):  # no dense tensor, or a symbolic size
-        call = key = None
     try:
         backend = scopes.backend_of_call()
     except SpecError as error:
         raise SpecError(f"{subject}: {error}") from None
+    try:
+        # The arguments cannot be their own key: 1 == 1.0 == True.
+        brief: Any = (resolve, marshal.dumps(arguments, 2), given["x"].shape, *given)
+        earlier = () if tracing.active else repeats.known.get(brief, ())
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # no dense tensor, a symbolic size or an object
+        brief, earlier = None, ()
+    for fits, its_backend, state, again in earlier:
+        if its_backend == backend and fits(*given.values()) and (state is None or state == repeats.state(given)):
+            return again(given)
+    return _decide(subject, resolve, arguments, given, backend, brief)
+
+
+def _decide(
+    subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, backend: str, brief: Any
+) -> Any:
+    """Runs a call that is no repeat, and keeps it under `brief` if the next one can run as it did."""
+    key: Any = (resolve, brief and brief[1])
+    try:
+        for name, each in given.items():
+            key += (name, type(each), each.shape, each.stride(), each.dtype, each.device, each.layout)
+        call = _calls.get(key)
+    except (AttributeError, RuntimeError, TypeError):
+        call = key = None
     if call is None:
         if distributed.is_split_by_batch(subject, given, backend):
             return distributed.run(given, partial(run, subject, resolve, arguments))
@@ -76,17 +88,20 @@ def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tens
         if has_own_rules:
             given = subclasses.passed_on(given)
 
-    one = None
-    if backend == "triton" or tracing.active or (backend == "auto" and call.can_race):
-        state, (earlier, one) = _state(backend, given), call.latest
-        if state != earlier or not (one is None or one.ready):
-            one = _own_pass(call, backend, given)
-            if state is not None:
-                call.latest = state, one
-    run_family = pool.run if call.spec.pool else conv.run
-    results = run_family(call, given, one) if call.channel_axis == 1 else run_call(call, given, one)
-    if one is None and tracing.active:
-        dispatch.record_on_torch(call, given, results[0])
+    chooses = backend == "triton" or bool(tracing.active) or (backend == "auto" and call.can_race)
+    one = _own_pass(call, backend, given) if chooses else None
+    results = run_call(call, given, one)
+    if tracing.active:
+        if one is None:
+            dispatch.record_on_torch(call, given, results[0])
+    elif (one is None or one.ready) and _calls.get(key) is call:
+        direct = conv.directly(call, given, one) if isinstance(call, ConvCall) and call.channel_axis == 1 else None
+        repeats.keep(brief, given, backend, chooses, direct or partial(_again, call, one))
+    return results if len(results) > 1 else results[0]
+
+
+def _again(call: DenseCall, one: Pass | None, given: Tensors) -> Any:
+    results = run_call(call, given, one)
     return results if len(results) > 1 else results[0]
 
 
@@ -100,25 +115,6 @@ def run_call(call: DenseCall, given: Tensors, one: Pass | None) -> tuple[Tensor,
         for name, each in given.items()
     }
     return tuple(result.movedim(1, -1) if result.ndim > 2 else result for result in run_family(call, moved, one))
-
-
-def _state(backend: str, given: Tensors) -> tuple[object, ...] | None:
-    """All that decides how a call runs, and that its key lacks. None where it must be decided afresh."""
-    state = torch_internals.unwatched_settings()
-    if state is None or tracing.active:
-        return None
-    state += (backend, *settings.tuning_state())
-    try:
-        for one in given.values():
-            if type(one).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-                return None
-            address = one.data_ptr()
-            if not address or one.is_neg() or not one.untyped_storage().nbytes():  # see `Call.readable`
-                return None
-            state += (address % VECTOR_BYTES, one.requires_grad)
-    except RuntimeError:  # it has no memory
-        return None
-    return state
 
 
 def _by_own_rules(call: DenseCall, given: Tensors, kinds: list[type]) -> tuple[Tensor, ...]:
@@ -204,4 +200,5 @@ def _has_symbols(value: Any) -> bool:
 def forget() -> None:
     """Drops every check and choice that was remembered."""
     _calls.clear()
+    repeats.known.clear()
     operator_format.forget()

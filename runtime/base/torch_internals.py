@@ -73,6 +73,13 @@ def unwatched_settings() -> tuple[object, ...] | None:
     )
 
 
+def tensors_like(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Tells whether others have their classes, kinds, sizes, strides, dtypes, devices and `requires_grad`."""
+    guards: Any = _C._dynamo.guards
+    fits: Callable[..., bool] = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return fits
+
+
 def is_transforming() -> bool:
     """Whether `torch.func`, forward-mode differentiation or `torch.jit.trace` is at work."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _C._is_tracing()

@@ -68,7 +68,6 @@ class Call(ABC):
         self.memo: dict[object, Any] = {}  # launchers, results' layouts and the like, by what else they depend on
         self.own_name = "grad_input" if spec.transposed else "forward"  # of the pass that gives the op's result
         self.rearranges = spec.transposed or bool(spec.operands)  # whether `arranged` has anything to do
-        self.latest: tuple[object, Pass | None] = ((), None)  # how it ran last, and all that decided that
 
     @abstractmethod
     def on_torch(

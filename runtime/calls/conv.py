@@ -69,13 +69,21 @@ class ConvCall(DenseCall):
             for name, tensor in tensors.items()
         )
 
+    @property
+    def is_one_operator(self) -> bool:
+        return self._operator is not None
+
+    def by_operator(self, tensors: Tensors) -> Tensor:
+        assert self._operator is not None
+        function, options = self._operator
+        result = function(tensors["x"], tensors["weight"], tensors.get("bias"), *options)
+        return result if not self.channels_last and result.is_contiguous() else self.laid_out(result)
+
     def on_torch(
         self, pass_name: str, tensors: Tensors, epilogue: Epilogue, with_extra: bool, prologue: Prologue | None = None
     ) -> tuple[Tensor, ...]:
         if self._operator and epilogue is self.spec.epilogue and pass_name == "forward":  # the commonest call
-            function, options = self._operator
-            result = function(tensors["x"], tensors["weight"], tensors.get("bias"), *options)
-            return (result if not self.channels_last and result.is_contiguous() else self.laid_out(result),)
+            return (self.by_operator(tensors),)
         if self.quantised:
             return self._widened(pass_name, tensors, epilogue)
         if prologue:

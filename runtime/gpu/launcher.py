@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from convgen.codegen.planning.plan import Boxes, Launch, Plan, RowsOf, Type
 from convgen.codegen.planning.view import View
@@ -66,6 +65,10 @@ class _Bound:
         self._values: list[Any] = [getattr(tl, value.name) if isinstance(value, Type) else value for value in arguments]
         self._pointers = [(index, value.buffer) for index, value in enumerate(arguments) if isinstance(value, View)]
         self._boxes = [(index, value) for index, value in enumerate(arguments) if isinstance(value, Boxes)]
+        self._descriptors = {
+            index: triton_internals.descriptors(boxes.view.shape, boxes.view.strides, boxes.box)
+            for index, boxes in self._boxes
+        }
         self._rows = [(index, value.buffer) for index, value in enumerate(arguments) if isinstance(value, RowsOf)]
         self.binary: Callable[..., None] | None = None
 
@@ -91,10 +94,7 @@ class _Bound:
         for index, buffer in self._rows:
             values[index] = len(tensors[buffer])
         for index, boxes in self._boxes:
-            view = boxes.view
-            values[index] = TensorDescriptor(
-                tensors[view.buffer], list(view.shape), list(view.strides), list(boxes.box)
-            )
+            values[index] = self._descriptors[index](tensors[boxes.view.buffer])
         return values
 
     def through_triton(self, values: list[Any]) -> Any:

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
@@ -111,6 +111,22 @@ def users_cache() -> AbstractContextManager[None]:
 def relaunch(compiled: Any, programs: int) -> Callable[..., None] | None:
     """Launches what a launch returned, on the current stream. It takes all of the kernel's arguments, in order."""
     return None if compiled is None else compiled[(programs, 1, 1)]
+
+
+def descriptors(shape: Sequence[int], strides: Sequence[int], box: Sequence[int]) -> Callable[[Any], Any]:
+    """Makes TMA descriptors of tensors that lie alike. Triton checks only the first: that takes as long as a launch."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    fields: dict[str, Any] = {}
+
+    def describe(tensor: Any) -> Any:
+        if not fields:
+            fields.update(vars(TensorDescriptor(tensor, list(shape), list(strides), list(box))) | {"base": None})
+        made = object.__new__(TensorDescriptor)
+        made.__dict__ = {**fields, "base": tensor}
+        return made
+
+    return describe
 
 
 def build_launcher(compiled: Any) -> None:

@@ -1,6 +1,7 @@
 """Runs a convolution, with derivatives of any order: the gradient of each pass is made of the other two."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from convgen.runtime.base import torch_internals
 from convgen.runtime.base.tensors import Tensors, may_need_grad
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Call, Pass, Results
+from convgen.runtime.calls.conv import ConvCall
 from convgen.runtime.passes import dispatch, epilogue_grad, routing
 from convgen.runtime.passes.inference import Inference
 
@@ -26,6 +28,16 @@ def run(call: Call, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:
         results: tuple[Tensor, ...] = Inference.apply(partial(_run, call, one=one), tuple(given), *given.values())
         return results
     return _run(call, given, one)
+
+
+def directly(call: ConvCall, given: Tensors, one: Pass | None) -> Callable[[Tensors], Tensor] | None:
+    """What `run` comes to on such tensors, if that is one operator or one plan, with nothing before or after it."""
+    if one is None:
+        return call.by_operator if call.is_one_operator else None
+    has_more = call.spec.out_dtype or call.spec.moments or one.with_extra or "prefix" in given
+    if has_more or call.rearranges or routing.needs_grad(given) or not isinstance(one.ready, dispatch.Ready):
+        return None
+    return one.ready.result
 
 
 def _run(call: Call, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:

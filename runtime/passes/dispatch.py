@@ -34,7 +34,14 @@ class Ready:
         self._totals = [layout[0] for layout in self._layouts[1 + one.with_extra :]]
 
     def __call__(self, tensors: Tensors) -> Results:
-        like, buffers = next(iter(tensors.values())), tensors | self._tables
+        buffers = dict(tensors)
+        return self.result(tensors, buffers), buffers.get("extra"), *map(buffers.__getitem__, self._totals)
+
+    def result(self, tensors: Tensors, buffers: Tensors | None = None) -> Tensor:
+        """`buffers` is a copy of `tensors`, and gets the other results."""
+        like, buffers = next(iter(tensors.values())), buffers or dict(tensors)
+        if self._tables:
+            buffers |= self._tables
         for name, shape, strides, dtype in self._layouts:
             buffers[name] = like.new_empty_strided(shape, strides, dtype=dtype)
         if self._device.is_current():
@@ -42,7 +49,7 @@ class Ready:
         else:
             with self._device.guard():
                 self._launcher(buffers)
-        return buffers[self._result], buffers.get("extra"), *map(buffers.__getitem__, self._totals)
+        return buffers[self._result]
 
 
 def run_pass(one: Pass, tensors: Tensors) -> Results:

@@ -40,7 +40,7 @@ def test_a_repeated_call_runs_few_python_functions(monkeypatch):
     finally:
         sys.setprofile(None)
     ours = [code.co_name for code in called if code != "the binary" and f"{ROOT}/convgen" in code.co_filename]
-    assert "the binary" in called and 10 < len(ours) <= 15, ours
+    assert "the binary" in called and 8 < len(ours) <= 13, ours
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -34,7 +34,7 @@ VARIANTS = {
     "TMA, a strided 1x1": (layer((2, 32, 7, 9), 64, 1, stride=2, padding=0), ["forward", "grad_weight"], "tma", set()),
     "a TMA store in phases": (layer((2, 64, 6, 8), 32, 3, stride=2, padding=1), ["grad_input"], "tma", {"tma_store"}),
     "TMA, replicated": (
-        layer((1, 16, 3, 4, 8), 64, (3, 2, 2), padding_mode=("replicate", "zeros", "zeros"), **CAUSAL),
+        layer((1, 16, 3, 32), 64, (3, 2), padding_mode=("replicate", "zeros"), padding=("causal", "same")),
         ["forward", "grad_weight"],
         "tma",
         set(),
@@ -91,7 +91,7 @@ def test_it_compiles_with_no_hazard(compiler, name, target):
 
 @pytest.mark.parametrize("pass_name", ["forward", "grad_weight"])
 def test_tma_reads_a_prefix_where_it_lies(compiler, pass_name):
-    step = layer((1, 16, 2, 4, 8), 64, (3, 2, 2), prefix=1, **CAUSAL)
+    step = layer((1, 16, 2, 32), 64, (3, 2), prefix=1, padding=("causal", "same"))
     problem = step.problem(pass_name)
     plan = [plan for plan in planner.plans(problem, INTERPRETER) if plan.schedule == "tma"][-1]
     assert "prefix_boxes" in plan.main.arguments

@@ -25,7 +25,7 @@ from convgen.codegen.specs.window import Axis, Window
 _LEAST_WIDE = 16  # channels
 _MOST_COLUMNS = 64  # for one tap on h
 _MOST_HALO = 24
-_MOST_SUMS = 164  # of a thread
+_MOST_SUMS = {16: 164, 32: 128}  # of a thread, by a warp's rows. Past 128 a few spill, but 16 rows are the fewest
 _MOST_PRODUCTS = 48  # in a step, which is unrolled
 
 
@@ -124,7 +124,7 @@ def _tiles(problem: ConvProblem, target: Target) -> Iterator[Tile]:
         room = target.shared_bytes - 4096 - 2 * pairs * columns * pieces * depth * size - 4 * rows * columns
         stage = pieces * rows * depth * (size + 4 * base.prologue_tiles(problem))
         stages = max(min((room - target.shared_bytes // 2) // stage, 4), min(room // stage, 3))
-        if held <= _MOST_SUMS and stages >= 2:
+        if held <= _MOST_SUMS[rows // warps] and stages >= 2:
             yield Tile(rows, columns, depth, warps, 2 if target.amd else stages)
 
 
@@ -149,7 +149,10 @@ def _launch(problem: ConvProblem, target: Target, tile: Tile, waves: int) -> Lau
     # Only the rows and lines that lie in x, or fold into it, are loaded.
     sides = zip(problem.window.axes[-2:], (down.count + down.halo, slots), source.shape[-2:], strict=True)
     cells = math.prod(whole if axis.mode != "zeros" else min(size, whole) for axis, whole, size in sides)
-    again = tiles * tile.m / (lines * slots) * segments * steps / (down.count + down.halo)
+    again = (1 + (tiles - samples) * along.halo / (lines * slots)) * (
+        1 + (segments - 1) * down.halo / (down.count + down.halo)
+    )
+    loaded = cells * lines * phases * again * pieces // cdiv(source.shape[1], tile.k) * source.shape[1]
     work = Work(
         nbytes=base.traffic(problem),
         flops=problem.flops,
@@ -158,10 +161,7 @@ def _launch(problem: ConvProblem, target: Target, tile: Tile, waves: int) -> Lau
         trips=steps,
         # A step waits for its products before it adds them up.
         issue=0.5 + instructions / (flops / tile.warps / (1024 * TENSOR_UNITS[problem.matrix_unit])),
-        fed_bytes=round(
-            cells * lines * phases * again * pieces * source.shape[1] / cdiv(source.shape[1], tile.k) * source.itemsize
-        )
-        + programs * problem.weight.nbytes // phases
+        fed_bytes=round(loaded * source.itemsize + programs * problem.weight.nbytes / phases)
         + base.operand_bytes(problem),
         once=400 + 8 * 2 * pairs * pieces * tile.n * tile.k / (32 * tile.warps),
     )

@@ -28,6 +28,7 @@ _WARPS = 4
 _ROWS = (256, 128)
 _MOST_CELLS = 640  # of a window. Its loads are unrolled
 _MOST_SUMS = 128  # of a thread
+_MOST_LOADS = 192  # of a thread with two rows. The assembler starts them early, and more would spill
 _BUSY = 0.6  # the share of slots that can be used, since loads and stores, a third of the loop, issue more slowly
 
 
@@ -143,16 +144,17 @@ def _is_flat(problem: ConvProblem) -> bool:
     return all(flat and flat.strides[-1] == view.strides[-1] for flat, view in zip(spanned, views, strict=True))
 
 
-def _shapes(problem: ConvProblem, target: Target, least: int) -> list[tuple[int, int]]:
+def _shapes(problem: ConvProblem, target: Target, gathering: _Gathering, least: int) -> list[tuple[int, int]]:
     """The rows and columns of the tiles worth ranking."""
     widths = {min(max(power_of_two(problem.y.shape[1]), least), most) for most in (64, 128)}
-    return [shape for shape in product(_ROWS, sorted(widths)) if target.only_tile in (None, shape)]
+    heights = _ROWS[2 * gathering.cells > _MOST_LOADS * gathering.vector :]
+    return [shape for shape in product(heights, sorted(widths)) if target.only_tile in (None, shape)]
 
 
 def _window_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     gathering, (batch, columns, *sizes), size = _gathering(problem), problem.y.shape, problem.itemsize
     samples, rows = batch if problem.task.tiles_by_sample else 1, batch * math.prod(sizes)
-    for height, width in _shapes(problem, target, 16):
+    for height, width in _shapes(problem, target, gathering, 16):
         tile, tiles = Tile(height, width, gathering.depth, _WARPS, 1), samples * cdiv(rows // samples, height)
         shared = (gathering.padded * width + height * max(tile.k, 2 * width)) * size
         is_plain = size == 2 and _is_flat(problem) and not (problem.like_result or problem.totals)
@@ -191,10 +193,10 @@ def _weight_plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
     gathering, y, size = _gathering(problem), problem.y, problem.itemsize
     rows, columns = math.prod(y.shape) // y.shape[1], y.shape[1]
     vector = max(y.vector(1), y.vector(-1)) if size == 2 else 1
-    for height, width in _shapes(problem, target, 64):
+    for height, width in _shapes(problem, target, gathering, 64):
         tile, tiles = Tile(height, width, gathering.depth, _WARPS, 1), cdiv(rows, height)
         loads = height * width / (32 * _WARPS * vector)  # of y, by a thread
-        if width * gathering.padded / (32 * _WARPS) + loads * (2 + vector * size / 4) > _MOST_SUMS + 64:
+        if width * gathering.padded / (32 * _WARPS) + loads * (2 + vector * size / 4) > _MOST_SUMS + 56:
             continue
         blocks, flops = cdiv(columns, width), 2 * height * width * gathering.padded
         instructions = gathering.instructions(problem, height) + loads * (6 if _is_flat(problem) else 25)

@@ -138,3 +138,23 @@ def test_the_node_that_dynamo_is_adding_shows_only_then():
 def test_data_parallel_copies_modules_by_that_method():
     assert type(getattr(torch.nn.ReLU(), torch_internals.REPLICATE)()) is torch.nn.ReLU
     assert torch_internals.REPLICATE in torch.nn.parallel.replicate.__code__.co_names
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        X[:1],
+        X.T.contiguous().T,
+        X.half(),
+        X.to("meta"),
+        X.to_sparse(),
+        X.clone().requires_grad_(),
+        torch.nn.Parameter(X, requires_grad=False),
+        torch._neg_view(X),
+        torch._efficientzerotensor(2, 3),
+        None,
+    ],
+)
+def test_tensors_like_tells_every_difference_but_values_and_addresses(other):
+    fits = torch_internals.tensors_like(X, X)
+    assert fits(X + 1, torch.zeros(7)[1:].view(2, 3)) and not fits(X, other) and not fits(other, X)

@@ -108,3 +108,12 @@ def test_binaries_stay_in_the_users_cache_when_inductor_names_its_own(tmp_path):
     done = python("-c", program, without=without, **{name: tmp_path / name for name in folders})
     assert done.stdout == "[True] False True\n", done.stderr
     assert list(tmp_path.glob("TRITON_HOME/.triton/cache/*/*.cubin"))
+
+
+def test_a_descriptor_that_skips_the_checks_equals_one_that_passed_them():
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    describe = triton_internals.descriptors((4, 16), (16, 1), (2, 8))
+    for tensor in (torch.zeros(4, 16), torch.zeros(4, 16)):
+        made, checked = describe(tensor), TensorDescriptor(tensor, [4, 16], [16, 1], [2, 8])
+        assert made.base is tensor and type(made) is TensorDescriptor and vars(made) == vars(checked)
