@@ -20,9 +20,8 @@ class Model:
     # Past this issue load, the tensor cores begin to wait for the instructions around them.
     roomy_issue: float = 0.4
     crowding: float = 0.8
-    lonely: float = (
-        1.1  # with few warps on a multiprocessor, nothing runs while they wait at a barrier or finish a tile
-    )
+    # With few warps on a multiprocessor, nothing runs while they wait at a barrier or finish a tile.
+    lonely: float = 1.1
 
 
 MODEL = Model()

@@ -22,7 +22,8 @@ from tests.runtime.stub_cuda import machine, witness
 
 CPU = torch.device("cpu")
 LARGE = layer((8, 256, 14, 14), 256, 1, padding=0)  # its tiles need more shared memory than a kernel gets unasked
-LAYERS = [*COVER, *((None, step) for step in [LARGE, *POOLS, *SPARSE])]
+STRIDED = layer((2, 64, 6, 8), 64, 3, stride=2)  # its descriptors have five axes
+LAYERS = [*COVER, ("tma", STRIDED), *((None, step) for step in [LARGE, *POOLS, *SPARSE])]
 # Near enough to share their plans. A binary specialised on the first, a multiple of 16, would be wrong for the second.
 ROWS = (960, 975)
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
