@@ -42,29 +42,34 @@ class Boxes:
     def find_cells(self) -> str:
         """Sets the corner of x's box at the current tap. On an axis that folds, that box has one cell."""
         found = [lines(f"cell_{a} = {self._cell(a)}", a.fold_in(), self._parted(a)) for a in self.axes]
-        return lines(*found, self._chosen() if self.joined else "")
+        skip = self._skip("rest_{a}", self.split, "IN")
+        return lines(*found, skip, self._chosen() if self.joined else "")
 
     def load_x(self, channel: str, batch_inward: bool = False) -> str:
-        at, channel = self._coordinates("cell_{a}", "rest_{a}", self.split, channel, "IN")
+        at, channel = self._coordinates("cell_{a}", "rest_{a}", self.split, channel)
         at = [*at, "corner_n"] if batch_inward else ["corner_n", *at]
         return f"{'source' if self.joined else 'x_boxes'}.load([{', '.join(at)}, {channel}])"
 
     def store(self, name: str, channel: str, tile: str) -> str:
         """Of a (positions, channels) tile. TMA leaves out what lies past the tensor's end."""
-        at, channel = self._coordinates("corner_{a}", "phase_{a}", self.axes.phased.each("{a}"), channel, "OUT")
+        phased = self.axes.phased.each("{a}")
+        at, channel = self._coordinates("corner_{a}", "phase_{a}", phased, channel)
         return lines(
-            f"rounded = {tile}.to({name}_boxes.dtype).reshape({name}_boxes.block_shape)",
-            f"{name}_boxes.store([corner_n, {', '.join(at)}, {channel}], rounded)",
+            self._skip("phase_{a}", phased, "OUT"),
+            f"at_c = {channel}",
+            f"leaving = {tile}.to({name}_boxes.dtype).reshape({name}_boxes.block_shape)",
+            f"{name}_boxes.store([corner_n, {', '.join(at)}, at_c], leaving)",
         )
 
-    def _coordinates(
-        self, index: str, rest: str, split: Collection[str], channel: str, per_group: str
-    ) -> tuple[list[str], str]:
+    def _skip(self, rest: str, split: Collection[str], per_group: str) -> str:
         """The last axis's rest counts in channels, which spares the descriptor an axis."""
+        last = self.axes.last
+        return f"skip = {last.fill(rest)} * (GROUPS * {per_group})" if last.name in split else ""
+
+    def _coordinates(self, index: str, rest: str, split: Collection[str], channel: str) -> tuple[list[str], str]:
         at = [a.fill(form) for a in self.axes.outer for form in (index, rest)[: 1 + (a.name in split)]]
         last = self.axes.last
-        lead = f"{last.fill(rest)} * (GROUPS * {per_group}) + " if last.name in split else ""
-        return [*at, last.fill(index)], lead + channel
+        return [*at, last.fill(index)], "skip + " * (last.name in split) + channel
 
     def _cell(self, a: Axis) -> str:
         """A strided axis that is not split has one tap, and its descriptor has the stride."""

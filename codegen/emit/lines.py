@@ -79,8 +79,8 @@ class Lines:
             f"weights += ({weight.load('weight_ptr + entries', 'weight_ok')},)",
         )
 
-    def locate(self, rows: str, prefix: str = "x_") -> str:
-        """Sets the sample, the outer positions and the `slot` of those rows, and `row_ok`."""
+    def locate(self, rows: str, prefix: str = "x_", exists: str = "x_exists") -> str:
+        """Sets the sample, the outer positions and the `slot` of those rows, and whether each `exists`."""
         peeled = []
         for a in reversed(self.outer.members):
             extent = f"tl.cdiv(y_size_{a}, {a.stride})" if a.phased else f"y_size_{a}"
@@ -89,7 +89,7 @@ class Lines:
             f"rows = {rows}",
             f"{prefix}n, slot = rows // slots, rows % slots",
             *peeled,
-            f"row_ok, {prefix}n = {prefix}n < 1, sample" if self.by_sample else f"row_ok = {prefix}n < batch",
+            f"{exists}, {prefix}n = {prefix}n < 1, sample" if self.by_sample else f"{exists} = {prefix}n < batch",
         )
 
     def targets(self) -> str:
@@ -97,10 +97,10 @@ class Lines:
         a, halo = self.across, self.halo
         width, tap = linear(("BLOCK_M", _whole(a.stride))), linear(("index", a.stride), "rest" * (a.stride > 1) or None)
         return lines(
-            "x_exists, channel = row_ok, tl.arange(0, BLOCK_C)[:, None]",
+            "channel = tl.arange(0, BLOCK_C)[:, None]",
             f"place = tl.arange(0, {width})[None, :]",
             f"row, rest = place // {_whole(a.stride)}, place % {_whole(a.stride)}" if a.stride > 1 else "row = place",
-            self.locate("start + row", ""),
+            self.locate("start + row", "", "row_ok"),
             f"w = {linear(('slot', a.stride), 'rest' * (a.stride > 1) or None)} - early_w",
             f"row_ok &= (row < {self.own_rows}) & (w.to(UNSIGNED) < y_size_w)",
             f"row_ok &= rest < {a.stride}" * (a.stride != _whole(a.stride)),

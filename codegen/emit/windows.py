@@ -74,7 +74,8 @@ class Windows:
                 f"cell_{last} = {last.cell_from(tap='place // IN')}",
                 last.fold_in(),
                 f"x_ok &= cell_{last}.to(UNSIGNED) < limit",
-                f"x = {x.load(f'{self._pointers()} + place % IN * x_stride_c', 'x_ok')}",
+                f"x_ptrs = {self._pointers()}",
+                f"x = {x.load('x_ptrs + place % IN * x_stride_c', 'x_ok')}",
             ),
             "x = x.reshape(BLOCK_K, BLOCK_M).trans()",
         )

@@ -28,8 +28,8 @@ def best(layer, pass_name, target=H100):
 @pytest.mark.parametrize(
     ("name", "schedules"),
     [
-        ("dense_resnet50_3x3_c128", ("tma", "tma", "tma")),
-        ("dense_resnet50_3x3_stride2", ("gemm", "tma", "gemm")),
+        ("dense_resnet50_3x3_c128", ("tma", "tma", "gemm_folded")),
+        ("dense_resnet50_3x3_stride2", ("tma", "tma", "gemm")),
         ("dense_resnet50_1x1", ("matmul",) * 3),
         ("thin_vit_patch_embed", ("patches",) * 3),
         ("thin_consensus_4d", ("gemm_folded",) * 3),
@@ -110,8 +110,8 @@ def test_a_package_holds_every_kernel_that_a_plan_can_launch():
 
 def test_the_model_of_time_follows_its_formula():
     launch = best(LAYERS["dense_resnet50_3x3_c128"], "forward").main
-    assert (launch.programs, launch.stages, launch.work.trips) == (784, 3, 18)
-    arithmetic = 29_595_009_024 / (800e12 * (784 / 792) * (18 / 20))
+    assert (launch.programs, launch.stages, launch.work.trips) == (392, 4, 18)
+    arithmetic = 29_595_009_024 / (800e12 * (392 / 396) * (18 / 21))
     assert cost.launch_seconds(launch, H100, issue=0.3) == pytest.approx(arithmetic + 2e-6)
     assert cost.launch_seconds(launch, H100, issue=2) == pytest.approx(2 * arithmetic + 2e-6)
 
@@ -119,12 +119,18 @@ def test_the_model_of_time_follows_its_formula():
 @pytest.mark.parametrize(
     ("keys", "pass_name", "schedule", "why"),
     [
-        ({"stride": 2}, "forward", "tma", "it needs a stride of 1"),
+        ({"stride": 2}, "forward", "tma", None),
         ({"stride": 2}, "grad_input", "tma", None),
-        ({"padding": 1, "padding_mode": "reflect"}, "forward", "tma", "it needs padding with zeros"),
+        (
+            {"padding": 1, "padding_mode": "reflect"},
+            "forward",
+            "tma",
+            "it needs no padding mode and no prefix on the last axis",
+        ),
         ({"padding": 1, "padding_mode": "reflect"}, "grad_input", "tma", None),
-        ({"padding": "causal", "prefix": True}, "forward", "tma", "it needs an input without a prefix"),
-        ({"dtype": "float64"}, "forward", "tma", "it needs a 16-bit type or TF32"),
+        ({"padding": "causal", "prefix": True}, "forward", "tma", None),
+        ({"padding": "causal", "prefix": True}, "forward", "matmul", "it needs an input without a prefix"),
+        ({"dtype": "float64"}, "forward", "tma", "it needs a 16-bit or 8-bit type, or TF32"),
         ({"in_channels": 17}, "forward", "tma", "no config of it suits these sizes and strides"),
         ({}, "grad_weight", "gemm", "it needs a forward pass or an input gradient"),
         ({"groups": 64}, "forward", "banded", "it needs 5 taps on the last axis"),

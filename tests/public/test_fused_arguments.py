@@ -363,7 +363,8 @@ def test_verify_checks_them(tmp_path, text, status):
         ({"upsample": 2, "padding": 2, "prefix": (1, 2, 2)}, "prefix cannot be combined with upsample"),
         ({"moments": "group"}, '"batch" or "instance"'),
         ({"moments": "batch", "out_dtype": torch.int8}, "moments needs a result of 16 bits or more"),
-        ({"out_dtype": torch.int32}, "out_dtype = 'int32'"),
+        ({"out_dtype": torch.int32}, "exact sums of an int8 x"),
+        ({"out_dtype": torch.int16}, "out_dtype = 'int16'"),
     ],
     ids=lambda value: str(value)[:32],
 )

@@ -102,7 +102,8 @@ def test_depthwise_takes_its_channels_from_the_input():
         ({"op": "sum_pool", "groups": 2}, "groups = 2 does not apply to sum_pool"),
         ({"op": "adaptive_avg_pool"}, "output_size is missing"),
         ({"padding": "full", "dilation": 2**31 - 1}, "Use a smaller dilation"),
-        ({"dtype": "int8"}, "is not known"),
+        ({"dtype": "int16"}, "is not known"),
+        ({"dtype": "int8"}, "needs an out_dtype"),
         ({"bias": 1}, "Use true or false"),
     ],
 )

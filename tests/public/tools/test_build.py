@@ -1,5 +1,6 @@
 import importlib
 import os
+import re
 import shutil
 import signal
 import sys
@@ -267,13 +268,18 @@ def test_a_package_that_nobody_edited_is_built_again_from_any_spec(built, build,
 def test_a_released_package_is_up_to_date_under_its_old_names_until_a_kernel_differs(build, tmp_path, capsys):
     write_spec(tmp_path, OLD_SPEC)
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "release_5b7a48b" / "package", tmp_path / "my_ops")
+    build(folder="fresh")
+    later = sorted(name for name in contents(tmp_path / "fresh") if re.search("tma_store|widening|narrowing", name))
+    assert build("--check") == 1 and capsys.readouterr().out.split("--check.")[1].split() == later
+    for name in later:  # kernels that the release lacked
+        shutil.copy(tmp_path / "fresh" / name, folder)
     assert build("--check") == 0
     old = folder / "gemm_weight_k3_6ed50d7a.py"
     old.write_text(files.sealed(old.read_text().rpartition("\n\n# sha256")[0].replace("box_w < ", "box_w <= ")))
     capsys.readouterr()
     assert build("--check") == 1
     assert capsys.readouterr().out.split()[-3:] == ["--check.", old.name, "gemm_weight_k3_p2_6ed50d7a.py"]
-    assert (build(), build(folder="fresh")) == (0, 0) and contents(folder) == contents(tmp_path / "fresh")
+    assert build() == 0 and contents(folder) == contents(tmp_path / "fresh")
 
 
 def test_a_package_from_before_all_seals_is_built_again(build, tmp_path):
