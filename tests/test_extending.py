@@ -91,7 +91,7 @@ def test_a_function_is_one_row_a_schedule_two_files_and_a_line_and_an_operand_no
     (copy / "codegen" / "schedules" / "gemm" / "naive.py").write_text(MODULE)
     registry = copy / "codegen" / "schedules" / "registry.py"
     insert(registry, "SCHEDULES = (\n", "naive.SCHEDULE,")
-    registry.write_text(registry.read_text().replace("schedules.gemm import ", "schedules.gemm import naive, "))
+    insert(registry, "schedules.gemm import (\n", "naive,")
 
     (tmp_path / "ops.toml").write_text(SPEC)
     done = python("-P", "-m", "convgen", "verify", tmp_path / "ops.toml", PYTHONPATH=copy.parent)

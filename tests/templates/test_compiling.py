@@ -48,7 +48,7 @@ def test_every_template_compiles(compiler, target):
 def test_no_template_with_a_product_has_a_register_hazard(compiler):
     target = TARGETS["sm_90"]
     plans = {plan.main.kernel.template: plan for plan in covering_plans(target) if plan.main.work.unit == "tensor"}
-    with_product = {path for path in kernel.TEMPLATES.glob("*/*.jinja") if "tl.dot(" in path.read_text()}
+    with_product = {path for path in kernel.TEMPLATES.glob("*/*.jinja") if ".dot(" in path.read_text()}
     assert plans.keys() == {path.name.partition(".")[0] for path in with_product}
     for plan, binaries in zip(plans.values(), assert_compile(compiler, list(plans.values()), target), strict=True):
         assert hazards.read(binaries[plan.launches.index(plan.main)].code) == [], plan.main.kernel.name
@@ -189,7 +189,8 @@ def test_a_new_image_size_reuses_the_binary(compiler):
         first, second = (
             layer(shape, 64, 3, **keys).problem("forward") for shape in ((32, 64, 64, 64), (33, 64, 61, 75))
         )
-        plan = planner.candidates(first, target)[0]
+        # A TMA box is fitted to the image, and is part of the binary.
+        plan = next(plan for plan in planner.candidates(first, target) if not plan.main.descriptors)
         same = next(p for p in planner.plans(second, target) if (p.schedule, p.config) == (plan.schedule, plan.config))
         one, other = assert_compile(compiler, [plan, same], target)
         assert one[-1].code == other[-1].code

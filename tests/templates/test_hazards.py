@@ -92,7 +92,7 @@ def test_every_tma_plan_has_one_of_those_forms():
     layers = [NARROW, RESNEXT, SMALL_BATCH, *drawn]
     plans = [plan for step, name in itertools.product(layers, PASSES) for plan in tma_plans(step, name)]
     assert {form(plan) for plan in plans} == {"on the right", "line", "one stage"}
-    assert all(plan.needs_timing == (plan.main.stages == 1) for plan in plans)
+    assert all(plan.needs_timing == (plan.main.stages == 1 or "persistent" in plan.config) for plan in plans)
 
 
 @pytest.mark.parametrize(

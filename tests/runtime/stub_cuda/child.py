@@ -38,10 +38,14 @@ sparse_samples.SparseOp = lambda spec: sparse_ops(replace(spec, rows=None))
 
 def choosing(schedule, prepare=lambda _: None):
     """The same plans as in test_compiling.py, so that Triton's cache serves both."""
+    firsts = {}
 
     def chosen(problem, target):
         plans = [plan for plan in planner.plans(problem, target) if plan.schedule == schedule]
         best = plans[-1:] or candidates(problem, target)[:1]
+        if problem.sparse:  # a few more rows can tip a close ranking
+            first = firsts.setdefault(problem.task, best[0])
+            best = [planner.plan_like(problem, target, first.schedule, first.config)]
         prepare(best)
         return best
 

@@ -53,7 +53,9 @@ def records(report, way):
 
 
 def passed(done):
-    return [value for record in done["launches"] for value in record["received"]["parameters"]]
+    """A tensor map counts as its address."""
+    values = (value for record in done["launches"] for value in record["received"]["parameters"])
+    return [value["address"] if isinstance(value, dict) else value for value in values]
 
 
 def test_the_stub_is_the_only_driver_in_the_process(report, folder):
