@@ -7,6 +7,7 @@ import pytest
 from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.emit import kernel
+from convgen.codegen.planning import cost
 from convgen.codegen.planning.target import NAMED_TARGETS, TARGETS
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.epilogue import ACTIVATIONS
@@ -175,12 +176,12 @@ def test_every_workload_fits_a_gpu_with_less_shared_memory(compiler, spec, targe
 def test_a_narrow_layer_compiles_in_every_type(compiler, ins, outs, dtype, tf32, target):
     gpu = NAMED_TARGETS[target]
     step = Step(Spec(dims=2, kernel_size=9, padding=4, out_channels=outs, dtype=dtype), (16, ins, 96, 96), tf32)
-    plans = [
-        next(plan for plan in planner.candidates(step.problem(name), gpu) if plan.schedule.startswith("shifted"))
-        for name in PASSES
-    ]
-    binaries = assert_compile(compiler, plans, gpu)
-    assert target != "sm_90" or not any(binary.spills for launched in binaries for binary in launched)
+    for name in PASSES:
+        ranked = sorted(planner.plans(step.problem(name), gpu), key=lambda plan: -cost.plan_seconds(plan, gpu))
+        best = {plan.schedule.removesuffix("_tma"): plan for plan in ranked}
+        assert_compile(compiler, [best[one] for one in best.keys() & {"widening", "narrowing"}], gpu)
+        (binaries,) = assert_compile(compiler, [best["shifted"]], gpu)
+        assert target != "sm_90" or not any(binary.spills for binary in binaries)
 
 
 def test_a_new_image_size_reuses_the_binary(compiler):

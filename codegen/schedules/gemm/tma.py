@@ -134,8 +134,9 @@ def _box_stores(problem: ConvProblem, tile: Tile, shape: Shape) -> Arguments | N
     steps = [axis.stride if problem.transposed else 1 for axis in problem.window.axes]
     if (groups > 1 or steps[-1] > 1) and result.shape[1] // groups % tile.n:
         return None  # the last box would reach into the next group, or the next cell
-    # With no addresses to hold, only whole tiles of operands crowd the registers.
-    halvings = pointers.halvings(problem, tile) if problem.like_result or problem.totals else 0
+    # With no addresses to hold, only whole tiles crowd the registers: those of operands, and a second result.
+    is_crowded = problem.like_result or problem.totals or len(base.written(problem)) > 1
+    halvings = pointers.halvings(problem, tile) if is_crowded else 0
     stores: Arguments = {"HALVINGS": halvings, "preactivation_boxes": None}
     for name, view in zip(("y_boxes", "preactivation_boxes"), base.written(problem), strict=False):
         cells = descriptors.cells(view, groups, steps, [step > 1 for step in steps])
