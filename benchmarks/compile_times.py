@@ -71,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(library.build(Path(folder)), TRITON_CACHE_DIR=folder, CONVGEN_CACHE_DIR=folder)
         ctypes.CDLL(f"{folder}/libcuda.so.1")  # the loader has read its path already
-        _compile(stages.plans("family/tma_1", H100)[0])  # Triton's own start is not a plan's
+        _compile(stages.plans("family/tma_0", H100)[0])  # Triton's own start is not a plan's
         for plan in report.progress(plans, "Compiling", len(plans)):
             times[plan.main.kernel.template].append(_compile(plan))
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
