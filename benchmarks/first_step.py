@@ -63,7 +63,7 @@ class SleepingGpu(device.Device):
 def _trial(_call: Call, problem: Problem) -> SimpleNamespace:
     time.sleep(REFERENCE)
     operands = {problem.source.buffer: torch.empty(0, device="meta")}
-    return SimpleNamespace(operands=operands, tensors={}, error=lambda _: time.sleep(LOAD) or 0)
+    return SimpleNamespace(operands=operands, tensors={}, on_torch=mock.Mock(), error=lambda _: time.sleep(LOAD) or 0)
 
 
 def replay(passes: Sequence[tuple[Call, Problem]]) -> None:
@@ -104,7 +104,7 @@ def main() -> None:
     ):
         calls = {step: samples.call(step, torch.device("cpu")) for step in layers}
         for call in calls.values():
-            vars(call).update(on_torch=idle, results=lambda *_: {})
+            vars(call).update(results=lambda *_: {})
         replay([(calls[step], step.problem(name, step.trains())) for step, name in order])
 
 
