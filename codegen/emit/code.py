@@ -1,7 +1,7 @@
 """A kernel is known by its code: what it computes, and in which order. All else can change at no cost.
 
 That is comments, docstrings, layout, the names of the function and of its variables, copies, and assignments that
-nothing reads. It is also where a constexpr is defined, and the order of the parameters, which are passed by name.
+nothing reads. It is also the order of its parameters, because the launcher passes arguments by name.
 """
 
 import ast
@@ -66,8 +66,7 @@ def _listing(flow: Flow) -> str:
         return f"%{numbers[part]}"
 
     rows = [f"{value.kind} {value.constant} {spelt(term(value))}" for value in found]  # `found` grows meanwhile
-    timed = (step for step in flow.steps if step in numbers and not (step.constant and step.kind == "="))
-    return f"{rows} {[numbers[step] for step in timed]}"
+    return f"{rows} {[numbers[step] for step in flow.steps if step in numbers]}"
 
 
 def _term(node: object, reads: dict[ast.Name, Term]) -> Term:

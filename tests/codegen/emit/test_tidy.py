@@ -11,11 +11,13 @@ from convgen.codegen.emit.tidy import tidied
 from tests import programs
 from tests.covering import packages
 
-# The copies that do something: they carry a value round a loop, or give it on one path of a branch.
+# The copies that do something: they carry a value round a loop, give it on one path of a branch, or save it from being
+# overwritten.
 COPIES = {
     *("acc = results", "acc = sums", "taps = winners", "parts = halves", "parts = pairs"),
     *("sums = updated", "sums = younger", "x = ahead", "x = x_ahead", "y = y_ahead", "ys = latest"),
     *("x_ok = tap_ok", "weight_ok = channel_ok", "offsets = index", "x_stride_w = 1", "y_stride_w = 1"),
+    *("parts = joined", "last_parts = parts", "w = rows", "first_h = h"),
 }
 # Counters and searches start from these.
 STARTS = {"tma": r"(c|tap_\w) = 0", "gemm": r"first_tap = \d", "rolling_weight": "row = top"}
