@@ -51,7 +51,7 @@ overhead: .venv/.dev ## what convgen's own Python costs per call; needs no GPU
 sparse: .venv/.dev .venv/.rivals ## a table and a sparse layer on one CPU thread, beside spconv
 	$(BIN)/python -m benchmarks.sparse
 
-models: .venv/.dev .venv/.models ## timm models, Whisper and wav2vec2, before and after `convert`
+models: .venv/.dev .venv/.models ## published models, before and after `convert` and through the drop-ins
 	$(BIN)/python -m pytest -q --long tests/models $(ARGS)
 
 gpu: ## limits, values, workloads, whole steps and tests on this machine's GPU, with the Python that is here; installs nothing
