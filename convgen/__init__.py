@@ -26,12 +26,14 @@ if TYPE_CHECKING:
     )
     from convgen.rerouting import override
     from convgen.runtime.base.scopes import backend
+    from convgen.runtime.streams import Stream
     from convgen.runtime.tracing import trace
 
 __version__ = "0.1.0"
 __all__ = [
     "Spec",
     "SpecError",
+    "Stream",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
@@ -58,6 +60,7 @@ __all__ = [
 _HOMES = {
     "Spec": "codegen.spec",
     "SpecError": "codegen.errors",
+    "Stream": "runtime.streams",
     "backend": "runtime.scopes",
     "conv": "convolutions",
     "conv_transpose": "convolutions",

@@ -13,7 +13,7 @@ from convgen.codegen.specs.epilogue_keys import varying
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
 from convgen.runtime.calls.checks import Facts
-from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.calls.request import Request
 from convgen.runtime.pytorch import graphs
 
 
@@ -48,7 +48,7 @@ def add_fused(op: str, tensors: dict[str, Any], keys: dict[str, Any], own: Any, 
 
 def resolve(
     op: str, channel_axis: Any, channels_last: bool | None, keys: dict[str, Any], given: dict[str, Facts]
-) -> DenseCall:
+) -> Request:
     """`channels_last` overrides the rule for the result's layout, and a key of that name overrides both."""
     shape = tuple(given["x"][0])
     dims = len(shape) - 2
@@ -89,7 +89,7 @@ def resolve(
     if wanted is not None:
         keys["output_size"], symbolic = _without_symbols(wanted, dims)
     spec = Spec(op, dims=dims, _channel_axis=channel_axis, **keys)
-    return entry.make_call(spec, None, channel_axis, given, channels_last, symbolic)
+    return Request(spec, None, channel_axis, channels_last, symbolic)
 
 
 def _specialised(value: Any) -> Any:

@@ -189,8 +189,10 @@ def _plain_forward(module: Any, /, input: Tensor) -> Any:
     padding = module.padding if mode == "zeros" else torch_internals.mode_padding(module)
     given = (input, weight, bias, module.stride, padding, module.dilation, module.groups, mode)
     if is_dynamo_compiling():
-        from convgen.runtime.pytorch.graph_node import run
+        from convgen.runtime.pytorch.graph_node import outside, run
 
+        if guarded.in_stream:
+            return outside("convgen.conversion:convolve", guarded.backend, given, {})
         return run("convgen.conversion:convolve", guarded.backend, guarded.has_trace, given, {})
     return convolve(*given)
 

@@ -5,6 +5,7 @@ Their `padding` also takes every form of `convgen.conv`'s. Integer and complex t
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,8 +19,7 @@ from convgen.codegen.specs.padding import crop
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
 from convgen.runtime.calls.checks import Facts
-from convgen.runtime.calls.dense import DenseCall
-from convgen.runtime.calls.pool import PoolCall
+from convgen.runtime.calls.request import Request
 from convgen.runtime.pytorch import graphs
 
 __all__ = [
@@ -64,17 +64,14 @@ def call_as_torch(op: str, dims: int, tensors: dict[str, Any], **keys: Any) -> A
     )
 
 
-def _resolve(op: str, dims: int, last: bool | None, keys: dict[str, Any], given: dict[str, Facts]) -> DenseCall:
+def _resolve(op: str, dims: int, last: bool | None, keys: dict[str, Any], given: dict[str, Facts]) -> Request:
     keys = dict(keys)
     for key in ("kernel_size", "stride", "padding", "dilation", "output_padding"):
         if values.is_sequence(keys.get(key)) and len(keys[key]) < 2:
             keys[key] = list(keys[key]) * dims or None  # an empty stride is the kernel's size
     if last is None:  # in 1-D, PyTorch convolves a contiguous copy
         last = any(_seems_channels_last(*given[name][:2]) for name in ("x", "weight"))
-    call = calling.resolve(op, 1, last, keys, given)
-    if isinstance(call, PoolCall):
-        call.credits_repeats = True
-    return call
+    return replace(calling.resolve(op, 1, last, keys, given), credits_repeats=True)
 
 
 def _batched(value: Any) -> Any:

@@ -77,7 +77,7 @@ def reroute(name: str, arguments: tuple[Any, ...], keys: dict[str, Any]) -> Any:
 
 
 def ours_or_theirs(name: str, x: Any, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
-    """What convgen refuses goes to PyTorch, with the reason in any trace. Under `triton` the refusal stands."""
+    """What convgen refuses goes to PyTorch, with the reason in any trace. Not under `triton`, or in a Stream."""
     # A proxy of `torch.fx` is no tensor, and TorchScript's tracer would take convgen's sizes for constants.
     if not isinstance(x, Tensor) or (torch.jit.is_tracing() and scopes.current_backend() != "triton"):  # type: ignore[attr-defined]
         return theirs()
@@ -85,7 +85,7 @@ def ours_or_theirs(name: str, x: Any, ours: Callable[[], Any], theirs: Callable[
         try:
             return ours()
         except SpecError as refusal:
-            if scopes.current_backend() == "triton":
+            if scopes.current_backend() == "triton" or scopes.stream.get():
                 raise
             reason = str(refusal)
     else:

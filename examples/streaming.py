@@ -1,4 +1,4 @@
-"""Causal layers that run chunk by chunk with `prefix=`, and give what the whole run gives, gradients included."""
+"""Causal models that run chunk by chunk in a `convgen.Stream`, and give the whole run's values and gradients."""
 
 import torch
 from torch import Tensor, nn
@@ -6,30 +6,10 @@ from torch import Tensor, nn
 import convgen
 
 
-class StreamingConv(nn.Module):
-    """A convolution that is causal on its first spatial axis, and remembers the cells that the next chunk needs."""
-
-    def __init__(self, channels: int, kernel: tuple[int, ...], groups: int = 1, **options: object) -> None:
-        super().__init__()
-        layer = convgen.nn.Conv(channels, channels, kernel, groups=groups, dims=len(kernel))
-        self.weight, self.bias = layer.weight, layer.bias
-        self.options = {"groups": groups, "padding": ("causal", *["same"] * (len(kernel) - 1)), **options}
-        self.time_axis, self.reach = 1 if options.get("channel_axis") == -1 else 2, kernel[0] - 1
-        self.past: Tensor | None = None
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = convgen.conv(x, self.weight, self.bias, prefix=self.past, residual=residual, **self.options)
-        # Usually the past is a view of this chunk. Only a chunk shorter than the window needs older cells too.
-        if self.past is not None and x.shape[self.time_axis] < self.reach:
-            x = torch.cat([self.past, x], self.time_axis)
-        kept = min(self.reach, x.shape[self.time_axis])
-        self.past = x.narrow(self.time_axis, -kept, kept)
-        return y
-
-
-def mamba_layer(channels: int) -> StreamingConv:
-    """The depthwise convolution in a Mamba block, on (batch, time, channels)."""
-    return StreamingConv(channels, (4,), groups=channels, activation="silu", channel_axis=-1)
+def codec() -> nn.Module:
+    """Of PyTorch's own layers, on (batch, channels, time)."""
+    down = nn.ConstantPad1d((2, 0), 0), nn.Conv1d(1, 8, 4, stride=2), nn.ELU()
+    return convgen.convert(nn.Sequential(*down, nn.ConvTranspose1d(8, 1, 2, stride=2)))
 
 
 class VideoDecoderBlock(nn.Module):
@@ -38,29 +18,32 @@ class VideoDecoderBlock(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         modes = ("replicate", "zeros", "zeros")  # the first frame stands in for those before it
-        self.first = StreamingConv(channels, (3, 3, 3), padding_mode=modes, activation="silu")
-        self.second = StreamingConv(channels, (3, 3, 3), padding_mode=modes)
+        self.first, self.second = (
+            convgen.nn.Conv(channels, channels, 3, dims=3, padding=("causal", "same", "same"), padding_mode=modes)
+            for _ in range(2)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.second(self.first(x), residual=x)
+        return x + self.second(self.first(x).relu())
 
 
-def run(model: nn.Module, chunks: tuple[Tensor, ...], axis: int) -> Tensor:
-    for layer in model.modules():
-        if isinstance(layer, StreamingConv):
-            layer.past = None
-    return torch.cat([model(chunk) for chunk in chunks], axis)
+def in_chunks(model: nn.Module, chunks: tuple[Tensor, ...]) -> Tensor:
+    stream, results = convgen.Stream(), []
+    for chunk in chunks:
+        with stream:
+            results.append(model(chunk))
+    return torch.cat(results, 2)
 
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    for name, model, shape, axis, lengths in (
-        ("Mamba's layer", mamba_layer(16), (2, 12, 16), 1, [6, 1, 1, 4]),
-        ("The video block", VideoDecoderBlock(4), (1, 4, 5, 4, 4), 2, [1, 2, 2]),
+    for name, model, shape, lengths in (
+        ("The codec", codec(), (2, 1, 12), [6, 1, 1, 4]),
+        ("The video block", VideoDecoderBlock(4), (1, 4, 5, 4, 4), [1, 2, 2]),
     ):
         model.to(device, torch.float64)
         x = torch.randn(shape, device=device, dtype=torch.float64, requires_grad=True)
-        whole, streamed = (run(model, chunks, axis) for chunks in ((x,), x.split(lengths, axis)))
+        whole, streamed = model(x), in_chunks(model, x.split(lengths, 2))
         torch.testing.assert_close(streamed, whole)
         grads = (torch.autograd.grad(y.square().sum(), [x, *model.parameters()]) for y in (streamed, whole))
         torch.testing.assert_close(*grads)

@@ -2,7 +2,6 @@
 
 import marshal
 import pkgutil
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,25 +10,23 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from convgen.codegen.errors import SpecError, blame
-from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.runtime import repeats, tracing
 from convgen.runtime.base import scopes, subclasses, torch_internals
 from convgen.runtime.base.memo import Memo, key_of
-from convgen.runtime.base.tensors import Tensors, autocast, have_memory
+from convgen.runtime.base.tensors import Tensors, have_memory, under_autocast
 from convgen.runtime.calls.call import Pass
-from convgen.runtime.calls.checks import facts
+from convgen.runtime.calls.checks import Facts, facts
 from convgen.runtime.calls.conv import ConvCall
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.families import make_call
+from convgen.runtime.calls.request import Resolver, channels_back, channels_second
 from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing
 from convgen.runtime.pytorch import (
     distributed,
     operators,  # noqa: F401 - a pass that is watched runs as one of them
 )
 
-__all__ = ["forget", "make_call", "run", "run_call"]
-
-Resolver = Callable[..., DenseCall]
+__all__ = ["forget", "make_call", "run", "run_call", "under_autocast"]
 
 _calls: Memo[tuple[Any, ...], DenseCall] = Memo(4096)
 
@@ -37,9 +34,11 @@ _calls: Memo[tuple[Any, ...], DenseCall] = Memo(4096)
 def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> Any:
     """The op's result, or a tuple of that and its indices or moments.
 
-    `resolve(*arguments, facts)` checks the call, once for each set of arguments, shapes, strides and dtypes. This
+    `resolve(*arguments, facts)` reads the call, once for each set of arguments, shapes, strides and dtypes. This
     function is most of what a repeated call costs, so it is written for speed.
     """
+    if (step := scopes.stream.get()) is not None:
+        return step.run(run, subject, resolve, arguments, given)
     if has_torch_function_unary(given["x"]) and not scopes.own_operators.is_raised():
         with scopes.own_operators.raised():
             return run(subject, resolve, arguments, given)
@@ -77,8 +76,14 @@ def _decide(
     except (AttributeError, RuntimeError, TypeError):
         call = key = None
     if call is None:
-        if distributed.is_split_by_batch(subject, given, backend):
-            return distributed.run(given, partial(run, subject, resolve, arguments))
+        if distributed.has_any(given):
+            distributed.check_all_are(subject, given)
+            described = _described(subject, given)
+            whole = (request := resolve(*arguments, described)).call(described)
+            if not (remedy := distributed.why_not(whole, given["x"])):
+                return distributed.run(subject, request, whole, given, run)
+            if backend == "triton":
+                raise SpecError(f"{subject}: x has placements {given['x'].placements}. {remedy}.")  # type: ignore[attr-defined]
         kinds = [type(one) for one in given.values()]
         has_own_rules = any(subclasses.overrides_functions(one) or subclasses.overrides_operators(one) for one in kinds)
         # Under a key of its own, such a call comes this way every time.
@@ -110,11 +115,7 @@ def run_call(call: DenseCall, given: Tensors, one: Pass | None) -> tuple[Tensor,
     run_family = pool.run if call.spec.pool else conv.run
     if call.channel_axis == 1:
         return run_family(call, given, one)
-    moved = {
-        name: each if name in ("weight", "bias") else each[(None,) * (given["x"].ndim - each.ndim)].movedim(-1, 1)
-        for name, each in given.items()
-    }
-    return tuple(result.movedim(1, -1) if result.ndim > 2 else result for result in run_family(call, moved, one))
+    return channels_back(run_family(call, channels_second(given), one))
 
 
 def _by_own_rules(call: DenseCall, given: Tensors, kinds: list[type]) -> tuple[Tensor, ...]:
@@ -138,8 +139,7 @@ def _by_own_rules(call: DenseCall, given: Tensors, kinds: list[type]) -> tuple[T
 def _uncast(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> tuple[Tensor, ...]:
     """A cast may lose a subclass. So it sees the call as it is, and what it passes on is cast when that comes back."""
     own = {name: one for name, one in given.items() if subclasses.overrides_functions(type(one))}
-    with blame(subject), torch_internals.without_subclasses():
-        described = {name: facts(name, one) for name, one in own.items()}
+    described = _described(subject, own)
     blanks = {
         name: torch.empty_strided(shape, strides, dtype=dtype, device=place)
         for name, (shape, strides, dtype, place) in described.items()
@@ -147,17 +147,6 @@ def _uncast(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: 
     cast = under_autocast(given | blanks)
     call = _resolve(subject, resolve, arguments, cast, None)
     return _by_own_rules(call, cast | own, [type(one) for one in own.values()]) if call.torch_has_it else ()
-
-
-def under_autocast(given: Tensors) -> Tensors:
-    kind = given["x"].device.type if isinstance(given["x"], Tensor) else None
-    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
-        return given
-    if any(isinstance(one, Tensor) and one.itemsize == 1 for one in (given["x"], given.get("weight"))):
-        return given
-    dtype = torch.get_autocast_dtype(kind)
-    cast = (name for name, one in given.items() if isinstance(one, Tensor) and not name.startswith(OPERANDS))
-    return given | {name: autocast(given[name], dtype) for name in cast}
 
 
 def _own_pass(call: DenseCall, backend: str, given: Tensors) -> Pass | None:
@@ -181,14 +170,17 @@ def _own_pass(call: DenseCall, backend: str, given: Tensors) -> Pass | None:
 
 
 def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any) -> DenseCall:
-    with blame(subject), torch_internals.without_subclasses():
-        described = {name: facts(name, tensor) for name, tensor in given.items()}
-    text = key_of(arguments)
+    described, text = _described(subject, given), key_of(arguments)
     if key is None or text is None or _has_symbols(arguments) or distributed.has_any(given):
-        return resolve(*arguments, described)
+        return resolve(*arguments, described).call(described)
     if key[1] is None or repr(marshal.loads(key[1])) != text:  # NumPy's values, for one, come back as bytes
         key = (resolve, text, *key[2:])
-    return _calls.get(key) or _calls.keep(key, resolve(*arguments, described))
+    return _calls.get(key) or _calls.keep(key, resolve(*arguments, described).call(described))
+
+
+def _described(subject: str, given: Tensors) -> dict[str, Facts]:
+    with blame(subject), torch_internals.without_subclasses():
+        return {name: facts(name, tensor) for name, tensor in given.items()}
 
 
 def _has_symbols(value: Any) -> bool:

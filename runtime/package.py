@@ -15,7 +15,7 @@ from convgen.codegen.specs.epilogue import argument
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime import entry
 from convgen.runtime.calls.checks import Facts
-from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.calls.request import Request
 from convgen.runtime.passes import operator_format
 from convgen.runtime.pytorch import graphs
 from convgen.runtime.sparse.op import SparseOp
@@ -67,8 +67,8 @@ class BoundOp:
             return graphs.add_call(f"{__name__}:call_described", self._text, given)
         return entry.run(self._subject, self.resolve, (), given)
 
-    def resolve(self, given: dict[str, Facts]) -> DenseCall:
-        return entry.make_call(self.spec, self.package, 1, given)
+    def resolve(self, _given: dict[str, Facts]) -> Request:
+        return Request(self.spec, self.package)
 
 
 def call_described(text: str, given: dict[str, Tensor]) -> Any:

@@ -42,6 +42,9 @@ for_dynamo = Flag("convgen_for_dynamo")  # the call is a node of `torch.compile`
 for_a_gpu = Flag("convgen_for_a_gpu")  # a tool is finding the layers of a model as they would be with kernels
 own_operators = Flag("convgen_own_operators")  # convgen itself is calling PyTorch, so nothing is rerouted
 
+# The step of the `Stream` whose block this is. It runs each call in that call's place.
+stream: ContextVar[Any] = ContextVar("convgen_stream", default=None)
+
 _backend: ContextVar[tuple[str, Block] | None] = ContextVar("convgen_backend", default=None)
 
 

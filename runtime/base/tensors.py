@@ -8,6 +8,7 @@ import torch
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.view import ITEMSIZES, VECTOR_BYTES, View, dense_strides, is_channels_last
+from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.runtime.base import torch_internals
 
 Tensors = dict[str, torch.Tensor]
@@ -52,6 +53,17 @@ def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
 
 
+def under_autocast(given: Tensors) -> Tensors:
+    kind = given["x"].device.type if isinstance(given["x"], torch.Tensor) else None
+    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
+        return given
+    if any(isinstance(one, torch.Tensor) and one.itemsize == 1 for one in (given["x"], given.get("weight"))):
+        return given
+    dtype = torch.get_autocast_dtype(kind)
+    cast = (name for name, one in given.items() if isinstance(one, torch.Tensor) and not name.startswith(OPERANDS))
+    return given | {name: autocast(given[name], dtype) for name in cast}
+
+
 def without_autocast(place: torch.device) -> AbstractContextManager[Any]:
     """Only where it is on, since a tracer records the block, and its graph may later run under autocast."""
     is_on = place.type in ("cpu", "cuda") and torch.is_autocast_enabled(place.type)
@@ -79,6 +91,13 @@ def in_layout(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
         return tensor
     moved = tensor.movedim(1, -1)
     return tensor if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
+
+
+def joined_along(parts: list[torch.Tensor], axis: int, channels_last: bool) -> torch.Tensor:
+    """A copy in that layout, at any rank. Of parts that lie differently, `torch.cat` would give channels first."""
+    if not channels_last:
+        return torch.cat(parts, axis).contiguous()
+    return torch.cat([part.movedim(1, -1) for part in parts], axis - 1).contiguous().movedim(-1, 1)
 
 
 def allocate(view: View, device: torch.device) -> torch.Tensor:

@@ -147,6 +147,16 @@ def repeat_in_recomputation(
         frame.recompute_fn = within
 
 
+def all_to_all(rows: torch.Tensor, coming: list[int], leaving: list[int], mesh: Any, mesh_axis: int) -> torch.Tensor:
+    """With those counts of rows for each rank. Unlike the public one, it has a gradient and can be part of a graph."""
+    from torch.distributed import _functional_collectives as collectives
+
+    arrived: torch.Tensor = collectives.wait_tensor(
+        collectives.all_to_all_single(rows, coming, leaving, (mesh, mesh_axis))
+    )
+    return arrived
+
+
 def flop_tables() -> Iterator[dict[Any, Any]]:
     """The formulas of the FLOP counters that are at work, which each copied when it was made."""
     for mode in _python_dispatch._get_current_dispatch_mode_stack():

@@ -1,13 +1,33 @@
-"""DTensors that are split by batch: each rank runs its own samples, with the whole weight."""
+"""DTensors that are split by batch or on spatial axes: each rank computes its own part, with the whole weight."""
 
+import math
 import sys
-from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.planning.view import dense_strides
+from convgen.codegen.specs import pieces
+from convgen.codegen.specs.epilogue import OPERANDS
+from convgen.codegen.specs.geometry import Shape
+from convgen.codegen.specs.pieces import Line
 from convgen.runtime.base.tensors import Tensors
+from convgen.runtime.calls.checks import channels_moved
+from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.calls.request import (
+    Request,
+    Resolver,
+    Runner,
+    channels_back,
+    channels_second,
+    through_prologue,
+    with_all_axes,
+)
+from convgen.runtime.pytorch import halos
 
 
 def has_any(given: Tensors) -> bool:
@@ -19,43 +39,155 @@ def _is_distributed(tensor: Any) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def is_split_by_batch(subject: str, given: Tensors, backend: str) -> bool:
-    """Any other split is left to PyTorch's operators and their rules."""
-    if not has_any(given):
-        return False
+def check_all_are(subject: str, given: Tensors) -> None:
     if plain := [name for name, tensor in given.items() if not _is_distributed(tensor)]:
         raise SpecError(f"{subject}: {plain[0]} is not a DTensor, but others are. Use distribute_tensor on it too.")
-    x: Any = given["x"]
-    if all(place.is_replicate() or place.is_shard(0) for place in x.placements):
-        return True
-    if backend == "triton":
-        raise SpecError(f"{subject}: x has placements {x.placements}. Redistribute it to Shard(0) or Replicate().")
-    return False
 
 
-def run(given: dict[str, Any], locally: Callable[[Tensors], Any]) -> Any:
-    from torch.distributed.tensor import DTensor, Partial, Replicate
+def why_not(call: DenseCall, x: Any) -> str | None:
+    """A split that convgen cannot run, which is left to PyTorch's operators and their rules."""
+    from torch.distributed.tensor import Shard
 
-    x = given["x"]
-    mesh, split = x.device_mesh, x.placements
-    # Each rank's gradient of the weight covers only its own samples.
-    whole, partial = [Replicate()] * mesh.ndim, [Partial() if place.is_shard() else place for place in split]
-    local = {
-        name: tensor.redistribute(mesh, whole).to_local(grad_placements=partial)
-        if name == "weight" or (tensor.ndim, *tensor.shape[:1]) != (x.ndim, x.shape[0])  # it has no samples
-        else tensor.redistribute(mesh, split).to_local()
-        for name, tensor in given.items()
-    }
+    if not all(place.is_replicate() or place.is_shard(0) or type(place) is Shard for place in x.placements):
+        return "Redistribute it to Shard or Replicate"
+    axes = [axis for axis in _split_axes(call, x) if axis]
+    if 1 in axes:
+        return "Redistribute it, so that each rank has all channels"
+    if len(set(axes)) < len(axes):
+        return "Redistribute it, so that only one axis of the mesh splits each spatial axis"
+    if axes and call.spec.kernel_size is None:
+        return "Redistribute it to Shard(0) or Replicate(), since this op's windows follow from the whole size"
+    if 2 in axes and call.spec.prefix:
+        return "Redistribute it, or join the prefix to it"
+    return None
 
-    def joined(part: Any) -> Any:
-        shape = (x.shape[0], *part.shape[1:])  # ranks may have unequal shares
-        return DTensor.from_local(part, mesh, split, shape=shape, stride=part.stride())  # type: ignore[arg-type]
 
-    result = locally(local)
-    if isinstance(result, tuple) and result[1].ndim == 1:  # moments over the batch, of which each rank has seen a part
-        own = torch.stack([torch.full_like(result[1], len(result[0])), *result[1:]])[None]
-        counts, means, variances = DTensor.from_local(own, mesh, split).redistribute(mesh, whole).unbind(1)
-        shares = counts / counts.sum(0).clamp(min=1)
-        mean = (shares * means).sum(0)
-        return joined(result[0]), mean, (shares * (variances + (means - mean).square())).sum(0)
-    return tuple(map(joined, result)) if isinstance(result, tuple) else joined(result)
+def _split_axes(call: DenseCall, x: Any) -> list[int | None]:
+    """For each axis of the mesh, with the channels second."""
+    order = list(range(x.ndim)) if call.channel_axis == 1 else [0, *range(2, x.ndim), 1]
+    return [order[place.dim] if place.is_shard() else None for place in x.placements]
+
+
+def run(subject: str, request: Request, call: DenseCall, given: dict[str, Any], locally: Runner) -> Any:
+    """`call` is that of the whole tensors."""
+    x, sizes, moves = given["x"], call.geometry, call.channel_axis != 1
+    mesh, axes = x.device_mesh, _split_axes(call, x)
+    local = {name: _own_part(name, tensor, x) for name, tensor in given.items()}
+    local = channels_second(local) if moves else local
+    request = replace(request, channel_axis=1, channels_last=call.channels_last)
+    own: dict[int, int] = {}
+    cells: dict[int, range] = {}
+    if any(axes):
+        request, local, own, cells = _with_halos(subject, request, call, local, mesh, axes)
+
+    found = locally(subject, _resolver(request), (), local)
+    result, *others = found if isinstance(found, tuple) else (found,)
+    if call.spec.return_indices and cells:
+        others = [_whole_indices(others[0], local["x"].shape, sizes.input_shape, cells)]
+    parts = [result] if call.spec.moments else [result, *others]
+    for axis, count in own.items():
+        parts = [part.narrow(axis, 0, count) for part in parts]
+    results = [_joined(part, sizes.result_shape, call, x) for part in parts]
+    if call.spec.moments:
+        results += _merged_moments(others, parts[0].shape, x, axes)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _resolver(request: Request) -> Resolver:
+    """A symbolic size cannot be a key."""
+    return request.resolver() if request.output_size else _kept_resolver(request)
+
+
+_kept_resolver = lru_cache(maxsize=1024)(Request.resolver)
+
+
+def _own_part(name: str, tensor: Any, x: Any) -> Tensor:
+    """Of a tensor that every rank has whole, each rank's gradient covers only its own positions."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    places = []
+    for place in x.placements:
+        axis = place.dim - x.ndim + tensor.ndim if place.is_shard() and name not in ("weight", "bias") else -1
+        varies = axis >= 0 and (tensor.shape[axis] != 1 or not name.startswith(OPERANDS))
+        places.append(Shard(axis) if varies else Replicate())
+    grads = [
+        Partial() if own.is_replicate() and its.is_shard() else own
+        for own, its in zip(places, x.placements, strict=True)
+    ]
+    part: Tensor = tensor.redistribute(x.device_mesh, places).to_local(grad_placements=grads)
+    return part
+
+
+def _with_halos(
+    subject: str, request: Request, call: DenseCall, local: Tensors, mesh: Any, axes: list[int | None]
+) -> tuple[Request, Tensors, dict[int, int], dict[int, range]]:
+    """The op and the tensors that give this rank's positions. Then, by split axis, their count and its cells."""
+    sizes, local = call.geometry, through_prologue(request.spec, local)
+    spec, pads = request.without_prologue().spec, dict(enumerate(sizes.pads)) if sizes.transposed else {}
+    local, own, cells = dict(local), {}, {}
+    # One axis after the other, so that the second's halos bring the corners.
+    for mesh_axis, axis in enumerate(axes):
+        if not axis:
+            continue
+        line, ranks, rank = Line.of(sizes, axis - 2), mesh.size(mesh_axis), mesh.get_local_rank(mesh_axis)
+        size, count = int(sizes.input_shape[axis]), int(sizes.result_shape[axis])
+        each = -(-size // ranks)
+        if local["x"].shape[axis] != len(halos.shard(size, ranks, rank)):
+            raise SpecError(f"{subject}: x's shards are not those of torch.chunk, as DTensor needs. Split it that way.")
+        if line.axis.mode == "reflect" and (factor := line.axis.upsample) > 1:  # it mirrors about a repeat, not a cell
+            local["x"], size, each = local["x"].repeat_interleave(factor, axis), size * factor, each * factor
+            line = replace(line, axis=replace(line.axis, upsample=1))
+            spec = replace(spec, upsample=(*spec.upsample[: axis - 2], 1, *spec.upsample[axis - 1 :]))
+        plan = halos.plan(line, size, each, count, ranks)
+        for name in [name for name in ("x", "prefix") if name in local]:
+            local[name] = plan.extended(local[name], axis, call.input_last, mesh, mesh_axis)
+        pads[axis - 2], cells[axis] = plan.pieces[rank].pads, plan.pieces[rank].cells
+        own[axis] = len(halos.shard(count, ranks, rank))
+        if not own[axis]:
+            operands = (name for name in spec.arguments if name != "bias")
+            local |= {name: _with_a_cell(with_all_axes(local[name], len(sizes.x)), axis) for name in operands}
+    return replace(request, spec=pieces.restated(spec, pads), output_size=None), local, own, cells
+
+
+def _with_a_cell(operand: Tensor, axis: int) -> Tensor:
+    """For the position that a rank without one computes."""
+    if operand.shape[axis]:
+        return operand
+    return torch.cat([operand, operand.new_ones((*operand.shape[:axis], 1, *operand.shape[axis + 1 :]))], axis)
+
+
+def _whole_indices(indices: Tensor, own: Shape, whole: Shape, cells: dict[int, range]) -> Tensor:
+    flat = torch.zeros_like(indices)
+    for axis in range(2, len(whole)):
+        index = indices // math.prod(own[axis + 1 :]) % own[axis] + cells.get(axis, range(0)).start
+        flat += index * math.prod(whole[axis + 1 :])
+    return torch.where(indices < 0, indices, flat)
+
+
+def _joined(part: Tensor, shape: Shape, call: DenseCall, x: Any) -> Any:
+    """Ranks may have unequal shares, so it is told the whole shape."""
+    from torch.distributed.tensor import DTensor
+
+    strides = dense_strides(shape, call.channels_last)
+    if call.channel_axis != 1:
+        (part,), shape, strides = channels_back((part,)), channels_moved(shape, True), channels_moved(strides, True)
+    return DTensor.from_local(part, x.device_mesh, x.placements, shape=torch.Size(shape), stride=strides)
+
+
+def _merged_moments(moments: list[Tensor], own: Shape, x: Any, axes: list[int | None]) -> list[Any]:
+    """Each rank has those of its own part, of that shape."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    by_sample = moments[0].ndim == 2
+    stacked = torch.stack([torch.full_like(moments[0], math.prod(own[2:]) * (1 if by_sample else own[0])), *moments])
+    stacked = torch.where(stacked[0] > 0, stacked, 0)[None]
+    places = [Replicate() if axis is None else Shard(2 if by_sample and not axis else 0) for axis in axes]
+    parts = math.prod(x.device_mesh.size(index) for index, place in enumerate(places) if place.is_shard(0))
+    shape = torch.Size((parts, 3, *x.shape[:by_sample], own[1]))
+    apart = DTensor.from_local(stacked, x.device_mesh, places, shape=shape, stride=dense_strides(shape, False))
+    counts, means, variances = apart.redistribute(
+        placements=[Replicate() if one.is_shard(0) else one for one in places]
+    ).unbind(1)
+    shares = counts / counts.sum(0).clamp(min=1)
+    mean = (shares * means).sum(0)
+    return [mean, (shares * (variances + (means - mean).square())).sum(0)]

@@ -25,7 +25,9 @@ def add_key(node: fx.Node) -> None:
     torch_internals.allow_in_cached_graphs(run)
 
 
-@torch.compiler.disable(reason="this call of convgen has a tensor subclass or an argument that no graph can hold")  # type: ignore[untyped-decorator]
+@torch.compiler.disable(
+    reason="this call of convgen is in a Stream, or has a tensor subclass or an argument that no graph can hold"
+)  # type: ignore[untyped-decorator]
 def outside(function: str, backend: str, arguments: tuple[Any, ...], keys: dict[str, Any]) -> Any:
     """Where a call could not join a graph, it runs between two, and Dynamo must not look inside."""
     if (node := torch_internals.node_being_added()) and node.target is run:

@@ -23,4 +23,6 @@ def add_plain_call(function: str, arguments: tuple[Any, ...], keys: dict[str, An
     """`add_call` for a caller that has looked for subclasses. Dynamo takes less time over it."""
     from convgen.runtime.pytorch import graph_node
 
+    if guarded.in_stream:
+        return graph_node.outside(function, guarded.backend, arguments, keys)
     return graph_node.run(function, guarded.backend, guarded.has_trace, arguments, keys)

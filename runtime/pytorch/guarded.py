@@ -8,6 +8,7 @@ from convgen.runtime.base import scopes
 
 backend: str
 has_trace: bool
+in_stream: bool
 
 
 def __getattr__(name: str) -> object:
@@ -15,4 +16,6 @@ def __getattr__(name: str) -> object:
         return scopes.current_backend()
     if name == "has_trace":
         return bool(tracing.active)
+    if name == "in_stream":
+        return scopes.stream.get() is not None
     raise AttributeError(name)

@@ -72,7 +72,10 @@ def split_by_batch(mesh):
         expected = (result := model(x), *torch.autograd.grad(result.sin().sum(), [x, *model.parameters()]))
         torch.testing.assert_close([one.full_tensor() for one in got], list(expected))
 
-    for x, words in ((split.redistribute(mesh, [Shard(2)]), "Redistribute it"), (split.to_local(), "is not a DTensor")):
+    for x, words in (
+        (split.redistribute(mesh, [Shard(1)]), "has all channels"),
+        (split.to_local(), "is not a DTensor"),
+    ):
         try:
             twin(x)
         except convgen.SpecError as error:

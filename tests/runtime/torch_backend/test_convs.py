@@ -70,7 +70,7 @@ def test_a_gpu_convolves_in_16_bits(monkeypatch, kernel, options):
     monkeypatch.setitem(convs._CONV, dims, lambda x, w, *rest: seen.update((x.dtype, w.dtype)) or real(x, w, *rest))
     given = {"x": (1, 2, *[8] * len(kernel)), "weight": (2, 2, *kernel)}
     facts = {name: (shape, dense_strides(shape, False), torch.bfloat16, GPU) for name, shape in given.items()}
-    call = calling.resolve("conv", 1, None, options, facts)
+    call = calling.resolve("conv", 1, None, options, facts).call(facts)
     tensors = {name: torch.empty(shape, dtype=torch.bfloat16, device="meta") for name, shape in given.items()}
     entry.run_call(call, {name: one.requires_grad_() for name, one in tensors.items()}, None)
     assert seen == {torch.bfloat16}
