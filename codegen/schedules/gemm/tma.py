@@ -150,7 +150,9 @@ def _staying(problem: ConvProblem, target: Target, tile: Tile) -> tuple[int, int
     """The programs and stages of a persistent loop. Its result has shared memory of its own, beside the stages'."""
     resident = 8 // tile.warps
     held = sum(view.itemsize for view in (*base.written(problem), *problem.like_result.values())) * tile.m * tile.n
-    room = (target.shared_bytes - 4096) // resident - max(held, 4 * tile.m * tile.n * bool(problem.like_result))
+    sums = 4 * tile.m * tile.n  # they pass through it to meet an operand, or to be tallied
+    held = max(held, sums * bool(problem.like_result)) + sums * bool(problem.totals)
+    room = (target.shared_bytes - 4096) // resident - held
     return resident * target.multiprocessors, min(room // ((tile.m + tile.n) * tile.k * problem.itemsize), tile.stages)
 
 
