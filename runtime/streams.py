@@ -27,7 +27,7 @@ class _Kept:
     """By one call of a step."""
 
     described: dict[str, Any]
-    weight: weakref.ref[Tensor] | None
+    weight: weakref.ref[Parameter] | None
     past: Past
     follows_pad: bool
 

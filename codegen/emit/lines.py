@@ -120,7 +120,9 @@ class Lines:
             "tap, c = block // IN_BLOCKS, block % IN_BLOCKS * BLOCK_K + depth[None, :]",
             self._split_tap(),
             *(lines(f"cell_{a} = {a.cell('x_{a}')}", a.fold_in()) for a in outer),
-            accumulate("x_ok", "&", ["x_exists", *self._exist("c"), *(f"({a.inside()})" for a in x.axes.outer)]),
+            accumulate(
+                "x_ok", "&", ["x_exists", *self._exist("c"), *(f"({a.inside()})" for a in (*outer.bounded, self.down))]
+            ),
             x.rows("x_rows", "cell_{a}", "x_n"),
             x.read(x.pointers("x_rows", "c"), "x_ok", "x_n", "c"),
             self.entering.tile("x_ok", "x_n", "c"),

@@ -27,9 +27,9 @@ class Tile:
     def moments(self, value: str) -> str:
         return lines(
             f"stored = tl.where(row_ok, {_stored(value)}, 0.0)",
-            f"row_count, channel_sum = tl.sum(row_ok.to(SUM)), {self._sum('stored')}",
-            "deviation = tl.where(row_ok, stored - channel_sum / tl.maximum(row_count, 1.0), 0.0)",
-            _store(0, "row_count"),
+            f"counted, channel_sum = tl.sum(row_ok.to(SUM)), {self._sum('stored')}",
+            "deviation = tl.where(row_ok, stored - channel_sum / tl.maximum(counted, 1.0), 0.0)",
+            _store(0, "counted"),
             _store(1, "channel_sum"),
             _store(2, self._sum("deviation * deviation")),
         )

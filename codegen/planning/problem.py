@@ -44,6 +44,11 @@ class Task:
         return self.epilogue.tallies_samples or any(one.per == "sample" for one in operands)
 
     @property
+    def tells_samples_apart(self) -> bool:
+        """If it does, the batch cannot be restated as positions, even where the strides would allow it."""
+        return self.tiles_by_sample or any(one.per == "sample" for one in self.epilogue.operands)
+
+    @property
     def family(self) -> str:
         return "sparse " * self.sparse + ("pool" if self.pool else "convolution")
 

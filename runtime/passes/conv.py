@@ -16,8 +16,7 @@ from convgen.runtime.base.tensors import Tensors, may_need_grad
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Call, Pass, Results
 from convgen.runtime.calls.conv import ConvCall
-from convgen.runtime.passes import dispatch, epilogue_grad, routing
-from convgen.runtime.passes.inference import Inference
+from convgen.runtime.passes import dispatch, epilogue_grad, inference, routing
 
 Types = dict[str, torch.dtype]  # of the tensors that need gradients
 
@@ -25,8 +24,7 @@ Types = dict[str, torch.dtype]  # of the tensors that need gradients
 def run(call: Call, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:
     """The result, and any moments. With no pass, straight on PyTorch's operators and autograd."""
     if call.quantised and any(map(may_need_grad, given.values())):
-        results: tuple[Tensor, ...] = Inference.apply(partial(_run, call, one=one), tuple(given), *given.values())
-        return results
+        return inference.run(partial(_run, call, one=one), given)
     return _run(call, given, one)
 
 

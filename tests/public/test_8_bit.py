@@ -123,6 +123,27 @@ def test_a_gradient_is_refused_when_it_is_asked_for(needing, backend):  # noqa: 
             result.sum().backward()
 
 
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("how", ["compiled", "exported"])
+def test_a_graph_runs_with_a_parameter_and_refuses_its_gradient(how):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(tensor(16, 1))
+
+        def forward(self, x, weight):
+            keys = {"epilogue": "y * scale", "operands": {"scale": self.scale}, "out_dtype": "float32"}
+            return convgen.conv(x, weight, **keys) + self.scale
+
+    layer, given = Layer(), (factor((1, 32, 5), torch.int8), factor((16, 32, 3), torch.int8))
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # export refuses any other
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    result = (compiled if how == "compiled" else torch.export.export(layer, given).module())(*given)
+    assert_close(result, (reference.evaluate("conv", *given) + 1) * layer.scale)
+    with pytest.raises(SpecError, match="has no gradient"):
+        result.sum().backward()
+
+
 def test_the_example_stays_near_bfloat16_on_generated_kernels():
     with convgen.trace() as calls:
         errors = runpy.run_path(ROOT / "examples" / "quantise.py")["main"](count=4, side=8)

@@ -16,7 +16,7 @@ from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning import trial
 from convgen.tools import hazards, reference, samples
 from tests import scripted
-from tests.support import DEVICE, assert_close
+from tests.support import DEVICE, assert_close, tensor
 from tests.templates.test_compiling import assert_compile
 from tests.templates.test_values import RAGGED, check_plans, expected, layer
 
@@ -155,3 +155,46 @@ def test_a_gpu_without_fp8_says_so_or_leaves_it_to_pytorch(monkeypatch):
         result = convgen.conv(**given, out_dtype=torch.float16)
     assert [call.backend for call in calls] == ["torch"]
     assert_close(result, reference.evaluate("conv", **given))
+
+
+def half(*shape):
+    return tensor(*shape, dtype=torch.float16, channels_last=True)
+
+
+def by_schedule(schedule, x, weight, **keys):
+    with convgen.trace() as calls:
+        result = convgen.conv(x, weight, **keys)
+    assert calls[0].schedule.startswith(schedule)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shape", "weight"),
+    [("widening", (3, 3, 10, 10), (64, 3, 3, 3)), ("matmul", (4, 64, 1, 1), (32, 64, 1, 1))],
+)
+def test_each_sample_keeps_its_operand_where_positions_run_through_the_batch(schedule, shape, weight):
+    keys = {"epilogue": "y * gain", "operands": {"gain": tensor(shape[0], weight[0], 1, 1)}}
+    given = half(*shape), half(*weight)
+    assert_close(by_schedule(schedule, *given, **keys), reference.evaluate("conv", *given, **keys))
+
+
+@pytest.mark.parametrize("moments", ["batch", "instance"])
+def test_a_program_that_tallies_goes_on_to_its_next_tile(compiler, moments):
+    given, keys = (half(2, 3, 48, 48), half(32, 3, 3, 3)), {"padding": 1, "moments": moments}
+    for got, want in zip(
+        by_schedule("widening", *given, **keys), reference.evaluate("conv", *given, **keys), strict=True
+    ):
+        assert_close(got.half(), want)
+    stem = layer((64, 3, 224, 224), 64, 7, stride=2, moments=moments).problem("forward")
+    assert_compile(compiler, planner.candidates(stem, H100)[:1], H100)
+
+
+@pytest.mark.parametrize(("cells", "mode"), [(2, "zeros"), (1, "zeros"), (1, "replicate")])
+def test_a_last_layer_reads_a_prefix_that_replaces_some_or_all_padding(cells, mode):
+    x, weight, keys = (
+        half(1, 32, cells + 2, 12, 16),
+        half(3, 32, 3, 3, 3),
+        CAUSAL | {"padding_mode": (mode, "zeros", "zeros")},
+    )
+    got = by_schedule("narrowing", x[:, :, cells:], weight, prefix=x[:, :, :cells], **keys)
+    assert_close(got, reference.evaluate("conv", x, weight, **keys)[:, :, cells:])

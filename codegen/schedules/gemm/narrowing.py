@@ -85,11 +85,8 @@ def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
 
 def _in_two_axes(problem: ConvProblem) -> ConvProblem:
     """The samples become the lines, unless they have operands of their own."""
-    by_sample = any(
-        one.per == "sample" for each in (problem.epilogue, problem.prologue) if each for one in each.operands
-    )
 
-    def restated(view: View, moves: bool = not by_sample) -> View:
+    def restated(view: View, moves: bool = not problem.task.tells_samples_apart) -> View:
         shape, strides = ((n[0], n[1], unit, n[2]) for n, unit in ((view.shape, 1), (view.strides, 0)))
         return view.reshaped(shape, strides).swapped(0, 2 * moves)
 

@@ -34,7 +34,7 @@ def pointwise(inner: Schedule) -> Schedule:
         weight = problem.weight.merged(2)
         views = {"x": problem.x, "y": problem.y, **problem.like_result, **problem.like_input}
         if weight and (views := _each(lambda view: view.merged(2), views)):
-            views = views if problem.task.tiles_by_sample else _each(_batch_as_positions, views) or views
+            views = views if problem.task.tells_samples_apart else _each(_batch_as_positions, views) or views
             for plan in inner.plans(problem.replacing(window=_POINT, pads=((0, 0),), weight=weight, **views), target):
                 yield _named("matmul", plan)
 

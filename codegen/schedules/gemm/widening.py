@@ -138,6 +138,8 @@ def _arguments(problem: ConvProblem, gathering: _Gathering, tile: Tile, tiles: i
 
 def _is_flat(problem: ConvProblem) -> bool:
     """Whether the last axis's stride leads through all positions that a tile can span."""
+    if problem.task.tells_samples_apart and not problem.task.tiles_by_sample:
+        return False
     named = problem.like_result.items()
     views = [problem.y, *(view for name, view in named if problem.epilogue.operand(name).per != "sample")]
     spanned = (view.merged(2) if problem.task.tiles_by_sample else view.swapped(0, 1).merged(1) for view in views)
