@@ -25,7 +25,7 @@ def complete(template: str, source: str) -> str:
     """The module for `source`, which is one function with `def name():` as its first line."""
     (function,) = ast.parse(source).body
     assert isinstance(function, ast.FunctionDef), f"{template} must render one function"
-    names = sorted(set(_unset(function.body, {"tl"})), key=_order)
+    names = sorted(set(_unset(function.body, {"tl", "triton"})), key=_order)
     tensors = [name for name in names if name.endswith(("_ptr", "_boxes"))]
     constants = [name for name in names if name.isupper()]
     numbers = [name for name in names if name not in tensors + constants]

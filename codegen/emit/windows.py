@@ -15,7 +15,11 @@ class Windows:
     x: Access
 
     def parts(self) -> str:
-        return f"PARTS: tl.constexpr = ({self.x.axes.outer.taps_times('RUN')} + BLOCK_K - 1) // BLOCK_K"
+        return lines(
+            f"PARTS: tl.constexpr = ({self.x.axes.outer.taps_times('RUN')} + BLOCK_K - 1) // BLOCK_K",
+            "# Of two axes that are not contiguous, Triton 3.6 gives threads the first, and later versions the last.",
+            'ALONG: tl.constexpr = 0 if triton.__version__ >= "3.6" and triton.__version__ < "3.7" else 2',
+        )
 
     def entries(self, k: str, prefix: str) -> str:
         """For the window's cells `k`, sets their channel, their taps, and whether they are the weight's at all."""
@@ -34,9 +38,10 @@ class Windows:
         """From the positions, with `row_ok` for those that exist."""
         axes = self.x.axes
         return lines(
-            *(f"first_{a} = {a.first_cell()}" for a in axes),
+            *(f"first_{a} = {_along(a.first_cell())}" for a in axes),
             f"limit = tl.where(row_ok, x_size_{axes.last}, 0)  # an empty range masks the whole window",
-            f"x_sample = n * {self.x.stride('n')}",
+            f"limit = {_along('limit')}",
+            f"x_sample = {_along('n')} * {self.x.stride('n')}",
         )
 
     def flatten(self, by_sample: bool = False) -> str:
@@ -53,8 +58,8 @@ class Windows:
         x, outer, last = self.x, self.x.axes.outer, self.x.axes.last
         return lines(
             "# Threads lie along the positions. So each load's tap is a constant, and so is most of its address.",
-            "k = part * BLOCK_K + tl.arange(0, BLOCK_K // VECTOR)[:, None, None] * VECTOR",
-            "tap, place = k // RUN, k % RUN",
+            "k = part * BLOCK_K + tl.expand_dims(tl.arange(0, BLOCK_K // VECTOR), (ALONG, 1)) * VECTOR",
+            "tap, place = k // RUN, k % RUN // VECTOR * VECTOR",
             f"x_ok = tap < {outer.taps}",
             outer.split_tap(),
             *(lines(f"cell_{a} = {a.cell_from()}", a.fold_in()) for a in outer),
@@ -77,7 +82,7 @@ class Windows:
                 f"x_ptrs = {self._pointers()}",
                 f"x = {x.load('x_ptrs + place % IN * x_stride_c', 'x_ok')}",
             ),
-            "x = x.reshape(BLOCK_K, BLOCK_M).trans()",
+            "x = (x if ALONG else x.permute(2, 1, 0)).reshape(BLOCK_K, BLOCK_M).trans()",
         )
 
     def _pointers(self) -> str:
@@ -86,3 +91,8 @@ class Windows:
         if last.folds:
             return f"x_ptr + (x_rows + cell_{last} * X_STEP)"
         return f"x_ptr + (x_rows + first_{last} * X_STEP) + {linear(('place // IN * X_STEP', last.dilation))}"
+
+
+def _along(vector: str) -> str:
+    """With its positions on the axis that threads lie along."""
+    return f"tl.expand_dims({vector}, (1, 2 - ALONG))"
