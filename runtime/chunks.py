@@ -25,6 +25,7 @@ from convgen.runtime.calls.request import (
     through_prologue,
     with_all_axes,
 )
+from convgen.runtime.pytorch import distributed
 
 Run = Callable[[Resolver, tuple[Any, ...], Tensors], Any]
 Results = tuple[Tensor, ...]
@@ -39,6 +40,7 @@ class Past:
     cells: int = 0  # that have arrived
     start: int = 0  # the first that is kept
     parts: tuple[Tensor, ...] = ()
+    dtype: torch.dtype | None = None
 
     def detached(self) -> "Past":
         return replace(self, parts=tuple(part.detach() for part in self.parts))
@@ -59,7 +61,7 @@ class Past:
             parts = [*old, *(part.clone() for part in new)]
         else:
             parts = [joined_along([*old, *new], 2, last)] if new else old
-        return Past(self.cells + x.shape[2], start, tuple(parts))
+        return Past(self.cells + x.shape[2], start, tuple(parts), x.dtype)
 
 
 def chunked(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> "Chunked":
@@ -69,7 +71,7 @@ def chunked(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: 
     if (op := _known.get(key)) is None:
         request = resolve(*arguments, described)
         with blame(subject):
-            op = Chunked(request, under_autocast(given))
+            op = Chunked(request, _cast(given))
         if key[1] is not None:
             _known.keep(key, op)
     return op
@@ -90,6 +92,8 @@ class Chunked:
         self._last = lies_last if request.channels_last is None else request.channels_last
         self._whole, self._request = spec, replace(request.without_prologue(), channel_axis=1, channels_last=self._last)
         self._takes_prefix = spec.op == "conv" and not spec.window.upsamples
+        axis = self._line.axis
+        self.may_follow_a_pad = not (spec.transposed or axis.before) and axis.extent > axis.stride
         self._resolvers: dict[object, Resolver] = {}
         self.described = {
             "the op": spec.op,
@@ -103,11 +107,11 @@ class Chunked:
 
     def advance(self, run: Run, past: Past, given: Tensors) -> tuple[Any, Past]:
         """The positions that this chunk completes, which may be none."""
-        given, length = under_autocast(given), given["x"].shape[self.axis]
+        given, length = _cast(given), given["x"].shape[self.axis]
         positions = range(self._ready(past.cells), self._ready(past.cells + length))
         self._check(given, past, length, len(positions))
         given = through_prologue(self._whole, channels_second(given) if self._moves else given)
-        results = self._results(run, past, given, positions) if positions else self._nothing(given["x"])
+        results = self._results(run, past, given, positions) if positions else self._nothing(given)
         results = channels_back(results) if self._moves else results
         start = max(self._line.first_cell(positions.stop), 0)
         if self._folds(positions.stop):
@@ -128,10 +132,8 @@ class Chunked:
         shapes = (self._sizes.input_shape, cells), (self._sizes.result_shape, positions)
         source, result = ((*shape[:2], count, *shape[3:]) for shape, count in shapes)
         with blame(self._whole.subject):
-            if past.parts and past.parts[0].dtype != given["x"].dtype:
-                raise SpecError(
-                    f"x has dtype {given['x'].dtype}, but earlier chunks had {past.parts[0].dtype}. Cast it."
-                )
+            if past.dtype not in (None, given["x"].dtype):
+                raise SpecError(f"x has dtype {given['x'].dtype}, but earlier chunks had {past.dtype}. Cast it.")
             check_operands(self._whole, {name: one.shape for name, one in given.items()}, source, result, self._moves)
 
     def _results(self, run: Run, past: Past, given: Tensors, positions: range) -> Results:
@@ -142,7 +144,8 @@ class Chunked:
         else:
             piece = line.piece(positions, size)
         kept = seen - piece.cells.start
-        if folds or self._takes_prefix or kept <= 0 or len(piece.cells) <= (1 + _SHORT) * kept:
+        is_short = len(piece.cells) <= (1 + _SHORT) * kept
+        if folds or self._takes_prefix or kept <= 0 or is_short or distributed.has_any(given):
             return self._call(run, past, given, piece, folds)
         # Only the first positions need the past. A second call gives them, so that the chunk is not copied.
         results = self._call(run, past, given, line.piece(positions, size, range(seen, size)))
@@ -173,10 +176,17 @@ class Chunked:
             found = self._resolvers[key] = replace(self._request, spec=spec).resolver()
         return found
 
-    def _nothing(self, x: Tensor) -> Results:
-        spec, (batch, channels, _, *others) = self._whole, self._sizes.result_shape
-        dtypes = [TORCH_DTYPES[spec.out_dtype] if spec.out_dtype else x.dtype, *[torch.int64] * spec.return_indices]
-        return tuple(x.new_empty((batch, channels, 0, *others), dtype=dtype) for dtype in dtypes)
+    def _nothing(self, given: Tensors) -> Results:
+        spec, x, (batch, channels, _, *others) = self._whole, given["x"], self._sizes.result_shape
+        shape = (batch, channels, 0, *others)
+        result = x.new_empty(shape, dtype=TORCH_DTYPES[spec.out_dtype] if spec.out_dtype else x.dtype)
+        if torch.is_grad_enabled() and result.itemsize > 1:  # so that a loss on this step alone has a backward pass
+            result = sum((one[None][:0].sum().to(result.dtype) for one in given.values() if one.requires_grad), result)
+        return (result, x.new_empty(shape, dtype=torch.int64)) if spec.return_indices else (result,)
+
+
+def _cast(given: Tensors) -> Tensors:
+    return under_autocast(given) if "weight" in given else given
 
 
 def _line(spec: Spec) -> Line:

@@ -79,11 +79,8 @@ def _decide(
         if distributed.has_any(given):
             distributed.check_all_are(subject, given)
             described = _described(subject, given)
-            whole = (request := resolve(*arguments, described)).call(described)
-            if not (remedy := distributed.why_not(whole, given["x"])):
-                return distributed.run(subject, request, whole, given, run)
-            if backend == "triton":
-                raise SpecError(f"{subject}: x has placements {given['x'].placements}. {remedy}.")  # type: ignore[attr-defined]
+            request = resolve(*arguments, described)
+            return distributed.run(subject, request, request.call(described), given, backend, run)
         kinds = [type(one) for one in given.values()]
         has_own_rules = any(subclasses.overrides_functions(one) or subclasses.overrides_operators(one) for one in kinds)
         # Under a key of its own, such a call comes this way every time.

@@ -1,7 +1,7 @@
 """`convgen.Stream`: a causal model, fed in chunks. Each call keeps the cells that its next positions need."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,15 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from convgen.codegen.errors import SpecError, blame
 from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.tensors import Tensors
-from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.request import Resolver, Runner
 from convgen.runtime.chunks import Chunked, Past, chunked
+from convgen.runtime.earlier_pads import EarlierPads
 from convgen.runtime.passes import routing
 
 
@@ -29,7 +27,7 @@ class _Kept:
     described: dict[str, Any]
     weight: weakref.ref[Parameter] | None
     past: Past
-    follows_pad: bool
+    padded: int  # the cells that `F.pad` put before the chunk
 
 
 class Stream:
@@ -71,49 +69,27 @@ class Stream:
             raise SpecError(f"a Stream cannot be {verb} inside its own `with` block. Leave the block first.")
 
 
-class _Pads(TorchFunctionMode):
-    """Notes the results of `F.pad`, by which PyTorch's own layers are made causal."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._amounts = WeakIdKeyDictionary()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in torch_internals.PADS:
-            return self._padded(func, *args, **kwargs or {})
-        return func(*args, **kwargs or {})
-
-    @untraced
-    def _padded(self, func: Any, input: Tensor, pad: Sequence[int], *others: Any, **keys: Any) -> Any:
-        self._amounts[result := func(input, pad, *others, **keys)] = tuple(pad)
-        return result
-
-    def on(self, x: Tensor, axis: int) -> tuple[int, ...]:
-        """Before and after."""
-        first = 2 * (x.ndim - 1 - axis)
-        return tuple(self._amounts.get(x, ())[first : first + 2]) or (0, 0)
-
-
 @dataclass
 class _Step:
     earlier: tuple[_Kept, ...]
     kept: list[_Kept] = field(default_factory=list)
     outer_hook: object = field(default_factory=torch_internals.saved_tensor_hook)
-    pads: _Pads = field(default_factory=_Pads)
+    pads: EarlierPads = field(default_factory=EarlierPads)
+    first_run: "_Step | None" = None  # of a checkpointed region that is being recomputed
 
     @contextmanager
     def inside(self) -> Iterator[None]:
         """Watching slows every operator, so it ends once a step has shown that the model needs none."""
-        token = scopes.stream.set(self)
+        token, watches = scopes.stream.set(self), not self.earlier or any(one.padded for one in self.earlier)
         try:
-            with self.pads if not self.earlier or any(one.follows_pad for one in self.earlier) else nullcontext():
+            with self.pads if watches and not self.first_run else nullcontext():
                 yield
         finally:
             scopes.stream.reset(token)
 
     def run(self, run: Runner, subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> Any:
         if (hook := torch_internals.saved_tensor_hook()) is not None and hook is not self.outer_hook:
-            again = partial(_again, self.earlier, tuple(self.kept))
+            again = partial(self._again, len(self.kept))
             torch_internals.repeat_in_recomputation(hook, "stream", again)
         token = scopes.stream.set(None)
         try:
@@ -121,20 +97,26 @@ class _Step:
             with blame(subject):
                 if routing.are_traced([x]) or torch.jit.is_tracing():  # type: ignore[attr-defined]
                     raise SpecError("a graph cannot hold a Stream's state. Trace the model outside it, with prefix=.")
-                past, (before, after) = self._past(op, weight), self.pads.on(x, op.axis)
-                if before < 0 or after:
+                if op.may_follow_a_pad and scopes.for_dynamo.is_raised():
                     raise SpecError(
-                        f"x was padded by {(before, after)} on its first spatial axis, but a Stream's chunks have no "
-                        "ends to pad or crop. Pad only before that axis."
+                        "torch.compile would hide from the Stream an F.pad before this layer, which has no padding of "
+                        'its own. Give it padding = "causal", or stream the model uncompiled.'
                     )
+                past, first = self._past(op, weight), self.first_run
+                before = first.kept[len(self.kept)].padded if first else self.pads.before(x, op.axis)
             if before and past.cells:  # that padding belongs before the first chunk alone
                 given = given | {"x": x.narrow(op.axis, before, x.shape[op.axis] - before)}
             result, past = op.advance(partial(run, subject), past, given)
         finally:
             scopes.stream.reset(token)
         layer = weakref.ref(weight) if isinstance(weight, Parameter) else None
-        self.kept.append(_Kept(op.described, layer, past, before > 0))
+        self.kept.append(_Kept(op.described, layer, past, before))
+        self.pads.forget(result)
         return result
+
+    def _again(self, calls: int) -> AbstractContextManager[None]:
+        """A checkpointed region is recomputed on the state that it met, and keeps nothing."""
+        return _Step(self.earlier, self.kept[:calls], first_run=self).inside()
 
     def _past(self, op: Chunked, weight: Tensor | None) -> Past:
         if not self.earlier:
@@ -160,8 +142,3 @@ class _Step:
 
 
 _REMEDY = "Run the same layers in the same order on each chunk of one input, or call stream.reset()."
-
-
-def _again(earlier: tuple[_Kept, ...], kept: tuple[_Kept, ...]) -> AbstractContextManager[None]:
-    """A checkpointed region is recomputed on the state that it met, and keeps nothing."""
-    return _Step(earlier, list(kept)).inside()

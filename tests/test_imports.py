@@ -22,7 +22,10 @@ LAYERS = [
     *(f"codegen.{name}" for name in ("errors", "files", "specs", "emit", "planning", "schedules")),
     *(f"codegen.{name}" for name in ("planner", "bucket", "step", "package")),
     *(f"runtime.{name}" for name in ("base", "tracing", "gpu", "torch_backend", "calls", "tuning", "passes")),
-    *(f"runtime.{name}" for name in ("pytorch", "repeats", "entry", "chunks", "streams", "sparse", "package")),
+    *(
+        f"runtime.{name}"
+        for name in ("pytorch", "repeats", "entry", "chunks", "earlier_pads", "streams", "sparse", "package")
+    ),
 ]
 # What other libraries do not promise is used in one file each.
 KEEPERS = {"torch": "torch_internals.py", "triton": "triton_internals.py"}

@@ -39,27 +39,31 @@ def _is_distributed(tensor: Any) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def _runnable(subject: str, call: DenseCall, x: Any, backend: str) -> Any:
+    """Gathered on each axis of the mesh whose split has no halos. PyTorch would convolve each shard alone."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    axes, places = _split_axes(call, x), list(x.placements)
+    for index, (axis, place) in enumerate(zip(axes, x.placements, strict=True)):
+        obstacles = {
+            "each rank has values, and not partial sums": axis is None and not place.is_replicate(),
+            "each rank has one run of cells": axis and type(place) is not Shard,
+            "each rank has all channels": axis == 1,
+            "only one axis of the mesh splits each spatial axis": axis and axis in axes[:index],
+            "no spatial axis is split, since its windows follow from the whole size": axis
+            and not call.spec.kernel_size,
+            "the first spatial axis is whole, or join the prefix to it": axis == 2 and call.spec.prefix,
+        }
+        if remedy := next((remedy for remedy, is_met in obstacles.items() if is_met), None):
+            if backend == "triton":
+                raise SpecError(f"{subject}: x has placements {x.placements}. Redistribute it, so that {remedy}.")
+            places[index] = Replicate()
+    return x if tuple(places) == x.placements else x.redistribute(placements=places)
+
+
 def check_all_are(subject: str, given: Tensors) -> None:
     if plain := [name for name, tensor in given.items() if not _is_distributed(tensor)]:
         raise SpecError(f"{subject}: {plain[0]} is not a DTensor, but others are. Use distribute_tensor on it too.")
-
-
-def why_not(call: DenseCall, x: Any) -> str | None:
-    """A split that convgen cannot run, which is left to PyTorch's operators and their rules."""
-    from torch.distributed.tensor import Shard
-
-    if not all(place.is_replicate() or place.is_shard(0) or type(place) is Shard for place in x.placements):
-        return "Redistribute it to Shard or Replicate"
-    axes = [axis for axis in _split_axes(call, x) if axis]
-    if 1 in axes:
-        return "Redistribute it, so that each rank has all channels"
-    if len(set(axes)) < len(axes):
-        return "Redistribute it, so that only one axis of the mesh splits each spatial axis"
-    if axes and call.spec.kernel_size is None:
-        return "Redistribute it to Shard(0) or Replicate(), since this op's windows follow from the whole size"
-    if 2 in axes and call.spec.prefix:
-        return "Redistribute it, or join the prefix to it"
-    return None
 
 
 def _split_axes(call: DenseCall, x: Any) -> list[int | None]:
@@ -68,8 +72,9 @@ def _split_axes(call: DenseCall, x: Any) -> list[int | None]:
     return [order[place.dim] if place.is_shard() else None for place in x.placements]
 
 
-def run(subject: str, request: Request, call: DenseCall, given: dict[str, Any], locally: Runner) -> Any:
+def run(subject: str, request: Request, call: DenseCall, given: dict[str, Any], backend: str, locally: Runner) -> Any:
     """`call` is that of the whole tensors."""
+    given = given | {"x": _runnable(subject, call, given["x"], backend)}
     x, sizes, moves = given["x"], call.geometry, call.channel_axis != 1
     mesh, axes = x.device_mesh, _split_axes(call, x)
     local = {name: _own_part(name, tensor, x) for name, tensor in given.items()}
@@ -80,13 +85,19 @@ def run(subject: str, request: Request, call: DenseCall, given: dict[str, Any], 
     if any(axes):
         request, local, own, cells = _with_halos(subject, request, call, local, mesh, axes)
 
+    batch = len(local["x"])
+    if not all(own.values()):  # it runs on no sample, which keeps it in the graph and adds nothing to a gradient
+        local = {name: _without_samples(name, one, len(sizes.x)) for name, one in local.items()}
+
     found = locally(subject, _resolver(request), (), local)
     result, *others = found if isinstance(found, tuple) else (found,)
     if call.spec.return_indices and cells:
         others = [_whole_indices(others[0], local["x"].shape, sizes.input_shape, cells)]
     parts = [result] if call.spec.moments else [result, *others]
-    for axis, count in own.items():
-        parts = [part.narrow(axis, 0, count) for part in parts]
+    if not all(own.values()):
+        shape = [batch, *(own.get(axis, size) for axis, size in enumerate(result.shape) if axis)]
+        parts = [part.reshape(shape) for part in parts]
+        others = [one.sum(0).expand(batch, -1) if one.ndim == 2 else one for one in others]
     results = [_joined(part, sizes.result_shape, call, x) for part in parts]
     if call.spec.moments:
         results += _merged_moments(others, parts[0].shape, x, axes)
@@ -149,6 +160,11 @@ def _with_halos(
     return replace(request, spec=pieces.restated(spec, pads), output_size=None), local, own, cells
 
 
+def _without_samples(name: str, tensor: Tensor, axes: int) -> Tensor:
+    is_shared = name in ("weight", "bias") or tensor.ndim < axes or (name.startswith(OPERANDS) and len(tensor) == 1)
+    return tensor if is_shared else tensor[:0]
+
+
 def _with_a_cell(operand: Tensor, axis: int) -> Tensor:
     """For the position that a rank without one computes."""
     if operand.shape[axis]:
@@ -185,9 +201,13 @@ def _merged_moments(moments: list[Tensor], own: Shape, x: Any, axes: list[int | 
     parts = math.prod(x.device_mesh.size(index) for index, place in enumerate(places) if place.is_shard(0))
     shape = torch.Size((parts, 3, *x.shape[:by_sample], own[1]))
     apart = DTensor.from_local(stacked, x.device_mesh, places, shape=shape, stride=dense_strides(shape, False))
-    counts, means, variances = apart.redistribute(
-        placements=[Replicate() if one.is_shard(0) else one for one in places]
-    ).unbind(1)
+    whole = [Replicate() if one.is_shard(0) else one for one in places]
+    counts, means, variances = apart.redistribute(placements=whole).to_local().unbind(1)
     shares = counts / counts.sum(0).clamp(min=1)
     mean = (shares * means).sum(0)
-    return [mean, (shares * (variances + (means - mean).square())).sum(0)]
+    merged = mean, (shares * (variances + (means - mean).square())).sum(0)
+    places, shape = [Shard(0) if one.is_shard() else one for one in whole], shape[2:]
+    return [
+        DTensor.from_local(one, x.device_mesh, places, shape=shape, stride=dense_strides(shape, False))
+        for one in merged
+    ]

@@ -43,8 +43,9 @@ def causal_conv1d_bwd_function(
     if return_dinitial_states and initial_states is None:
         initial_states = x.new_zeros(states)
     named = {"x": x, "weight": weight, "bias": bias, "initial": initial_states}
-    own = {name: one.detach().requires_grad_() for name, one in named.items() if one is not None}
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
+        own = {name: one.clone() if one.is_inference() else one for name, one in named.items() if one is not None}
+        own = {name: one.detach().requires_grad_() for name, one in own.items()}
         x, initial = own["x"], own.get("initial")
         results, arriving = (
             [sequences.forward(x, own["weight"], own.get("bias"), seq_idx, initial, silu_activation)],

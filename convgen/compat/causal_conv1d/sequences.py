@@ -6,6 +6,7 @@ from torch import Tensor
 from convgen.compat.causal_conv1d import checks
 from convgen.convolutions import conv
 from convgen.runtime.base.tensors import in_layout, widened, without_autocast
+from convgen.runtime.pytorch import guarded
 
 
 def forward(
@@ -14,7 +15,9 @@ def forward(
     checks.layer(x, weight, bias)
     checks.tensor("seq_idx", ids, (x.shape[0], x.shape[2]), checks.INTEGERS, x)
     checks.tensor("initial_states", initial, (*x.shape[:2], weight.shape[1] - 1), (x.dtype,), x)
-    if not x.shape[2]:
+    if ids is not None and guarded.in_stream:
+        raise RuntimeError("seq_idx cannot go with a convgen.Stream. Pass initial_states, outside the stream.")
+    if not (x.shape[2] or guarded.in_stream):
         return x.clone()
     if ids is None:
         result = _convolved(x, weight[:, None], bias, initial if weight.shape[1] > 1 else None, "causal", silu)

@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
@@ -73,6 +74,26 @@ def check_refusals(mesh):
         convgen.conv(x, weight, dilation=3)
 
 
+def check_splits_without_halos(mesh):
+    x, weight = torch.randn(1, 2, 7, 4, dtype=torch.float64), torch.randn(2, 2, 3, 3, dtype=torch.float64)
+    for axis in (1, 2):
+        got = convgen.conv(spread(x, mesh, [Shard(axis)] * mesh.ndim), spread(weight, mesh), padding=1)
+        torch.testing.assert_close(got.full_tensor(), F.conv2d(x, weight, padding=1))
+
+
+def check_a_rank_without_positions(mesh):
+    """Whatever stood in for its operand, this epilogue would have no gradient there."""
+    given = [torch.randn(shape, dtype=torch.float64) for shape in ((2, 2, 4, 3), (2, 2, 1, 1), (4, 1))]
+    given = [one.requires_grad_() for one in given]
+    split = [spread(given[0], mesh, [Shard(2)]), *(spread(one, mesh) for one in given[1:])]
+
+    def outcome(x, weight, gate):
+        return convgen.conv(x, weight, epilogue="y / (1 - gate) / gate", operands={"gate": gate})
+
+    grads = cases.gradients([outcome(*split).full_tensor()], split), cases.gradients([outcome(*given)], given)
+    torch.testing.assert_close(whole(grads[0]), list(grads[1]))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     rank, ranks, seeds = (int(sys.argv[index]) for index in (1, 2, 4))
@@ -82,8 +103,10 @@ if __name__ == "__main__":
     with convgen.backend("torch"):
         for seed in range(seeds):
             check_random_op(seed, mesh, splits[seed % len(splits)])
+        check_splits_without_halos(mesh)
     check_down_and_up(mesh, [Shard(axis) for axis in splits[0]], compiles=ranks == 3)
     if ranks == 3:
         check_refusals(mesh)
+        check_a_rank_without_positions(mesh)
     dist.destroy_process_group()
     print("done")

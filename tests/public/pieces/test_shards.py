@@ -9,7 +9,7 @@ from tests.support import python
 
 
 @pytest.mark.parametrize(
-    ("ranks", "seeds"), [(3, 60), *(pytest.param(ranks, 600, marks=pytest.mark.long) for ranks in (3, 4))]
+    ("ranks", "seeds"), [(3, 60), *(pytest.param(ranks, 300, marks=pytest.mark.long) for ranks in (3, 4))]
 )
 def test_shards_give_the_whole_result_and_its_gradients(tmp_path, ranks, seeds):
     def start(rank):

@@ -1,5 +1,6 @@
 """`convgen.Stream`: chunks of any length give the whole input's result."""
 
+import contextlib
 import gc
 import itertools
 import random
@@ -127,22 +128,51 @@ class TestOnPytorch:
     def on_torch(self, monkeypatch):
         monkeypatch.setenv("CONVGEN_BACKEND", "torch")
 
-    @pytest.mark.parametrize("how", ["eager", "compiled", "checkpointed", "autocast"])
+    @pytest.mark.parametrize("how", ["eager", "checkpointed", "autocast"])
     def test_a_converted_model(self, how):
         first = nn.ReplicationPad1d((2, 0)), nn.Conv1d(2, 3, 3, stride=2), nn.ReLU()
         model = nn.Sequential(*first, nn.ConstantPad1d((1, 0), 0.5), nn.MaxPool1d(3, 1), nn.ConvTranspose1d(3, 2, 2, 2))
         model, x = model.to(DEVICE), tensor(1, 2, 31).requires_grad_()
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=how == "autocast"):
             expected, run = model(x), convgen.convert(model)
-            if how == "compiled":
-                run = torch.compile(model, backend="aot_eager")
-                run(x[..., :10])  # this graph has no state, and must not serve the stream
-            elif how == "checkpointed":
+            if how == "checkpointed":
                 run = lambda chunk: checkpoint(model, chunk, use_reentrant=False)  # noqa: E731
             got = streamed(run, x.split([10, 10, 1, 10], 2))
         torch.testing.assert_close(got, expected)
         if how != "autocast":
             torch.testing.assert_close(*(cases.gradients([one], [x, *model.parameters()]) for one in (got, expected)))
+
+    @pytest.mark.parametrize(
+        "how", ["unbatched", "twice", "activated", "transposed", "outside a checkpoint", "overridden"]
+    )
+    def test_an_earlier_pad_counts_for_the_first_chunk_alone(self, how):
+        weight, x = tensor(2, 2, 3, 3).requires_grad_(), tensor(1, 2, 9, 3)
+
+        def layer(x):
+            return F.conv2d(x, weight) if how == "overridden" else convgen.functional.conv2d(x, weight)
+
+        def model(x):
+            if how == "unbatched":
+                return layer(F.pad(x[0], (0, 0, 2, 0)))[None]
+            x = F.pad(x.mT, (2, 0)).mT if how == "transposed" else F.pad(x, (0, 0, 2, 0))
+            x = F.pad(x, (1, 1, 0, 0), "reflect") if how == "twice" else x.sigmoid() * x if how == "activated" else x
+            return checkpoint(layer, x, use_reentrant=False) if "checkpoint" in how else layer(x)
+
+        expected = model(x)
+        with convgen.override() if how == "overridden" else contextlib.nullcontext():
+            got = streamed(model, x.split([1, 4, 4], 2))
+        torch.testing.assert_close(*([one, *cases.gradients([one], [weight])] for one in (got, expected)))
+
+    def test_a_compiled_model_streams_unless_its_graph_could_hide_a_pad(self):
+        model = nn.Sequential(
+            convgen.nn.Conv(2, 2, 3, dims=1, padding="causal"), convgen.convert(nn.Conv1d(2, 2, 2, 2))
+        )
+        compiled, x = torch.compile(model.to(DEVICE), backend="aot_eager"), tensor(1, 2, 10)
+        compiled(x[..., :5])  # this graph has no state, and must not serve the stream
+        torch.testing.assert_close(streamed(compiled, x.split(5, 2)), model(x))
+        padded = torch.compile(lambda x: convgen.conv(F.pad(x, (2, 0)), model[0].weight), backend="aot_eager")
+        with pytest.raises(convgen.SpecError, match="would hide"):
+            streamed(padded, [x])
 
     def test_a_converted_layer_that_looks_ahead_is_not_left_to_pytorch(self):
         for layer in (nn.Conv1d(2, 2, 3, padding=1), nn.AvgPool1d(3, padding=1)):
@@ -170,7 +200,7 @@ class TestOnPytorch:
 
     def test_each_chunk_can_have_its_own_backward_pass_after_detach(self):
         model, stream = codec(), convgen.Stream()
-        chunks = [tensor(1, 1, 8, dtype=torch.float64).requires_grad_() for _ in range(2)]
+        chunks = [tensor(1, 1, cells, dtype=torch.float64).requires_grad_() for cells in (1, 8)]
         for chunk in chunks:
             chunks[0].grad = None
             streamed(model, [chunk], stream).sum().backward()
@@ -204,6 +234,8 @@ class TestOnPytorch:
         ("looks ahead", lambda x, w: convgen.conv(x, w, padding=1)),
         ('"same" with a stride', lambda x, w: convgen.conv(x, w, padding="same", stride=2)),
         (r"padded by \(1, 1\)", lambda x, w: convgen.conv(F.pad(x, (1, 1)), w)),
+        ("in a circle", lambda x, w: convgen.conv(F.pad(x, (2, 0), "circular"), w)),
+        ("hides its axes", lambda x, w: convgen.conv(F.pad(x, (2, 0))[..., ::2], w)),
         ("circular", lambda x, w: convgen.conv(x, w, padding="causal", padding_mode="circular")),
         ("moments", lambda x, w: convgen.conv(x, w, padding="causal", moments="batch")),
         ("prefix", lambda x, w: convgen.conv(x, w, padding="causal", prefix=x[..., :2])),
