@@ -22,11 +22,13 @@ class EarlierPads(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._amounts = WeakIdKeyDictionary()
+        self._amounts, self._layers = WeakIdKeyDictionary(), 0
 
     @untraced
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        layers, result = self._layers, func(*args, **kwargs or {})
+        if layers != self._layers:  # it was rerouted to a layer, which has used the padding up
+            return result
         if func in (*torch_internals.PADS, torch.constant_pad_nd):
             self._note(result, *args, **kwargs or {})
         elif padded := [one for one in _tensors([*args, *(kwargs or {}).values()]) if one in self._amounts]:
@@ -46,6 +48,8 @@ class EarlierPads(TorchFunctionMode):
         return int(cells)
 
     def forget(self, results: Any) -> None:
+        """Those of a layer."""
+        self._layers += 1
         for one in _tensors([results]):
             self._amounts.pop(one, None)
 

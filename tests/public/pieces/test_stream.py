@@ -149,7 +149,7 @@ class TestOnPytorch:
         weight, x = tensor(2, 2, 3, 3).requires_grad_(), tensor(1, 2, 9, 3)
 
         def layer(x):
-            return F.conv2d(x, weight) if how == "overridden" else convgen.functional.conv2d(x, weight)
+            return F.max_pool2d(F.conv2d(x, weight), 1) if how == "overridden" else convgen.functional.conv2d(x, weight)
 
         def model(x):
             if how == "unbatched":
