@@ -23,22 +23,30 @@ class EarlierPads(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._amounts, self._layers = WeakIdKeyDictionary(), 0
+        self._entering: list[Tensor] = []  # the function that is running, inside which this mode sees nothing
 
     @untraced
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        layers, result = self._layers, func(*args, **kwargs or {})
-        if layers != self._layers:  # it was rerouted to a layer, which has used the padding up
-            return result
+        keys, layers = kwargs or {}, self._layers
+        padded = [one for one in _tensors([*args, *keys.values()]) if one in self._amounts]
+        self._entering = padded
+        try:
+            result = func(*args, **keys)
+        finally:
+            self._entering = []
         if func in (*torch_internals.PADS, torch.constant_pad_nd):
-            self._note(result, *args, **kwargs or {})
-        elif padded := [one for one in _tensors([*args, *(kwargs or {}).values()]) if one in self._amounts]:
+            self._note(result, *args, **keys)
+        elif padded and layers == self._layers:  # or else it was rerouted to a layer, which has used the padding up
             for one in _tensors([result]):
-                found = [_followed(self._amounts[source], source, one) for source in padded]
-                self._amounts[one] = found[0] if all(each == found[0] for each in found) else None
+                self._amounts[one] = self._inherited(padded, one)
         return result
 
+    def _inherited(self, sources: list[Tensor], result: Tensor) -> Amounts:
+        found = [_followed(self._amounts[source], source, result) for source in sources]
+        return found[0] if all(each == found[0] for each in found) else None
+
     def before(self, x: Tensor, axis: int) -> int:
-        amounts = self._amounts.get(x, {})
+        amounts = self._inherited(self._entering, x) if self._entering else self._amounts.get(x, {})
         cells = "comes from F.pad by a way that hides its axes" if amounts is None else amounts.get(axis - x.ndim, 0)
         if isinstance(cells, str):
             raise SpecError(

@@ -152,7 +152,7 @@ class TestOnPytorch:
             return F.max_pool2d(F.conv2d(x, weight), 1) if how == "overridden" else convgen.functional.conv2d(x, weight)
 
         def model(x):
-            if how == "unbatched":
+            if how in ("unbatched", "overridden"):
                 return layer(F.pad(x[0], (0, 0, 2, 0)))[None]
             x = F.pad(x.mT, (2, 0)).mT if how == "transposed" else F.pad(x, (0, 0, 2, 0))
             x = F.pad(x, (1, 1, 0, 0), "reflect") if how == "twice" else x.sigmoid() * x if how == "activated" else x
