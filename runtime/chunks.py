@@ -16,7 +16,7 @@ from convgen.codegen.specs.pieces import Line, Piece
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.memo import Memo, key_of
 from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors, joined_along, under_autocast
-from convgen.runtime.calls.checks import check_operands, check_types, facts
+from convgen.runtime.calls.checks import check_operands, check_types, describe, facts
 from convgen.runtime.calls.request import (
     Request,
     Resolver,
@@ -65,13 +65,12 @@ class Past:
 
 
 def chunked(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> "Chunked":
-    with blame(subject):
-        described = {name: facts(name, one) for name, one in given.items()}
+    described = describe(subject, given)
     key = (resolve, key_of(arguments), *described.items())
     if (op := _known.get(key)) is None:
         request = resolve(*arguments, described)
         with blame(subject):
-            op = Chunked(request, _cast(given))
+            op = Chunked(request, under_autocast(given))
         if key[1] is not None:
             _known.keep(key, op)
     return op
@@ -107,15 +106,13 @@ class Chunked:
 
     def advance(self, run: Run, past: Past, given: Tensors) -> tuple[Any, Past]:
         """The positions that this chunk completes, which may be none."""
-        given, length = _cast(given), given["x"].shape[self.axis]
+        given, length = under_autocast(given), given["x"].shape[self.axis]
         positions = range(self._ready(past.cells), self._ready(past.cells + length))
         self._check(given, past, length, len(positions))
         given = through_prologue(self._whole, channels_second(given) if self._moves else given)
         results = self._results(run, past, given, positions) if positions else self._nothing(given)
         results = channels_back(results) if self._moves else results
         start = max(self._line.first_cell(positions.stop), 0)
-        if self._folds(positions.stop):
-            start = 0
         return results if len(results) > 1 else results[0], past.followed_by(given["x"], start, self._last)
 
     def _ready(self, cells: int) -> int:
@@ -183,10 +180,6 @@ class Chunked:
         if torch.is_grad_enabled() and result.itemsize > 1:  # so that a loss on this step alone has a backward pass
             result = sum((one[None][:0].sum().to(result.dtype) for one in given.values() if one.requires_grad), result)
         return (result, x.new_empty(shape, dtype=torch.int64)) if spec.return_indices else (result,)
-
-
-def _cast(given: Tensors) -> Tensors:
-    return under_autocast(given) if "weight" in given else given
 
 
 def _line(spec: Spec) -> Line:

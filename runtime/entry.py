@@ -9,26 +9,27 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.errors import SpecError
 from convgen.runtime import repeats, tracing
 from convgen.runtime.base import scopes, subclasses, torch_internals
 from convgen.runtime.base.memo import Memo, key_of
 from convgen.runtime.base.tensors import Tensors, have_memory, under_autocast
 from convgen.runtime.calls.call import Pass
-from convgen.runtime.calls.checks import Facts, facts
+from convgen.runtime.calls.checks import describe
 from convgen.runtime.calls.conv import ConvCall
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.families import make_call
-from convgen.runtime.calls.request import Resolver, channels_back, channels_second
+from convgen.runtime.calls.request import Request, Resolver, channels_back, channels_second
 from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing
 from convgen.runtime.pytorch import (
     distributed,
     operators,  # noqa: F401 - a pass that is watched runs as one of them
 )
 
-__all__ = ["forget", "make_call", "run", "run_call", "under_autocast"]
+__all__ = ["forget", "make_call", "run", "run_call"]
 
 _calls: Memo[tuple[Any, ...], DenseCall] = Memo(4096)
+_wholes: Memo[tuple[Any, ...], tuple[Request, DenseCall]] = Memo(1024)
 
 
 def run(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> Any:
@@ -78,9 +79,8 @@ def _decide(
     if call is None:
         if distributed.has_any(given):
             distributed.check_all_are(subject, given)
-            described = _described(subject, given)
-            request = resolve(*arguments, described)
-            return distributed.run(subject, request, request.call(described), given, backend, run)
+            request, whole = _resolve_whole(subject, resolve, arguments, given, key)
+            return distributed.run(subject, request, whole, given, backend, run)
         kinds = [type(one) for one in given.values()]
         has_own_rules = any(subclasses.overrides_functions(one) or subclasses.overrides_operators(one) for one in kinds)
         # Under a key of its own, such a call comes this way every time.
@@ -136,7 +136,7 @@ def _by_own_rules(call: DenseCall, given: Tensors, kinds: list[type]) -> tuple[T
 def _uncast(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors) -> tuple[Tensor, ...]:
     """A cast may lose a subclass. So it sees the call as it is, and what it passes on is cast when that comes back."""
     own = {name: one for name, one in given.items() if subclasses.overrides_functions(type(one))}
-    described = _described(subject, own)
+    described = describe(subject, own)
     blanks = {
         name: torch.empty_strided(shape, strides, dtype=dtype, device=place)
         for name, (shape, strides, dtype, place) in described.items()
@@ -167,17 +167,32 @@ def _own_pass(call: DenseCall, backend: str, given: Tensors) -> Pass | None:
 
 
 def _resolve(subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any) -> DenseCall:
-    described, text = _described(subject, given), key_of(arguments)
-    if key is None or text is None or _has_symbols(arguments) or distributed.has_any(given):
+    described, key = describe(subject, given), _lasting(key, arguments)
+    if key is None:
         return resolve(*arguments, described).call(described)
-    if key[1] is None or repr(marshal.loads(key[1])) != text:  # NumPy's values, for one, come back as bytes
-        key = (resolve, text, *key[2:])
     return _calls.get(key) or _calls.keep(key, resolve(*arguments, described).call(described))
 
 
-def _described(subject: str, given: Tensors) -> dict[str, Facts]:
-    with blame(subject), torch_internals.without_subclasses():
-        return {name: facts(name, tensor) for name, tensor in given.items()}
+def _resolve_whole(
+    subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, key: Any
+) -> tuple[Request, DenseCall]:
+    """Of DTensors. That call never runs, so it is kept apart from those that do."""
+    key = _lasting(key, arguments)
+    if known := _wholes.get(key):
+        return known
+    described = describe(subject, given)
+    request = resolve(*arguments, described)
+    found = request, request.call(described)
+    return found if key is None else _wholes.keep(key, found)
+
+
+def _lasting(key: Any, arguments: tuple[Any, ...]) -> Any:
+    """A key that only equal calls have, if there is any."""
+    if key is None or (text := key_of(arguments)) is None or _has_symbols(arguments):
+        return None
+    if key[1] is None or repr(marshal.loads(key[1])) != text:  # NumPy's values, for one, come back as bytes
+        return (key[0], text, *key[2:])
+    return key
 
 
 def _has_symbols(value: Any) -> bool:
@@ -189,5 +204,6 @@ def _has_symbols(value: Any) -> bool:
 def forget() -> None:
     """Drops every check and choice that was remembered."""
     _calls.clear()
+    _wholes.clear()
     repeats.known.clear()
     operator_format.forget()

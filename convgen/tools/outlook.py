@@ -5,7 +5,7 @@ from convgen.codegen.step import Step
 
 CUDNN, PYTORCH, CONVGEN = "cuDNN", "PyTorch", "convgen"
 
-_HOST_SECONDS = 15e-6  # what convgen's Python costs per launch, which a shorter kernel cannot win back
+_HOST_SECONDS = 15e-6  # what a whole call costs the host, which a shorter kernel cannot win back
 _WORTH = 0.15  # the share of a pass's time that saved traffic must come to
 _FEW_CHANNELS, _ALIGNMENT = 16, 8  # per group: below the one, or off the other, tensor cores are poorly fed
 

@@ -54,10 +54,11 @@ def autocast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def under_autocast(given: Tensors) -> Tensors:
+    """A convolution's tensors. A pool's stay as they are."""
     kind = given["x"].device.type if isinstance(given["x"], torch.Tensor) else None
-    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
+    if "weight" not in given or kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
         return given
-    if any(isinstance(one, torch.Tensor) and one.itemsize == 1 for one in (given["x"], given.get("weight"))):
+    if any(isinstance(one, torch.Tensor) and one.itemsize == 1 for one in (given["x"], given["weight"])):
         return given
     dtype = torch.get_autocast_dtype(kind)
     cast = (name for name, one in given.items() if isinstance(one, torch.Tensor) and not name.startswith(OPERANDS))

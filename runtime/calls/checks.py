@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convgen.codegen.errors import SpecError
+from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.specs.checks import check_quantised
 from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.codegen.specs.geometry import Shape
 from convgen.codegen.specs.ops import KEYS
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.specs.values import DTYPES, QUANTISED, either
-from convgen.runtime.base.tensors import DTYPE_NAMES
+from convgen.runtime.base import torch_internals
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors
 
 # A tensor's shape, strides, dtype and device: what a call's checks and plans depend on.
 Facts = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -25,6 +26,11 @@ def facts(name: str, tensor: Any) -> Facts:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise SpecError(f"{name} is not a dense tensor. Convert it first, as with to_dense().")
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def describe(subject: str, given: Tensors) -> dict[str, Facts]:
+    with blame(subject), torch_internals.without_subclasses():
+        return {name: facts(name, tensor) for name, tensor in given.items()}
 
 
 def check_types(spec: Spec, given: dict[str, Facts]) -> None:

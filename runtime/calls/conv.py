@@ -108,7 +108,7 @@ class ConvCall(DenseCall):
             total = convolve(factors[FACTORS_OF[pass_name][0]], factors["weight"], None)
             total = (total.round() if is_exact else total).to(torch.float64 if epilogue.out_dtype == "int32" else asked)
             operands = {one.name: tensors[one.name].to(total.dtype) for one in epilogue.operands}
-            result, *totals = _whole_epilogue(epilogue)(total, operands, False)
+            result, *totals = torch_epilogue(epilogue)(total, operands, False)
         return self.laid_out(result), *totals
 
     def entered(self, tensors: Tensors) -> Tensor:
@@ -149,7 +149,7 @@ def _finisher(epilogue: Epilogue) -> TorchEpilogue | None:
     return None if rest == PLAIN else TorchEpilogue(rest)
 
 
-_whole_epilogue = lru_cache(maxsize=1024)(TorchEpilogue)
+torch_epilogue = lru_cache(maxsize=1024)(TorchEpilogue)
 
 
 def joined(tensors: Tensors) -> Tensors:

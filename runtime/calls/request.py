@@ -12,10 +12,10 @@ from convgen.codegen.specs.geometry import Shape
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.calls.checks import Facts
+from convgen.runtime.calls.conv import torch_epilogue
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.families import make_call
 from convgen.runtime.calls.pool import PoolCall
-from convgen.runtime.torch_backend.pointwise import TorchEpilogue
 
 Resolver = Callable[..., "Request"]  # of a call's arguments, and then its tensors' facts
 Runner = Callable[[str, Resolver, tuple[Any, ...], Tensors], Any]  # `entry.run`
@@ -57,7 +57,7 @@ def through_prologue(spec: Spec, given: Tensors) -> Tensors:
         for name, one in spec.prologue_arguments.items()
     }
     rest = {name: one for name, one in given.items() if name not in unused}
-    return rest | {"x": TorchEpilogue(spec.prologue)(x, operands, False)[0]}
+    return rest | {"x": torch_epilogue(spec.prologue)(x, operands, False)[0]}
 
 
 def channels_second(given: Tensors) -> Tensors:

@@ -15,10 +15,10 @@ from convgen.codegen.specs import geometry
 from convgen.codegen.specs.geometry import Geometry, Shape
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.specs.window import Axis
-from convgen.runtime import entry, tracing
+from convgen.runtime import tracing
 from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.memo import Memo
-from convgen.runtime.base.tensors import Tensors, have_memory, widened, without_autocast
+from convgen.runtime.base.tensors import Tensors, have_memory, under_autocast, widened, without_autocast
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Pass
 from convgen.runtime.calls.checks import check_operands, check_types, facts
@@ -79,8 +79,8 @@ class SparseOp:
     def run(self, sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
         """On features, with a weight whose taps are on one axis, in the table's order."""
         spec = self.spec
-        if "weight" in tensors and torch_internals.is_any_autocast_enabled():
-            tensors = entry.under_autocast(tensors)
+        if torch_internals.is_any_autocast_enabled():
+            tensors = under_autocast(tensors)
         with blame(spec.subject):
             self._check(sizes, found, tensors)
             backend = scopes.backend_of_call()
