@@ -71,8 +71,12 @@ def test_a_module_that_has_moved_is_the_same_one_under_its_old_name(old, new):
     assert importlib.import_module(old) is importlib.import_module(new) and sys.modules[new].__spec__.name == new
 
 
-def test_the_released_manuals_own_schedule_still_runs():
-    runpy.run_path(FIXTURES / "own_schedule.py")  # it ends in two assertions
+@pytest.mark.parametrize("fused", ["", ", residual=True", ", bias=True, residual=True, activation='relu'"])
+def test_the_released_manuals_own_schedule_still_runs(fused, tmp_path):
+    source = (FIXTURES / "own_schedule.py").read_text()  # it ends in two assertions
+    assert "in_channels=4)" in source
+    (tmp_path / "schedule.py").write_text(source.replace("in_channels=4)", f"in_channels=4{fused})"))
+    runpy.run_path(tmp_path / "schedule.py")
 
 
 def test_released_specs_and_traces_open_from_a_pickle():

@@ -1,7 +1,7 @@
 """What a plan has to compute: one pass, on tensors whose shapes and strides are known."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import ABC, ABCMeta, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -136,8 +136,19 @@ class Problem(ABC):
         return replace(self, epilogue=epilogue, with_extra=with_extra, extra_dtype=widest, **result)  # type: ignore[arg-type]
 
 
+class _TakesSlots(ABCMeta):
+    """Takes `bias` and `residual` as if they were fields. Schedules written for 0.1.0 pass them to `replace`."""
+
+    def __call__(cls, *, bias: View | None = None, residual: View | None = None, **fields: Any) -> Any:
+        if slots := {name: view for name, view in (("bias", bias), ("residual", residual)) if view}:
+            names = [one.name for one in fields["epilogue"].operands]
+            named = dict(zip(names, fields.get("operands", ()), strict=False)) | slots
+            fields["operands"] = tuple(named[name] for name in names)
+        return super().__call__(**fields)
+
+
 @dataclass(frozen=True, kw_only=True)
-class ConvProblem(Problem):
+class ConvProblem(Problem, metaclass=_TakesSlots):
     """A pass of y = conv(x, weight). It computes one of the three tensors from the other two."""
 
     groups: int
@@ -203,8 +214,11 @@ class ConvProblem(Problem):
         return {name: view for name, view in named.items() if len(view.shape) > 1}
 
     @property
+    def bias(self) -> View | None:
+        return self.named_operands.get("bias")
+
+    @property
     def residual(self) -> View | None:
-        """For the schedule in the manual of 0.1.0."""
         return self.named_operands.get("residual")
 
     def replacing(self, **changes: Any) -> Self:
