@@ -1,4 +1,4 @@
-"""Sparse networks and their input. Those for spconv take `spconv.pytorch` as an argument: the real one or the drop-in."""
+"""Sparse networks and their input. One for spconv is given `spconv.pytorch`: the real one, or the drop-in."""
 
 from itertools import pairwise
 from typing import Any

@@ -16,6 +16,8 @@ from convgen.runtime.gpu import kernels, launcher
 
 RANGE_BITS = 48
 ENDS = 2  # programs at each end of a grid, on meta tensors
+# Lists that are as long as a count says, a table that was filled before, and what a batch norm updates.
+IN_PART = {"neighbours", "taps", "mirrored", "pairs", "reversed", "running_mean", "running_variance", "batches"}
 
 
 class Fault(Exception):
@@ -53,7 +55,7 @@ class Checker:
         self._buffers, self._missing, self._writable, self._program = [], {}, set(), 0
 
     def run_plan(self, real, runner, tensors):
-        results = {view.buffer for launch in runner.plan.launches for view in launch.writes}
+        results = {view.buffer for launch in runner.plan.launches for view in launch.writes} - IN_PART
         self._missing, self.reached = dict.fromkeys(results), {}
         real(runner, tensors)
         for name in results:
@@ -61,7 +63,7 @@ class Checker:
             if missing is not None and not name.startswith(SCRATCH) and missing.any():
                 raise Fault(f"{missing.sum()} elements of {name} were never written, the first at {missing.argmax()}")
 
-    def launch(self, real, bound, values):
+    def launch(self, real, bound, values, programs=None):
         names = dict(bound._pointers) | {index: boxes.view.buffer for index, boxes in bound._boxes}
         buffers, values = {}, list(values)
         for index, name in names.items():
@@ -72,17 +74,16 @@ class Checker:
                 self._missing[name] = buffer.own.copy()
         self._buffers, self._writable = list(buffers.values()), {view.buffer for view in bound.launch.writes}
         self.templates.add(bound.launch.kernel.template)
-        programs = bound.launch.programs
-        self._programs = range(programs)
+        self._programs = range(programs or bound.launch.programs)
         if any(buffer.tensor.is_meta for buffer in self._buffers):
             self._programs = sorted({*self._programs[:ENDS], *self._programs[-ENDS:]})
         function = kernels.load(bound.launch.kernel).function
         with (
-            mock.patch.object(bound, "_function", function[(len(self._programs),)]),
+            mock.patch.object(bound, "_function", function),
             mock.patch.dict(function.rewrite().__globals__, range=typed_range),
         ):
             try:
-                real(bound, values)
+                real(bound, values, len(self._programs))
             except Exception as error:
                 cause = error.__cause__
                 while cause is not None and not isinstance(cause, Fault):
@@ -114,7 +115,9 @@ class Checker:
                 earlier = buffer.writers[elements]
                 if (rivals := earlier[(earlier >= 0) & (earlier != self._program)]).size:
                     raise Fault(f"a store into {buffer.name} where program {rivals[0]} has stored")
-                buffer.writers[elements], self._missing[buffer.name][elements] = self._program, False
+                buffer.writers[elements] = self._program
+                if buffer.name not in IN_PART:
+                    self._missing[buffer.name][elements] = False
         return real(builder, pointers, value, mask, *others, **keys)
 
     def _resolve(self, pointers, mask, verb):

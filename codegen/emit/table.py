@@ -1,6 +1,15 @@
 """How sparse kernels read the two forms of table that runtime/sparse/table.py makes: tiles of rows, and pairs."""
 
+from convgen.codegen.emit.axes import Axes
 from convgen.codegen.emit.text import lines
+
+
+def cells(axes: Axes, box: str) -> str:
+    """Sets `n` and each axis's cell from `key`, which numbers the cells of that box."""
+    inwards = (
+        f"key, cell_{a} = key // {box}_size_{a}, key % {box}_size_{a} + {box}_low_{a}" for a in axes.each("{a}")[::-1]
+    )
+    return lines(*inwards, f"n = key + {box}_low_n")
 
 
 def open_tile() -> str:

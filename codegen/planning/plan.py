@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.planning.view import View
@@ -28,9 +29,26 @@ class Type:
 
 @dataclass(frozen=True)
 class RowsOf:
-    """The length of a buffer's first axis, which is read at each launch."""
+    """The length of a buffer's first axis, read at each launch. It counts `times` for each `per` rows begun."""
 
     buffer: str
+    per: int = 1
+    times: int = 1
+
+    def of(self, given: Mapping[str, Any]) -> int:
+        rows: int = given[self.buffer].shape[0]
+        return -(-rows // self.per) * self.times
+
+
+@dataclass(frozen=True)
+class Given:
+    """A number that comes with each launch, among its tensors. It has the example's type, and fits 32 bits."""
+
+    name: str
+    example: float = 1
+
+    def of(self, given: Mapping[str, Any]) -> Any:
+        return given[self.name]
 
 
 @dataclass(frozen=True)
@@ -42,7 +60,7 @@ class Part:
     offset: int
 
 
-Argument = View | Boxes | RowsOf | Type | int | str | None
+Argument = View | Boxes | RowsOf | Given | Type | int | str | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,9 @@ class Launch:
     warps: int = 4
     stages: int = 1
     role: str = "helper"
+    # With these, one plan serves any count of rows. `programs` and the views then describe only its own problem.
+    grid: RowsOf | Given | None = None
+    spans: Mapping[str, RowsOf | Given] = field(default_factory=dict)  # of the scratch buffers that it writes
 
     @property
     def index_bits(self) -> int:

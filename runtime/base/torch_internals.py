@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from types import MethodType, ModuleType
@@ -78,6 +78,38 @@ def tensors_like(*tensors: torch.Tensor) -> Callable[..., bool]:
     guards: Any = _C._dynamo.guards
     fits: Callable[..., bool] = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return fits
+
+
+def tensors_with_rows_like(tensors: Sequence[torch.Tensor], have_rows: Sequence[bool]) -> Callable[..., bool]:
+    """`tensors_like`, but for the length of the first axis of those that have rows."""
+    guards: Any = _C._dynamo.guards
+    sizes = [[None, *one.shape[1:]] if free else list(one.shape) for one, free in zip(tensors, have_rows, strict=True)]
+    strides = [list(one.stride()) for one in tensors]
+    fits: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+    return fits
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """It grows with each change in place. A tensor from inference mode has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_only_its_forward(layer: torch.nn.Module) -> bool:
+    """Whether calling it runs its class's `forward`, and no hook."""
+    own, shared = vars(layer), torch.nn.modules.module
+    return not (
+        "forward" in own
+        or own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
 
 
 def is_transforming() -> bool:

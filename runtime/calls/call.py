@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.errors import blame
+from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.specs.epilogue import PLAIN, Epilogue
 from convgen.codegen.specs.geometry import Geometry
@@ -102,8 +103,8 @@ class Call(ABC):
                     return {name: readable(name, tensor) for name, tensor in tensors.items()}
         return tensors
 
-    def tables(self, pass_name: str) -> Tensors:  # noqa: ARG002 - only sparse calls have any
-        """What the pass's kernels read besides its operands."""
+    def tables(self, pass_name: str, plan: Plan | None = None) -> Tensors:  # noqa: ARG002 - only sparse calls have any
+        """What the pass's kernels read besides its operands: those of that plan, or else of any."""
         return {}
 
     def own_pass(self, backend: str) -> Pass:

@@ -29,7 +29,8 @@ class Ready:
 
     def __init__(self, one: Pass, launcher: Callable[[Tensors], None], dtype: torch.dtype) -> None:
         call = one.call
-        self._launcher, self._device, self._tables = launcher, call.kernel_device, call.tables(one.name)
+        self.launcher, self._device = launcher, call.kernel_device
+        self._tables = call.tables(one.name, getattr(launcher, "plan", None))
         self._layouts, self._result = call.layouts(one.name, dtype, one.with_extra, one.epilogue), RESULT_OF[one.name]
         self._totals = [layout[0] for layout in self._layouts[1 + one.with_extra :]]
 
@@ -45,10 +46,10 @@ class Ready:
         for name, shape, strides, dtype in self._layouts:
             buffers[name] = like.new_empty_strided(shape, strides, dtype=dtype)
         if self._device.is_current():
-            self._launcher(buffers)
+            self.launcher(buffers)
         else:
             with self._device.guard():
-                self._launcher(buffers)
+                self.launcher(buffers)
         return buffers[self._result]
 
 

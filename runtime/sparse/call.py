@@ -48,7 +48,7 @@ class SparseCall(Call):
     def readable(self, tensors: Tensors) -> Tensors:
         return {name: one.contiguous() if one.ndim == 2 else one for name, one in super().readable(tensors).items()}
 
-    def tables(self, pass_name: str) -> Tensors:
+    def tables(self, pass_name: str, plan: Any = None) -> Tensors:  # noqa: ARG002
         if pass_name == "grad_weight":
             return self.table.pairs()
         tiles, pool = self.table.tiles(pass_name == "grad_input"), self.spec.pool

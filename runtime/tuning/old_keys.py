@@ -47,7 +47,13 @@ TEMPLATES = {
     "unpool": "a16bf81672852f493883e4bebb0a6fadeb3f3f3a9422828aea5f664ccc501676",
 }
 CHANGED = {"depthwise_weight"}
-_LATER = {"thirds", "tma_store", "strided", "pinned"}  # in the context of a later kernel of one of those templates
+_LATER = {
+    "thirds",
+    "tma_store",
+    "strided",
+    "pinned",
+    "splits_taps",
+}  # in the context of a later kernel of one of those templates
 _SPARSE = ("kind", "pass", "epilogue", "tf32", "pool", "window", "taps", "rows")
 _DENSE = ("pass", "window", "epilogue", "tf32", "pool", "outputs", "groups", "weight", "bias", "sizes")
 

@@ -158,3 +158,27 @@ def test_data_parallel_copies_modules_by_that_method():
 def test_tensors_like_tells_every_difference_but_values_and_addresses(other):
     fits = torch_internals.tensors_like(X, X)
     assert fits(X + 1, torch.zeros(7)[1:].view(2, 3)) and not fits(X, other) and not fits(other, X)
+
+
+def test_a_guard_can_leave_the_rows_free():
+    fits = torch_internals.tensors_with_rows_like([torch.ones(3, 2), torch.ones(2)], [True, False])
+    assert fits(torch.ones(7, 2), torch.ones(2))
+    assert not any(fits(x, torch.ones(2)) for x in (torch.ones(3, 4), torch.ones(2, 3).T, torch.ones(3, 2).half()))
+    assert not fits(torch.ones(3, 2), torch.ones(3))
+
+
+def test_a_change_in_place_shows_in_the_version():
+    x = torch.ones(3)
+    before = torch_internals.version(x)
+    with torch.inference_mode():
+        x[1:].mul_(2)
+        assert torch_internals.version(x) > before and torch_internals.version(x.clone()) is None
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_every_kind_of_hook_is_seen(kind):
+    layer = torch.nn.ReLU()
+    for register in (getattr(layer, f"register_{kind}"), getattr(torch.nn.modules.module, f"register_module_{kind}")):
+        assert torch_internals.is_only_its_forward(layer)
+        with register(print):
+            assert not torch_internals.is_only_its_forward(layer)

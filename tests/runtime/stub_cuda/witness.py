@@ -1,6 +1,6 @@
 """Sets what the stub received of each launch beside what the plan asked for."""
 
-from convgen.codegen.planning.plan import Boxes, RowsOf
+from convgen.codegen.planning.plan import Boxes, Given, RowsOf
 from convgen.codegen.planning.view import View
 from convgen.runtime.gpu import kernels, launcher
 from tests.runtime.stub_cuda import machine
@@ -19,9 +19,9 @@ def install():
         facts = {"template": self.launch.kernel.template, "warm": not lookups}
         records.append(facts | {"received": received, "planned": planned(self.launch, tensors)})
 
-    def watched_lookup(self, values):
+    def watched_lookup(self, *arguments):
         lookups.append(self)
-        return look_up(self, values)
+        return look_up(self, *arguments)
 
     launcher._Bound.__call__, launcher._Bound.through_triton = watched_launch, watched_lookup
     return records
@@ -37,7 +37,7 @@ def planned(launch, tensors):
         "name": launch.kernel.name,
         "device": 0,
         "stream": machine.current_stream(0),
-        "grid": [launch.programs, 1, 1],
+        "grid": [launch.grid.of(tensors) if launch.grid else launch.programs, 1, 1],
         "block": [32 * launch.warps, 1, 1],
         "parameters": [*parameters, 0, 0],  # Triton adds two scratch pointers, which no kernel should need
     }
@@ -52,4 +52,4 @@ def _passed(value, tensors):
         return [{"address": tensors[view.buffer].data_ptr(), "axes": list(map(list, axes))}, *view.shape, *view.strides]
     if isinstance(value, View):
         return [tensors[value.buffer].data_ptr()]
-    return [tensors[value.buffer].shape[0] if isinstance(value, RowsOf) else value]
+    return [value.of(tensors) if isinstance(value, RowsOf | Given) else value]
