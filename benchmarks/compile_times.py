@@ -34,7 +34,8 @@ SHARE, LEAST = 0.06, 4  # of each template's plans
 
 def seconds(plan: Plan) -> float:
     """One of the times of the plan's template, and always the same."""
-    times = stored()["seconds"][plan.main.kernel.template]
+    measured = stored()["seconds"]
+    times = measured.get(plan.main.kernel.template) or measured["sparse_gemm"]  # for the kernels of tables and stems
     return float(times[int(hashlib.sha256(plan.variant.encode()).hexdigest(), 16) % len(times)])
 
 

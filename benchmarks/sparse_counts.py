@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import convgen
 from benchmarks import sparse_models
 from convgen.codegen.planning.target import TARGETS
+from convgen.compat.spconv import pytorch as spconv
 from convgen.runtime.gpu import device
 from convgen.runtime.sparse import search
 
@@ -120,7 +121,8 @@ def main() -> None:
     torch.set_flush_denormal(True)  # features are whatever their memory held
     with torch.no_grad():
         print(f"A U-Net of 26 layers, forward: {second_step(sparse_models.PlainUNet(), 32)}")
-    print(f"MinkUNet34C, a step: {training(sparse_models.MinkUNet34C())}")
+    print(f"MinkUNet34C for MinkowskiEngine, a step: {training(sparse_models.MinkUNet34C())}")
+    print(f"MinkUNet34C for spconv, a step: {training(sparse_models.spconv_minkunet(spconv))}")
 
 
 if __name__ == "__main__":

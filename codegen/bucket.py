@@ -1,10 +1,10 @@
 """Problems that differ only a little in their sizes share one tuned choice, so that variable-length input settles."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from convgen.codegen.planning.problem import ConvProblem, PoolProblem, Problem
-from convgen.codegen.planning.sparse import SparseProblem
+from convgen.codegen.planning.sparse import FEW_ROWS, SparseProblem
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.base import power_of_two
 
@@ -63,10 +63,10 @@ def _how(problem: Problem) -> dict[str, Any]:
 def _sparse_bucket(problem: SparseProblem) -> dict[str, Any]:
     """Where the sites lie is left out, and with it the padding and the dilation."""
     window = [(axis.size, axis.stride) for axis in problem.window.axes]
-    tensors = [
-        (one.buffer, one.shape[1], one.dtype, one.aligned) if len(one.shape) == 2 else one for one in problem.views
-    ]
-    sizes = {"window": window, "taps": problem.taps, "rows": size_class(problem.input_rows, (1024, 4096))}
+    # Under autocast a bias and a weight's gradient are float32, which changes no main loop.
+    views = (replace(one, dtype=problem.dtype) if one.buffer in ("weight", "bias") else one for one in problem.views)
+    tensors = [(one.buffer, one.shape[1], one.dtype, one.aligned) if len(one.shape) == 2 else one for one in views]
+    sizes = {"window": window, "taps": problem.taps, "rows": size_class(problem.input_rows, (FEW_ROWS, 4096))}
     return _how(problem) | {"kind": "sparse", "pool": getattr(problem, "pool", None), "tensors": tensors} | sizes
 
 

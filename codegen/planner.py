@@ -16,7 +16,7 @@ from convgen.codegen.schedules.registry import for_task
 MAX_CANDIDATES = 8
 _VARIETY = 1.15
 # The keys of a config that add helpers, or choose another kernel.
-_ROUTES = ("repack", "prologue_apart", "totals_apart", "summed_taps", "tma_store", "persistent", "thirds", "split")
+_ROUTES = ("repack", "prologue_apart", "totals_apart", "summed_taps", "tma_store", "persistent", "thirds")
 _HOPELESS = 3  # times the best guess
 
 

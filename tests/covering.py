@@ -5,13 +5,25 @@ from functools import cache
 from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.emit import kernel
+from convgen.codegen.schedules.sparse import building, norms
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.epilogue_keys import AXES
 from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.specs.window import Axis
 from convgen.codegen.step import Step, kernels, steps
 from tests.support import ROOT
 
-TEMPLATES = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*/*.jinja")}
+_NORMS = [norms.Norm(96, "bfloat16", "float32", True, True), norms.Norm(5, "float32", None, False, True)]
+# These belong to no pass of a spec. They find sites, build tables, and do a sparse batch norm.
+AROUND_PASSES = [
+    *building.for_window((Axis(3, 1, 1, 1),) * 3, transposed=False),
+    *(make(3, "int32") for make in (building.keys, building.survey)),
+    building.reach((Axis(2, 2),) * 3, transposed=True),
+    *(plan for norm in _NORMS for plan in (norms.forward(norm, norm.affine), norms.backward(norm))),
+]
+TEMPLATES = {path.name.partition(".")[0] for path in kernel.TEMPLATES.glob("*/*.jinja")} - {
+    plan.schedule for plan in AROUND_PASSES
+}
 
 
 @cache
@@ -81,13 +93,18 @@ SPARSE = [
     sparse("conv_transpose", 256, groups="depthwise"),
     sparse("max_pool", 8),
 ]
+# These are not the first choice for so small a layer.
+SPARSE_COVER = [
+    ("sparse_stem", sparse("conv", 3, out_channels=32, bias=True)),
+    ("sparse_split", sparse("conv", 256, out_channels=64, padding=1, sites="input", moments="batch")),
+]
 
 
 def covering_plans(target):
     yield from (
         planner.candidates(step.problem(name), target)[0] for step in POOLS + SPARSE for name in step.spec.passes
     )
-    for schedule, step in COVER:
+    for schedule, step in COVER + SPARSE_COVER:
         for name in PASSES:
             plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]
             # The first does all that it can inside its kernel, and the last leaves the most to helpers.

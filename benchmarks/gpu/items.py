@@ -7,7 +7,7 @@ import traceback
 
 import torch
 
-from benchmarks.gpu import timings, values
+from benchmarks.gpu import minkunet, timings, values
 from benchmarks.gpu.report import Result
 
 
@@ -24,6 +24,8 @@ def run(item: str) -> Result:
             return values.sanitize(item)
         case "bench" | "bench_inductor":
             return timings.workload(name, inductor=kind == "bench_inductor")
+        case "sparse":
+            return minkunet.measure(timings.stopwatch())
         case "warm":
             return timings.warm(name)
         case _:

@@ -10,6 +10,7 @@ from convgen.codegen import planner
 from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.planning.target import Target
+from convgen.codegen.schedules.sparse import building
 from convgen.codegen.specs import specfile
 from convgen.codegen.step import Step, steps
 from convgen.tools import samples
@@ -43,11 +44,12 @@ def stages(on_gpu: bool) -> list[Stage]:
     # These need a network, or take minutes for each test.
     tests = [path.relative_to(ROOT) for path in sorted(ROOT.glob("tests/**/test_*.py"))]
     tests = [path for path in tests if path.parts[1] not in ("install", "models")]
+    whole = [*(f"step/{name}" for name in MODELS), "sparse/minkunet"] if on_gpu else ["step/small"]
     return [
         Stage("limits", ["limits"], 120, is_timed=True, times_the_host=True),
         Stage("values", values, 240),
         Stage("workloads", [f"bench/{name}" for name in workloads()], 120, is_timed=True),
-        Stage("steps", [f"step/{name}" for name in (MODELS if on_gpu else ["small"])], 400, True, True),
+        Stage("steps", whole, 400, True, True),
         Stage("fusion", [f"fused/{name}" for name in (FUSED_MODELS if on_gpu else ["small"])], 560, True, True),
         Stage("tests", [f"test/{path}" for path in tests], 0),
     ]
@@ -76,7 +78,11 @@ def workload(name: str, on_gpu: bool) -> Step:
 @cache
 def families() -> dict[str, Step]:
     """Between them, they launch every template."""
-    named = [*covering.COVER, *((step.spec.op, step) for step in covering.POOLS + covering.SPARSE)]
+    named = [
+        *covering.COVER,
+        *covering.SPARSE_COVER,
+        *((step.spec.op, step) for step in covering.POOLS + covering.SPARSE),
+    ]
     names = [name for name, _ in named]
     return {f"{name}_{names[:index].count(name)}": step for index, (name, step) in enumerate(named)}
 
@@ -125,7 +131,13 @@ def plans(item: str, target: Target) -> list[Plan]:
         # A GPU's group norm may give channels first, where the CPU that recorded the decoder's layers did not.
         layouts = [{}, {"layout": "channels_first", "weight_layout": "channels_last"}][: 1 + (item == "step/decoder")]
         problems = [problem for layout in layouts for problem in raced_problems(item, **layout)]
-        return [plan for problem in problems for plan in planner.candidates(problem, target)]
+        found = [plan for problem in problems for plan in planner.candidates(problem, target)]
+        return found + (_of_tables(workloads()[item.partition("/")[2]]) if kind.startswith("bench") else [])
     step = checked_step(item, on_gpu=True)
     found = [plan for name in step.spec.passes for plan in checked_plans(item, step.problem(name), target)]
-    return found + [plan for name in step.spec.passes if (plan := step.epilogue_grad(name, target))]
+    found += [plan for name in step.spec.passes if (plan := step.epilogue_grad(name, target))]
+    return found + _of_tables(step)
+
+
+def _of_tables(step: Step) -> list[Plan]:
+    return building.for_window(step.spec.window.axes, step.spec.transposed) if step.spec.sparse else []

@@ -11,13 +11,14 @@ from convgen.codegen.specs.pooling import Pool
 from convgen.codegen.specs.window import Window
 
 TILE = 128  # rows of a table that share one list of taps
+FEW_ROWS = 1024  # all counts up to this share a tuned choice
 # Plans are made before any table exists, for surfaces such as those of a scanned room.
 _PRESENT = 0.4  # the share of a window's taps that meet a site
 _VISITED = 1.5  # pairs of rows that a sorted tile visits, for each that exists
 
 
 def capacity(rows: int) -> int:
-    """A plan serves every count of rows up to this, which is at most a quarter more."""
+    """A round count, at most a quarter more, for what must not change with every row."""
     step = max(1 << max(rows.bit_length() - 3, 0), TILE)
     return max(-(-rows // step), 1) * step
 
@@ -34,7 +35,7 @@ def weight_strides(shape: tuple[int, ...], layout: str | None, transposed: bool)
 class SparseProblem(Problem):
     sparse = True
     taps: int  # the table's, which may leave out some of the window's
-    input_rows: int  # of the op's own input, whichever pass this is
+    input_rows: int  # of the op's own input, whichever pass this is, or the count whose choice it shares
 
     @property
     def pairs(self) -> float:

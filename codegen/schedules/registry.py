@@ -16,7 +16,7 @@ from convgen.codegen.schedules.gemm import (
 from convgen.codegen.schedules.helpers import epilogue_grad, folding, pointwise, turns, upsampling
 from convgen.codegen.schedules.pool import small, wide
 from convgen.codegen.schedules.schedule import Schedule, any_of, relaying
-from convgen.codegen.schedules.sparse import products, rows
+from convgen.codegen.schedules.sparse import products, rows, stem
 from convgen.codegen.specs.epilogue import PLAIN
 
 _PRODUCTS = (pointers.SCHEDULE, pointers_weight.SCHEDULE, tma.SCHEDULE, tma_weight.SCHEDULE)
@@ -39,6 +39,7 @@ SCHEDULES = (
     small.SCHEDULE,
     products.SCHEDULE,
     rows.SCHEDULE,
+    stem.SCHEDULE,
     rows.POOL_SCHEDULE,
 )
 

@@ -1,5 +1,5 @@
 """Other libraries' arguments and weight layouts, translated into convgen's."""
 
-from convgen.compat import causal_conv1d, haiku, minkowski, theano
+from convgen.compat import causal_conv1d, haiku, minkowski, spconv, theano
 
-__all__ = ["causal_conv1d", "haiku", "minkowski", "theano"]
+__all__ = ["causal_conv1d", "haiku", "minkowski", "spconv", "theano"]

@@ -5,7 +5,8 @@
 - A sparse tensor: that one's, in its order.
 """
 
-from collections.abc import Mapping
+import marshal
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -18,12 +19,15 @@ from convgen.codegen.specs.spec import Spec
 from convgen.convolutions import Activation, Padding, PerAxis
 from convgen.runtime.base.memo import Memo, key_of
 from convgen.runtime.base.untraced import untraced
-from convgen.runtime.sparse.op import SparseOp
+from convgen.runtime.sparse.op import Runner, SparseOp
 from convgen.runtime.sparse.tensor import SparseTensor, check_sparse
 
 Sites = str | SparseTensor
 
-_ops: Memo[str | None, SparseOp] = Memo(1024)
+_KEYS = ("stride", "padding", "dilation", "groups", "flip", "activation", "epilogue", "moments")
+_TRANSPOSED_KEYS = ("output_padding", "output_size")
+
+_ops: Memo[object, SparseOp] = Memo(2048)
 
 
 def conv(
@@ -47,9 +51,8 @@ def conv(
 
     With `moments` it returns (result, mean, variance), which are over the result's sites.
     """
-    keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
-    keys |= {"activation": activation}
-    return _convolve("conv", x, weight, bias, residual, sites, keys, operands, epilogue=epilogue, moments=moments)
+    keys = (stride, padding, dilation, groups, flip, activation, epilogue, moments)
+    return convolve("conv", x, weight, bias, residual, sites, keys, operands)
 
 
 def conv_transpose(
@@ -75,10 +78,8 @@ def conv_transpose(
 
     A tensor given as `sites` also gives the result its shape, if that convolves back to the input's.
     """
-    keys: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups, "flip": flip}
-    keys |= {"output_padding": output_padding, "output_size": output_size, "activation": activation}
-    fused = {"epilogue": epilogue, "moments": moments}
-    return _convolve("conv_transpose", x, weight, bias, residual, sites, keys, operands, **fused)
+    keys = (stride, padding, dilation, groups, flip, activation, epilogue, moments, output_padding, output_size)
+    return convolve("conv_transpose", x, weight, bias, residual, sites, keys, operands)
 
 
 def max_pool(
@@ -165,34 +166,60 @@ def op_for(op: str, **keys: Any) -> SparseOp:
 
 
 @untraced
-def _convolve(
-    op: str, x: Any, weight: Any, bias: Any, residual: Any, sites: Any, keys: dict[str, Any], own: Any, **fused: Any
+def convolve(
+    name: str,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    residual: Any,
+    sites: Any,
+    keys: tuple[Any, ...],
+    operands: Any,
+    around: Callable[[SparseOp], Runner] | None = None,
 ) -> Any:
-    dims = _dims(op, x)
+    """`keys` are the values of `_KEYS`. `around` gives what runs in the place of the op's own `run`."""
+    word, wanted = (sites, None) if isinstance(sites, str) else ("given", sites)
+    given = {"weight": weight}
+    if bias is not None:
+        given["bias"] = bias
+    if residual is not None:
+        given["residual"] = residual
+    try:
+        # The arguments cannot be their own key: 1 == 1.0 == True.
+        brief: Any = (name, word, marshal.dumps(keys, 2), weight.shape, x.sites.dims, *given)
+    except (AttributeError, RuntimeError, TypeError, ValueError):  # no tensor, or an object among the keys
+        brief = None
+    op = _ops.get(brief) if operands is None else None
+    if op is None:
+        op = _convolution(name, x, given, word, dict(zip(_KEYS + _TRANSPOSED_KEYS, keys, strict=False)), operands)
+        if brief and operands is None and repr(marshal.loads(brief[2])) == repr(keys):  # NumPy's come back as bytes
+            _ops.keep(brief, op)
+    return op.apply(x, given, wanted, around and around(op))
+
+
+def _convolution(name: str, x: Any, given: dict[str, Any], word: str, keys: dict[str, Any], own: Any) -> SparseOp:
+    """`given` gains the operands that are the caller's `own`."""
+    dims, weight = _dims(name, x), given["weight"]
     if not isinstance(weight, Tensor) or weight.ndim != dims + 2 or 0 in weight.shape:
         found = f"has shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else f"is a {type(weight).__name__}"
         raise SpecError(
-            f"sparse_{op}: weight {found}, but x has {dims} spatial axes. Give it {dims + 2} non-empty axes."
+            f"sparse_{name}: weight {found}, but x has {dims} spatial axes. Give it {dims + 2} non-empty axes."
         )
-    given = {name: one for name, one in (("weight", weight), ("bias", bias), ("residual", residual)) if one is not None}
+    fused = {key: keys.pop(key) for key in ("epilogue", "moments")}
     keys |= {"kernel_size": tuple(weight.shape[2:]), "bias": "bias" in given, "residual": "residual" in given}
     if any(one is not None for one in (own, *fused.values())):
-        calling.add_fused(f"sparse_{op}", given, keys, own, **fused)
-        operands = (given[argument(name)] for name in keys["operands"])
+        calling.add_fused(f"sparse_{name}", given, keys, own, **fused)
+        operands = (given[argument(one)] for one in keys["operands"])
         shapes = (getattr(one.features if isinstance(one, SparseTensor) else one, "shape", ()) for one in operands)
-        keys["operands"] = {name: varying(shape, 0) for name, shape in zip(keys["operands"], shapes, strict=True)}
-    return _run(op, x, given, sites, keys)
+        keys["operands"] = {one: varying(shape, 0) for one, shape in zip(keys["operands"], shapes, strict=True)}
+    return op_for(name, dims=dims, sites=word, **keys)
 
 
 @untraced
 def _pool(op: str, x: Any, sites: Any, *window: Any, **keys: Any) -> Any:
-    names = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
-    return _run(op, x, {}, sites, dict(zip(names, window, strict=True)) | keys)
-
-
-def _run(op: str, x: Any, given: dict[str, Any], sites: Any, keys: dict[str, Any]) -> Any:
+    keys |= zip(("kernel_size", "stride", "padding", "dilation", "ceil_mode"), window, strict=True)
     word, wanted = (sites, None) if isinstance(sites, str) else ("given", sites)
-    return op_for(op, dims=_dims(op, x), sites=word, **keys)(x, given, wanted)
+    return op_for(op, dims=_dims(op, x), sites=word, **keys).apply(x, {}, wanted)
 
 
 def _dims(op: str, x: Any) -> int:

@@ -3,15 +3,17 @@
 Each windowed layer takes `sites` as "window" or "input" when it is made, or as a sparse tensor when it is called.
 """
 
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 import convgen.nn as dense
-from convgen.codegen.errors import SpecError
+from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.specs import values
 from convgen.codegen.specs.spec import Spec
-from convgen.runtime.sparse.tensor import SparseTensor
+from convgen.runtime.sparse.norm import are_plain, normalising
+from convgen.runtime.sparse.tensor import SparseTensor, features_on
 from convgen.sparse import functions, global_pools
 
 
@@ -29,7 +31,7 @@ class Conv(dense.Conv):
             raise SpecError(f'padding_mode = {self.padding_mode!r} needs a dense tensor. Use "zeros".')
 
     def forward(self, input: SparseTensor, sites: SparseTensor | None = None, operands: Any = None) -> Any:  # type: ignore[override]
-        return functions.conv(input, self.weight, self.bias, **_keys(self, operands), sites=sites or self.sites)
+        return _convolve(self, "conv", input, sites, operands, ())
 
 
 class ConvTranspose(dense.ConvTranspose):
@@ -40,16 +42,15 @@ class ConvTranspose(dense.ConvTranspose):
     def forward(  # type: ignore[override]
         self, input: SparseTensor, sites: SparseTensor | None = None, output_size: Any = None, operands: Any = None
     ) -> Any:
-        keys: dict[str, Any] = _keys(self, operands) | {
-            "output_padding": self.output_padding,
-            "output_size": output_size,
-        }
-        return functions.conv_transpose(input, self.weight, self.bias, **keys, sites=sites or self.sites)
+        return _convolve(self, "conv_transpose", input, sites, operands, (self.output_padding, output_size))
 
 
-def _keys(layer: Conv | ConvTranspose, operands: Any) -> dict[str, Any]:
-    keys = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation, "groups": layer.groups}
-    return keys | dict(layer._fused) | {"operands": layer._operands(operands) or None}
+def _convolve(layer: Any, op: str, x: Any, sites: Any, operands: Any, more: tuple[Any, ...], around: Any = None) -> Any:
+    keys: tuple[Any, ...] = (layer.stride, layer.padding, layer.dilation, layer.groups, False, None, None, None, *more)
+    if layer._fused or layer._own_operands or operands is not None:
+        fused, operands = dict(layer._fused), layer._operands(operands) or None
+        keys = (*keys[:6], fused.get("epilogue"), fused.get("moments"), *more)
+    return functions.convolve(op, x, layer.weight, layer.bias, None, sites or layer.sites, keys, operands, around)
 
 
 def _check_fused(options: dict[str, Any]) -> dict[str, Any]:
@@ -132,6 +133,39 @@ class OnFeatures(_OnFeatures, nn.Sequential):
 
 class BatchNorm(_OnFeatures, nn.BatchNorm1d):  # type: ignore[misc]
     """Its statistics are over all sites."""
+
+
+class ConvNorm(nn.Module):
+    """relu(norm(conv(x)) + residual), in fewer passes over the features than those layers make one by one."""
+
+    def __init__(self, conv: Conv | ConvTranspose, norm: BatchNorm | None = None, relu: bool = True) -> None:
+        """The norm defaults to a new one for the convolution's channels."""
+        super().__init__()
+        if not isinstance(conv, Conv | ConvTranspose):
+            raise SpecError(f"ConvNorm: conv is a {type(conv).__name__}. Pass a sparse.nn.Conv or ConvTranspose.")
+        own = BatchNorm(conv.out_channels, device=conv.weight.device, dtype=conv.weight.dtype) if norm is None else norm
+        self.conv, self.norm, self.relu = conv, own, relu
+
+    def forward(
+        self, input: SparseTensor, sites: SparseTensor | None = None, residual: SparseTensor | None = None
+    ) -> SparseTensor:
+        """A residual has the result's sites."""
+        conv = self.conv
+        if conv._fused or not are_plain((conv, (Conv, ConvTranspose)), (self.norm, (BatchNorm,))):
+            total: SparseTensor = self.norm(conv(input, sites))
+            total = total if residual is None else total + residual
+            return total.replace_features(total.features.relu()) if self.relu else total
+        if not isinstance(residual, SparseTensor | None):
+            raise SpecError(f"ConvNorm: residual is a {type(residual).__name__}. Pass a SparseTensor.")
+        skip = None if residual is None else residual.features
+        op, more = ("conv", ()) if isinstance(conv, Conv) else ("conv_transpose", (conv.output_padding, None))
+        result: SparseTensor = _convolve(
+            conv, op, input, sites, None, more, partial(normalising, norm=self.norm, skip=skip, relu=self.relu)
+        )
+        if residual is not None:
+            with blame("ConvNorm"):
+                features_on(result.sites, residual, "residual")
+        return result
 
 
 class Linear(_OnFeatures, nn.Linear):  # type: ignore[misc]

@@ -161,9 +161,9 @@ def runnable(steps: Iterable[Step], place: torch.device) -> list[Step]:
     return found
 
 
-def bound(step: Step, place: torch.device) -> Callable[[Tensors], Any]:
-    """The op, as a function of its `arguments`."""
-    return sparse_samples.bound(step, place) if isinstance(step, SparseStep) else BoundOp(step.spec).on
+def bound(step: Step, place: torch.device, anew: bool = False) -> Callable[[Tensors], Any]:
+    """The op, as a function of its `arguments`. A sparse one finds its table ready, unless it must build it `anew`."""
+    return sparse_samples.bound(step, place, anew) if isinstance(step, SparseStep) else BoundOp(step.spec).on
 
 
 def call(step: Step, place: torch.device) -> Call:

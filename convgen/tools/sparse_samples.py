@@ -1,4 +1,7 @@
-"""Sites for a sparse spec, drawn on a surface, and the op as a function of features on them."""
+"""Sites for a sparse spec, drawn on a surface, and the op as a function of features on them.
+
+PyTorch's operators find these sites and their neighbours, so that a pass is checked and timed on a sound table.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,6 +13,7 @@ import torch
 
 from convgen.codegen.specs.geometry import Shape
 from convgen.codegen.step import SparseStep
+from convgen.runtime.base import scopes
 from convgen.runtime.base.tensors import Tensors, allocate
 from convgen.runtime.sparse.call import SparseCall
 from convgen.runtime.sparse.op import SparseOp
@@ -18,6 +22,7 @@ from convgen.tools import reference_sparse
 
 
 @lru_cache(maxsize=4)
+@scopes.backend("torch")
 def surface(shape: Shape, rows: int, place: torch.device) -> SparseTensor:
     """Wavy sheets, with an eighth of their cells missing, in a shuffled order. It has no features yet."""
     batch, _, *sizes = shape
@@ -36,6 +41,7 @@ def surface(shape: Shape, rows: int, place: torch.device) -> SparseTensor:
     return SparseTensor(torch.empty(rows, 0, device=place), coords, sizes, batch)
 
 
+@scopes.backend("torch")
 def _inputs(step: SparseStep, place: torch.device) -> tuple[SparseTensor, SparseTensor | None]:
     """The input, with features that have no values, and the result's sites if the op is given them."""
     x = surface(step.shape, step.rows, place)
@@ -46,6 +52,7 @@ def _inputs(step: SparseStep, place: torch.device) -> tuple[SparseTensor, Sparse
     return x, SparseTensor.on(x.features.new_empty(len(sites), 0), sites, shape, x.batch_size)
 
 
+@scopes.backend("torch")
 def call(step: SparseStep, place: torch.device) -> SparseCall:
     op, (x, wanted), problem = SparseOp(step.spec), _inputs(step, place), step.problem("forward")
     sizes, _, _, table = op.prepare(x, step.geometry.weight or None, wanted)
@@ -53,8 +60,13 @@ def call(step: SparseStep, place: torch.device) -> SparseCall:
     return op.call(sizes, table, allocate(replace(problem.x, shape=(1, 1)), place), weight)
 
 
-def bound(step: SparseStep, place: torch.device) -> Callable[[Tensors], Any]:
+def bound(step: SparseStep, place: torch.device, anew: bool = False) -> Callable[[Tensors], Any]:
+    """With `anew`, the current backend finds the sites and their neighbours too."""
     op, (x, wanted) = SparseOp(step.spec), _inputs(step, place)
+    if anew:
+        x = SparseTensor(x.features, x.sites.coords(), x.spatial_shape, x.batch_size)
+    else:
+        call(step, place)  # it leaves the table with the sites
 
     def run(tensors: Tensors) -> Any:
         returned = op(x.replace_features(tensors["x"]), _others(step, tensors), wanted)

@@ -102,7 +102,7 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     limit = trial.tolerance(step.dtype, place.type == "cuda" and dispatch.tf32_allowed())
     limit = max(limit, trial.TOLERANCES.get(spec.out_dtype or "", 0))
     with scopes.backend("triton"), tracing.trace() as calls:
-        returned = samples.bound(step, place)(given)
+        returned = samples.bound(step, place, anew=True)(given)
         if spec.epilogue.narrows:
             pairs = {"forward": _beside_nearest(returned, expected.detach(), spec.out_dtype, limit, steady)}
         elif spec.quantised:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.schedules.sparse import building
 
 NO_KEY = 2**63 - 1  # above every key
 
@@ -22,18 +23,25 @@ class Box:
     low: tuple[int, ...]
     high: tuple[int, ...]
 
-    @property
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
         return tuple(max(high - low + 1, 0) for low, high in zip(self.low, self.high, strict=True))
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
+        self.check()
+        return tuple(math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.low)))
+
+    def check(self) -> None:
         if math.prod(self.sizes) >= 2**62:
             raise SpecError(
                 f"the sites and their windows span {' x '.join(map(str, self.sizes))} cells, batch first, which 64-bit "
                 "keys cannot number. Use larger voxels, or move far-off parts closer or into samples of their own."
             )
-        return tuple(math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.low)))
+
+    def described(self, name: str) -> dict[str, int]:
+        """To a kernel that calls it by that name."""
+        return dict(zip(building.box_names(name, len(self.low) - 1), (*self.low, *self.sizes), strict=True))
 
     def union(self, other: "Box") -> "Box":
         return Box(tuple(map(min, self.low, other.low)), tuple(map(max, self.high, other.high)))

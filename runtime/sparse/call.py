@@ -1,7 +1,9 @@
 """A call of a sparse op: features of (rows, channels), and the table between their sites."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +11,23 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.planning import sparse
+from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.planning.view import View, dense_strides
+from convgen.codegen.schedules.sparse import stem
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF, Geometry
 from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors
 from convgen.runtime.calls.call import Call, Layout
-from convgen.runtime.sparse import torch_passes
+from convgen.runtime.sparse import casting, torch_passes
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.torch_backend.pointwise import TorchEpilogue
 
 
 class SparseCall(Call):
-    """There is one for each use, since the table changes. Those whose rows have the same capacity share a `memo`."""
+    """There is one for each use, since the table changes. Those of one tier share a `memo`."""
 
     def __init__(
         self,
@@ -33,40 +37,73 @@ class SparseCall(Call):
         table: Table,
         like: Tensor,
         memo: dict[object, Any],
+        tuned_rows: int,
         weight_strides: tuple[int, ...] = (),
+        casts: bool = False,
     ) -> None:
-        """`sizes` is the dense op's on the sparse tensor's shape. `weight_strides` are those of a dense weight."""
+        """`sizes` is the dense op's on the sparse tensor's shape. `weight_strides` are those of a dense weight.
+
+        If it `casts`, the weight and its gradient are float32 beside 16-bit features.
+        """
         super().__init__(spec, package, like.dtype, like.device)
-        self.geometry = sparse.flattened(sizes, table.x_rows, table.y_rows, table.taps)
-        self.table, self.memo, self._shape, self._weight_strides = table, memo, sizes.input_shape, weight_strides
+        self.table, self.memo, self._sizes, self.tuned_rows = table, memo, sizes, tuned_rows
+        self.weight_strides, self.casts = weight_strides, casts
         self.won_a_pass = True  # PyTorch has no such operator, so helpers never run beside one
+        self._narrow: tuple[Tensor, Tensor] | None = None  # a weight, and its copy
+
+    @cached_property
+    def geometry(self) -> Geometry:  # type: ignore[override]
+        return sparse.flattened(self._sizes, self.table.x_rows, self.table.y_rows, self.table.taps)
 
     @property
     def torch_has_it(self) -> bool:
         return False
 
     def readable(self, tensors: Tensors) -> Tensors:
-        return {name: one.contiguous() if one.ndim == 2 else one for name, one in super().readable(tensors).items()}
+        dense = {name: one.contiguous() if one.ndim == 2 else one for name, one in super().readable(tensors).items()}
+        return self.with_narrow_weight(dense)
 
-    def tables(self, pass_name: str, plan: Any = None) -> Tensors:  # noqa: ARG002
+    def with_narrow_weight(self, tensors: Tensors) -> Tensors:
+        """The backward pass takes the copy that the forward pass made."""
+        weight = tensors.get("weight")
+        if weight is None or weight.dtype == self.dtype:
+            return tensors
+        if self._narrow is None or self._narrow[0].data_ptr() != weight.data_ptr():
+            self._narrow = weight, casting.narrowed(weight, self.dtype)
+        return tensors | {"weight": self._narrow[1]}
+
+    def tables(self, pass_name: str, plan: Plan | None = None) -> Tensors:
+        found = self.reading(pass_name, plan)(self.table)
+        may_be_stem = plan is None and not self.spec.pool and stem.suits(self.geometry.groups, self.geometry.x[1])
+        return found | self.table.whole() if may_be_stem else found
+
+    def reading(self, pass_name: str, plan: Plan | None) -> Callable[[Table], Tensors]:
+        """Gives the form of a table that the plan reads."""
+        backwards, pool = pass_name == "grad_input", self.spec.pool
+        if plan and "found_ptr" in plan.main.arguments:
+            return Table.whole
         if pass_name == "grad_weight":
-            return self.table.pairs()
-        tiles, pool = self.table.tiles(pass_name == "grad_input"), self.spec.pool
-        return tiles | {"present": self.table.present()} if pool and isinstance(pool.divisor, str) else tiles
+            return Table.pairs
+        if pool and isinstance(pool.divisor, str):
+            return lambda table: table.tiles(backwards) | {"present": table.present()}
+        return methodcaller("tiles", backwards)
 
     def layouts(self, pass_name: str, dtype: torch.dtype, with_extra: bool, epilogue: Epilogue) -> list[Layout]:
         name = RESULT_OF[pass_name]
         shape = self.geometry.shape_of(name)
-        strides = self._weight_strides if name == "weight" else dense_strides(shape)
+        strides = self.weight_strides if name == "weight" else dense_strides(shape)
         extra = ("extra", shape, strides, torch.int32 if self.spec.pool else dtype)
         wide = dtype if dtype.itemsize > 4 else torch.float32
         moments = [(one, shape[1:], (1,), wide) for one in ("mean", "variance")] if epilogue.moments else []
-        return [*[(name, shape, strides, dtype), extra][: 1 + with_extra], *moments]
+        own = wide if self.casts and name == "weight" else dtype
+        return [*[(name, shape, strides, own), extra][: 1 + with_extra], *moments]
 
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> Problem:
-        return sparse.problem(
-            self.geometry, self.table.taps, self.spec.pool, pass_name, dtype, tf32, self._weight_strides
-        )
+        sizes, taps = self.geometry, self.table.taps
+        problem = sparse.problem(sizes, taps, self.spec.pool, pass_name, dtype, tf32, self.weight_strides)
+        if self.casts and pass_name == "grad_weight":
+            problem = problem.replacing(weight=replace(problem.result, dtype="float32"))
+        return replace(problem, input_rows=self.tuned_rows)
 
     @cached_property
     def traced_spec(self) -> Spec | None:
@@ -77,13 +114,14 @@ class SparseCall(Call):
             View.of("", weight, sparse.weight_strides(weight, layout, spec.transposed), ""): layout
             for layout in (("taps_first", "channels_last", None) if weight else ())
         }
+        strides = casting.narrow_strides(weight, self.weight_strides) if self.casts else self.weight_strides
         return replace(
             spec,
-            in_channels=self._shape[1],
+            in_channels=self._sizes.input_shape[1],
             out_channels=self.geometry.result_shape[1] if weight else None,
             dtype=DTYPE_NAMES[self.dtype],
-            weight_layout=layouts.get(View.of("", weight, self._weight_strides, "")),
-            shapes=(self._shape,),
+            weight_layout=layouts.get(View.of("", weight, strides, "")),
+            shapes=(self._sizes.input_shape,),
             rows=rows,
         )
 
@@ -100,8 +138,9 @@ class SparseCall(Call):
         if pool := self.spec.pool:
             return torch_passes.pooled(table, pool, source, backwards, tensors.get("choices"))[: 1 + with_extra]
         if pass_name == "grad_weight":
-            return (torch_passes.weight_gradient(table, source, tensors["y"], groups).to(source.dtype),)
-        total = torch_passes.product(table, source, tensors["weight"], groups, backwards)
+            gradient = torch_passes.weight_gradient(table, source, tensors["y"], groups)
+            return (gradient if self.casts else gradient.to(source.dtype),)
+        total = torch_passes.product(table, source, tensors["weight"].to(source.dtype), groups, backwards)
         return tuple(_finisher(epilogue)(total, tensors, with_extra, source.dtype))
 
     def chosen_values(self, x: Tensor, choices: Tensor) -> Tensor:

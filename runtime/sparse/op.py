@@ -1,5 +1,6 @@
 """A sparse spec as a function: from a sparse tensor to the result's sites, their table and a call."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -18,50 +19,87 @@ from convgen.codegen.specs.window import Axis
 from convgen.runtime import tracing
 from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.memo import Memo
-from convgen.runtime.base.tensors import Tensors, have_memory, under_autocast, widened, without_autocast
+from convgen.runtime.base.tensors import Tensors, have_memory, widened, without_autocast
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Pass
 from convgen.runtime.calls.checks import check_operands, check_types, facts
 from convgen.runtime.passes import conv, pool
 from convgen.runtime.passes.dispatch import record_on_torch
-from convgen.runtime.sparse import reach, table
+from convgen.runtime.sparse import casting, reach, repeats, table
 from convgen.runtime.sparse.box import Box
 from convgen.runtime.sparse.call import SparseCall
 from convgen.runtime.sparse.sites import Sites
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.sparse.tensor import SparseTensor, check_sparse, check_within, features_on
+from convgen.runtime.sparse.tiers import Tier, Tiers
+
+Prepared = tuple[Geometry, Shape, Sites, Table]  # the dense op's sizes, the result's spatial shape and sites, the table
+Runner = Callable[[Geometry, Table, Tensors], tuple[Tensor, ...]]
+
+_MOST_FEATURES = 3 * 2**29  # that a plan with 32-bit indices surely reaches
 
 
 class SparseOp:
     def __init__(self, spec: Spec, package: Path | None = None) -> None:
         self.spec, self.package = spec.of_kernels, package
-        self._by_sample = spec.moments == "instance"
-        self._memos: Memo[object, dict[object, Any]] = Memo(256)
+        self._by_sample, self._transposed, self._subject = spec.moments == "instance", spec.transposed, spec.subject
+        self._convolves, self._may_be_sparse = not spec.pool, [name for name in spec.arguments if name != "bias"]
+        self._tiers: Memo[object, Tiers] = Memo(256)
         self._sizes: Memo[object, Geometry] = Memo(256)
+        self._variants: dict[object, SparseOp] = {}
 
     @untraced
     def __call__(self, x: SparseTensor, given: dict[str, Any], wanted: SparseTensor | None = None) -> Any:
         """`given` has the weight and the epilogue's operands, and `wanted` the result's sites."""
-        spec = self.spec
-        with blame(spec.subject):
-            check_sparse(x)
-            weight = tuple(facts("weight", given.get("weight"))[0]) if not spec.pool else None
+        return self.apply(x, given, wanted)
+
+    def apply(
+        self, x: SparseTensor, given: dict[str, Any], wanted: SparseTensor | None, run: Runner | None = None
+    ) -> Any:
+        """For callers that are `untraced` already. They may have their own function in the place of `run`."""
+        tensors = {"x": x.features if isinstance(x, SparseTensor) else x, **given}
+        try:
+            weight = None
+            if not isinstance(x, SparseTensor):
+                check_sparse(x)
+            if self._convolves:
+                whole = given.get("weight")
+                if not isinstance(whole, Tensor) or whole.layout is not torch.strided or whole.is_nested:
+                    facts("weight", whole)
+                weight = tensors["weight"].shape
             sizes, shape, sites, found = self.prepare(x, weight, wanted)
-            tensors = {"x": x.features} | given | ({"weight": given["weight"].flatten(2)} if weight else {})
-            for name in spec.arguments:
+            if weight:
+                tensors["weight"] = tensors["weight"].flatten(2)
+            for name in self._may_be_sparse:
                 if isinstance(given.get(name), SparseTensor):
                     tensors[name] = features_on(sites, given[name], name)
-        features, *others = self.run(sizes, found, tensors)
-        result = SparseTensor.on(features, sites, shape, max(x.batch_size, wanted.batch_size if wanted else 0))
-        if spec.return_indices:
-            return result, _flat_indices(x, others[0])
-        moments = sample_moments(result) if self._by_sample else others
+                if tensors.get(name) is x.features:  # a repeat's guard takes no tensor twice
+                    tensors[name] = x.features[:]
+        except SpecError as error:  # `blame` would be a twentieth of a warm call
+            raise SpecError(f"{self._subject}: {error}") from None
+        results = (run or self._run)(sizes, found, tensors)
+        batch = max(x.batch_size, wanted.batch_size) if wanted else x.batch_size
+        result = SparseTensor.on(results[0], sites, shape, batch)
+        if self.spec.return_indices:
+            return result, _flat_indices(x, results[1])
+        moments = sample_moments(result) if self._by_sample else results[1:]
         return (result, *moments) if moments else result
 
-    def prepare(
-        self, x: SparseTensor, weight: Shape | None, wanted: SparseTensor | None
-    ) -> tuple[Geometry, Shape, Sites, Table]:
-        """The dense op's sizes, the result's spatial shape and sites, and the table."""
+    def prepare(self, x: SparseTensor, weight: Shape | None, wanted: SparseTensor | None) -> Prepared:
+        """Worked out once for these sites."""
+        key: tuple[object, ...] = (self, weight, x.features.shape[1], x.spatial_shape, x.batch_size)
+        own, known = x.sites, x.sites.known
+        if isinstance(wanted, SparseTensor):
+            own, known = wanted.sites, x.sites.known_with(wanted.sites)
+            key += (wanted.spatial_shape, wanted.batch_size)
+        elif wanted is not None:
+            known = {}
+        if (earlier := known.get(key)) is None:
+            sizes, shape, sites, found = self._prepare(x, weight and tuple(weight), wanted)
+            known[key] = earlier = sizes, shape, None if sites is own else sites, found  # or they would hold themselves
+        return earlier[0], earlier[1], own if earlier[2] is None else earlier[2], earlier[3]
+
+    def _prepare(self, x: SparseTensor, weight: Shape | None, wanted: SparseTensor | None) -> Prepared:
         spec, (sizes, shape) = self.spec, self._result_sizes(x, weight, wanted)
         axes, sites = placed_axes(sizes), x.sites if wanted is None else wanted.sites
         if spec.sites == "window":
@@ -70,37 +108,83 @@ class SparseOp:
         taps = range(spec.window.taps)[::-1] if spec.window.flip else None
         return sizes, shape, sites, table.between(*ends, axes, taps)
 
+    def variant(self, key: object, changes: Callable[[], dict[str, Any]]) -> "SparseOp":
+        """With those changes to its spec, made once for each key."""
+        known = self._variants.get(key)
+        return known or self._variants.setdefault(key, SparseOp(replace(self.spec, **changes()), self.package))
+
     def sizes(self, shape: Shape, weight: Shape | None, output_size: Shape | None = None) -> Geometry:
         """The dense op's."""
         key = (shape, weight, output_size)
         return self._sizes.get(key) or self._sizes.keep(key, geometry.resolve(self.spec, shape, weight, 1, output_size))
 
-    @untraced
-    def run(self, sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
+    def _run(self, sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
         """On features, with a weight whose taps are on one axis, in the table's order."""
-        spec = self.spec
+        casts = False
         if torch_internals.is_any_autocast_enabled():
-            tensors = under_autocast(tensors)
-        with blame(spec.subject):
-            self._check(sizes, found, tensors)
+            tensors, casts = casting.under_own_autocast(tensors)
+        try:
             backend = scopes.backend_of_call()
+        except SpecError as error:
+            raise SpecError(f"{self._subject}: {error}") from None
+        tier = self._tier(sizes, found)
+        for repeat in tier.repeats if tier and not tracing.active else ():
+            if repeat.serves(found, tensors, backend, casts):
+                return (
+                    repeat.directly(found, tensors) if repeat.is_direct else self._again(repeat, sizes, found, tensors)
+                )
+        return self._decide(sizes, found, tensors, backend, casts)
+
+    run = untraced(_run)
+
+    def _again(self, repeat: repeats.Repeat, sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
+        shared = (repeat.memo, repeat.tuned_rows, repeat.weight_strides, repeat.casts)
+        call = SparseCall(self.spec, self.package, sizes, found, tensors["x"], *shared)
+        one = call.own_pass(repeat.backend)
+        one.with_extra, one.ready = repeat.with_extra, repeat.ready(call)
+        return (conv.run if self._convolves else pool.run)(call, tensors, one)
+
+    def _decide(self, sizes: Geometry, found: Table, tensors: Tensors, backend: str, casts: bool) -> tuple[Tensor, ...]:
+        """Runs a call that is no repeat, and keeps it if the next one can run as it did."""
+        spec = self.spec
+        with blame(spec.subject):
+            self._check(sizes, found, tensors, casts)
         like = widened(tensors["x"][:0]) if spec.dense_op == "lp_pool" else tensors["x"]
-        call = self.call(sizes, found, like, tensors.get("weight"))
+        call = self.call(sizes, found, like, tensors.get("weight"), casts)
         one = self._own_pass(call, backend, tensors)
         with without_autocast(call.place):
             results = (pool.run if spec.pool else conv.run)(call, tensors, one)
-        if one is None and tracing.active and found.x_rows and found.y_rows:
-            record_on_torch(call, tensors, results[0])
+        if tracing.active:
+            if one is None and found.x_rows and found.y_rows:
+                record_on_torch(call, tensors, results[0])
+        elif one and (tier := self._tier(sizes, found)):
+            repeats.keep(tier, call, one, tensors)
         return results
 
-    def call(self, sizes: Geometry, found: Table, like: Tensor, weight: Tensor | None) -> SparseCall:
+    def call(
+        self, sizes: Geometry, found: Table, like: Tensor, weight: Tensor | None, casts: bool = False
+    ) -> SparseCall:
         # The weight's gradient lies as the weight does, so that autograd keeps it without a copy.
         strides = () if weight is None else _dense_like(weight.shape, weight.stride())
-        rows = (sparse.capacity(found.x_rows), sparse.capacity(found.y_rows))
-        key = (like.device, like.dtype, sizes.x[1], sizes.y[1], strides, found.taps, rows)
-        if (memo := self._memos.get(key)) is None:
-            memo = self._memos.keep(key, {})
-        return SparseCall(self.spec, self.package, sizes, found, like, memo, strides)
+        tier = self._tier(sizes, found) or self._own_tier(sizes, found)
+        memo = tier.memos.setdefault((like.device, like.dtype, strides, casts), {})
+        return SparseCall(self.spec, self.package, sizes, found, like, memo, tier.rows, strides, casts)
+
+    def _tier(self, sizes: Geometry, found: Table) -> Tier | None:
+        """None where there is nothing to launch, where indices may need 64 bits, or where history must not count."""
+        x_rows, y_rows, key = found.x_rows, found.y_rows, (sizes.x[1], sizes.y[1], found.taps)
+        if not (x_rows and y_rows) or x_rows * (key[0] + 1) + y_rows * (key[1] + 1) > _MOST_FEATURES:
+            return None
+        if torch_internals.is_deterministic():
+            return None
+        tiers = self._tiers.get(key) or self._tiers.keep(key, Tiers())
+        return tiers.serving(y_rows if self._transposed else x_rows)
+
+    def _own_tier(self, sizes: Geometry, found: Table) -> Tier:
+        """One that only counts of the same capacity share."""
+        key = (sizes.x[1], sizes.y[1], found.taps, sparse.capacity(found.x_rows), sparse.capacity(found.y_rows))
+        tiers = self._tiers.get(key) or self._tiers.keep(key, Tiers())
+        return tiers.serving(found.y_rows if self._transposed else found.x_rows)
 
     def _own_pass(self, call: SparseCall, backend: str, tensors: Tensors) -> Pass | None:
         """None where PyTorch must differentiate its own operators."""
@@ -137,13 +221,17 @@ class SparseOp:
                 check_within(wanted.sites, (wanted.batch_size, *sizes.result_shape[2:]))
         return sizes, sizes.result_shape[2:]
 
-    def _check(self, sizes: Geometry, found: Table, tensors: Tensors) -> None:
-        check_types(self.spec, {name: facts(name, tensor) for name, tensor in tensors.items()})
+    def _check(self, sizes: Geometry, found: Table, tensors: Tensors, casts: bool) -> None:
+        described = {name: facts(name, tensor) for name, tensor in tensors.items()}
+        for name in described.keys() & casting.STAY_WIDE if casts else ():
+            shape, strides, dtype, place = described[name]
+            described[name] = shape, strides, tensors["x"].dtype if dtype == torch.float32 else dtype, place
+        check_types(self.spec, described)
         rows = (found.y_rows, found.x_rows) if sizes.transposed else (found.x_rows, found.y_rows)
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        for name, shape in {"x": (rows[0], sizes.input_shape[1]), "weight": (*sizes.weight[:2], found.taps)}.items():
-            if shapes.get(name, shape) != shape:
-                raise SpecError(f"{name} has shape {shapes[name]}, unlike the result. Use {shape}.")
+        for name, own in {"x": (rows[0], sizes.input_shape[1]), "weight": (*sizes.weight[:2], found.taps)}.items():
+            if shapes.get(name, own) != own:
+                raise SpecError(f"{name} has shape {shapes[name]}, unlike the result. Use {own}.")
         check_operands(self.spec, shapes, (rows[0], sizes.input_shape[1]), (rows[1], sizes.result_shape[1]), last=False)
 
 

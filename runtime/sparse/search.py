@@ -1,14 +1,19 @@
 """Finds each site's neighbours by binary search in sorted keys."""
 
 import math
+from functools import lru_cache
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from convgen.codegen.schedules.sparse import building
 from convgen.codegen.specs.window import Axis
+from convgen.runtime.sparse import launching
 from convgen.runtime.sparse.box import Box
 from convgen.runtime.sparse.sites import Sites
+
+Taps = tuple[int, ...] | range | None
 
 # Entries that are looked for at a time. That bounds the temporaries, and on a CPU keeps them in its cache.
 _AT_ONCE = {True: 2**18, False: 2**25}
@@ -19,28 +24,71 @@ def at_once(like: Tensor, entries: int) -> int:
     return max(_AT_ONCE[like.is_cpu] // max(entries, 1), 1)
 
 
-def neighbours(x: Sites, y: Sites, axes: tuple[Axis, ...]) -> Tensor:
-    """As int32 of (taps, y's sites): which of x's sites each tap meets, or -1. Both count in sorted order."""
-    taps, count, device = math.prod(axis.size for axis in axes), len(y), x.cells.device
-    if not (len(x) and count):
-        return torch.full((taps, count), -1, dtype=torch.int32, device=device)
-    scale, shift = (1, *(axis.stride for axis in axes)), (0, *(-(axis.before or 0) for axis in axes))
-    # In a box that holds every window whole, a tap is a fixed step from key to key, and needs no test of bounds.
-    ends = zip(y.box.low, y.box.high, scale, shift, (1, *(axis.extent for axis in axes)), strict=True)
+def neighbours(x: Sites, y: Sites, axes: tuple[Axis, ...], taps: Taps = None) -> tuple[Tensor, Tensor | None]:
+    """As int32 of (taps, y's sites): which of x's sites each tap meets, or -1. Both count in sorted order.
+
+    `taps` picks and orders the window's, which otherwise run last axis fastest. A kernel also gives the sites' ranks.
+    """
+    window = math.prod(axis.size for axis in axes)
+    shape = (window if taps is None else len(taps), len(y))
+    if not (len(x) and len(y)):
+        return torch.full(shape, -1, dtype=torch.int32, device=x.device), None
+    box, numbers = _holding_every_window(x, y, axes), {**x.box.described("x"), **y.box.described("y")}
+    box.check()  # on every backend, though a kernel could do without
+    if launching.fit_32_bits(*numbers.values(), *(axis.before or 0 for axis in axes)) and launching.kernels_serve(
+        x.keys
+    ):
+        found, ranks = (torch.empty(one, dtype=torch.int32, device=x.device) for one in (shape, shape[1:]))
+        keys = {"x_keys": x.keys, "y_keys": y.keys, "slots": _slots(taps, window, x.device)}
+        launching.launch(building.search, (axes,), **keys, found=found, ranks=ranks, **numbers)
+        return found, ranks
+    found = _on_torch(x, y, axes, box)
+    return found if taps is None else found.index_select(0, _on_device(taps, x.device)), None
+
+
+def is_centred(axes: tuple[Axis, ...]) -> bool:
+    """Among the same sites, each tap then joins the pairs of the opposite one, the other way round."""
+    return all(axis.stride == 1 and 2 * (axis.before or 0) == axis.extent - 1 for axis in axes)
+
+
+@lru_cache(maxsize=256)
+def _on_device(numbers: tuple[int, ...] | range, device: torch.device) -> Tensor:
+    """Copying them there waits for the device, so it is done once."""
+    return torch.tensor(numbers, dtype=torch.int32, device=device)
+
+
+@lru_cache(maxsize=256)
+def _slots(taps: Taps, window: int, device: torch.device) -> Tensor:
+    """The table's tap for each of the window's, or -1."""
+    places = {tap: place for place, tap in enumerate(range(window) if taps is None else taps)}
+    return _on_device(tuple(places.get(tap, -1) for tap in range(window)), device)
+
+
+def _corners(axes: tuple[Axis, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The scale and the shift that take a site of y to its window's first cell."""
+    return (1, *(axis.stride for axis in axes)), (0, *(-(axis.before or 0) for axis in axes))
+
+
+def _holding_every_window(x: Sites, y: Sites, axes: tuple[Axis, ...]) -> Box:
+    """There a tap is a fixed step from key to key, and needs no test of bounds."""
+    ends = zip(y.box.low, y.box.high, *_corners(axes), (1, *(axis.extent for axis in axes)), strict=True)
     windows = [(low * step + by, high * step + by + extent - 1) for low, high, step, by, extent in ends]
-    box = x.box.union(Box(*map(tuple, zip(*windows, strict=True))))
+    return x.box.union(Box(*map(tuple, zip(*windows, strict=True))))
+
+
+def _on_torch(x: Sites, y: Sites, axes: tuple[Axis, ...], box: Box) -> Tensor:
+    taps, count, device = math.prod(axis.size for axis in axes), len(y), x.device
     keys = box.keys(x.cells)
     # Without a dilation, a row of taps wants keys that follow each other, so one search serves all of it.
     width = axes[-1].size if axes[-1].dilation == 1 else 1
     steps = keys.new_zeros(())
     for axis, stride in zip(axes, box.strides[1:], strict=True):
         steps = steps[..., None] + torch.arange(axis.size, device=device) * (axis.dilation * stride * (axis.size > 1))
-    # Among the same sites under a centred window, the second half of the taps mirrors the first.
-    mirrors = x is y and all(axis.stride == 1 and 2 * (axis.before or 0) == axis.extent - 1 for axis in axes)
+    mirrors = x is y and is_centred(axes)
     rows = taps // width
     searched = (rows + 1) // 2 if mirrors else rows
     table = torch.empty(taps, count, dtype=torch.int32, device=device)
-    corners, row_steps = box.keys(y.cells, scale, shift), steps.flatten()[::width]
+    corners, row_steps = box.keys(y.cells, *_corners(axes)), steps.flatten()[::width]
     if math.prod(box.sizes) < 2**31 - width:  # narrow keys are faster to search
         keys, corners, row_steps = keys.int(), corners.int(), row_steps.int()
     by_rows = table.view(rows, width, count)

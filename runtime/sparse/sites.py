@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.schedules.sparse import building
 from convgen.codegen.specs import values
+from convgen.runtime.base.tensors import DTYPE_NAMES
+from convgen.runtime.base.untraced import untraced
+from convgen.runtime.sparse import launching
 from convgen.runtime.sparse.box import Box
 
 T = TypeVar("T")
@@ -19,12 +23,22 @@ class Sites:
     """Distinct cells, sorted. `order` gives each one's row in the features, and is None if those are sorted too."""
 
     def __init__(self, cells: Tensor, box: Box, order: Tensor | None = None) -> None:
-        """`cells` is int64 of (1 + dims, rows), and lies within `box`."""
-        if cells.shape[1] > values.MAX_ROWS:
-            raise SpecError(f"{cells.shape[1]} sites are too many. Use at most {values.MAX_ROWS}.")
-        self.cells, self.box, self.order = cells, box, order
-        self._derived: dict[Hashable, Any] = {}
+        """`cells` is int64 of (1 + dims, rows), and lies within `box`. With one axis, it has their keys in that box."""
+        self.count, self.dims, self.device = cells.shape[-1], len(box.low) - 1, cells.device
+        if self.count > values.MAX_ROWS:
+            raise SpecError(f"{self.count} sites are too many. Use at most {values.MAX_ROWS}.")
+        vars(self)["keys" if cells.ndim == 1 else "cells"] = cells
+        self.box, self.order = box, order
+        self.known: dict[Hashable, Any] = {}  # what has been derived from them
         self._shared: weakref.WeakKeyDictionary[Sites, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+    @cached_property
+    def cells(self) -> Tensor:
+        return kept(self.box.cells, self.keys)
+
+    @cached_property
+    def keys(self) -> Tensor:
+        return kept(self.box.keys, self.cells)
 
     @classmethod
     def of(cls, coords: Tensor) -> "Sites":
@@ -39,36 +53,30 @@ class Sites:
         return sites
 
     @classmethod
+    @untraced
     def merging(cls, coords: Tensor) -> "tuple[Sites, Tensor | None, Tensor | None]":
         """The distinct rows, in order of first appearance. If any repeats: the first of each, and each row's site."""
-        cells = coords.long().T
         if not len(coords):
-            return cls(cells, Box((0,) * len(cells), (0,) * len(cells))), None, None
-        box = Box(*map(tuple, torch.stack(cells.T.aminmax(dim=0)).tolist()))
-        unsorted = box.keys(cells)
-        keys, order = unsorted.sort(stable=True)
-        repeats = keys[1:] == keys[:-1]
-        has_repeats, is_shuffled = torch.stack([repeats.any(), (keys != unsorted).any()]).tolist()
-        if not has_repeats:
-            return cls(_columns(cells, order), box, order if is_shuffled else None), None, None
-        starts = torch.cat([repeats.new_ones(1), ~repeats])
+            return cls(coords.long().T, Box((0,) * coords.shape[1], (0,) * coords.shape[1])), None, None
+        sort = _sorted_by_kernels if launching.kernels_serve(coords) else _sorted
+        box, keys, order, repeats, is_shuffled = sort(coords)
+        if not repeats:
+            return cls(keys, box, order if is_shuffled else None), None, None
+        is_first = torch.cat([keys.new_ones(1, dtype=torch.bool), keys[1:] != keys[:-1]])
+        starts = torch.nonzero_static(is_first, size=len(keys) - repeats)[:, 0]
         firsts, appearance = order[starts].sort()
         rows = inverted(appearance)
-        inverse = torch.empty_like(order).scatter_(0, order, rows[starts.cumsum(0) - 1])
-        return cls(_columns(cells, order[starts]), box, rows), firsts, inverse
+        inverse = torch.empty_like(order).scatter_(0, order, rows[is_first.cumsum(0) - 1])
+        return cls(keys[starts], box, rows), firsts, inverse
 
     def __len__(self) -> int:
-        return self.cells.shape[1]
+        return self.count
 
     def __bool__(self) -> bool:
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sites, (self.cells, self.box, self.order)
-
-    @property
-    def dims(self) -> int:
-        return len(self.cells) - 1
 
     @cached_property
     def places(self) -> Tensor | None:
@@ -84,20 +92,20 @@ class Sites:
         )
 
     def to(self, device: torch.device) -> "Sites":
-        cells = self.cells.to(device)
-        return (
-            self
-            if cells is self.cells
-            else Sites(cells, self.box, None if self.order is None else self.order.to(device))
-        )
+        if device == self.device:
+            return self
+        return Sites(self.cells.to(device), self.box, None if self.order is None else self.order.to(device))
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """Made once for these sites."""
-        return made_once(self._derived, key, make)
+        return made_once(self.known, key, make)
 
     def shared_with(self, other: "Sites", key: Hashable, make: Callable[[], T]) -> T:
         """Made once for the two, and kept while both live. It must refer to neither."""
-        return made_once(self._shared.setdefault(other, {}), key, make)
+        return made_once(self.known_with(other), key, make)
+
+    def known_with(self, other: "Sites") -> dict[Hashable, Any]:
+        return self._shared.get(other) or self._shared.setdefault(other, {})
 
     def rows_of(self, coords: Tensor) -> Tensor:
         """The features' row for each of these coordinates, or -1."""
@@ -105,7 +113,7 @@ class Sites:
             return coords.new_full((len(coords),), -1, dtype=torch.int64)
         cells = coords.long().T
         low, high = (cells.new_tensor(ends)[:, None] for ends in (self.box.low, self.box.high))
-        keys, wanted = self.box.keys(self.cells), self.box.keys(cells)
+        keys, wanted = self.keys, self.box.keys(cells)
         places = torch.searchsorted(keys, wanted).clamp(max=len(self) - 1)
         found = (keys[places] == wanted) & ((cells >= low) & (cells <= high)).all(0)
         return torch.where(found, places if self.order is None else self.order[places], -1)
@@ -129,8 +137,29 @@ def inverted(permutation: Tensor) -> Tensor:
     )
 
 
-def _columns(cells: Tensor, which: Tensor) -> Tensor:
-    return cells.T.index_select(0, which).T.contiguous()
+def _sorted(coords: Tensor) -> tuple[Box, Tensor, Tensor, int, bool]:
+    """Their box, their sorted keys and the row of each, how many repeat an earlier one, and whether any has moved."""
+    cells = coords.T.to(torch.int64, memory_format=torch.contiguous_format)
+    box = Box(*map(tuple, torch.stack([cells.amin(1), cells.amax(1)]).tolist()))
+    unsorted = box.keys(cells)
+    keys, order = unsorted.sort(stable=True)
+    repeats, moved = torch.stack([(keys[1:] == keys[:-1]).sum(), (keys != unsorted).sum()]).tolist()
+    return box, keys, order, repeats, bool(moved)
+
+
+def _sorted_by_kernels(coords: Tensor) -> tuple[Box, Tensor, Tensor, int, bool]:
+    """The same, with one wait for the device."""
+    coords = launching.prepared(coords if coords.dtype == torch.int32 else coords.long())
+    (rows, axes), (low, high) = coords.shape, coords.aminmax(dim=0)
+    keys, kind = coords.new_empty(rows, dtype=torch.int64), (axes, DTYPE_NAMES[coords.dtype])
+    launching.launch(building.keys, kind, coords=coords, low=low, high=high, keys=keys)
+    keys, order = keys.sort(stable=True)
+    facts = keys.new_empty(2 * (axes - -rows // building.SURVEYED))
+    launching.launch(building.survey, kind, keys=keys, order=order, low=low, high=high, facts=facts)
+    told = facts.tolist()
+    box = Box(tuple(told[:axes]), tuple(told[axes : 2 * axes]))
+    box.check()  # or the keys have wrapped
+    return box, keys, order, sum(told[2 * axes :: 2]), any(told[2 * axes + 1 :: 2])
 
 
 def checked_coords(coords: Any, name: str = "coords") -> Tensor:

@@ -1,5 +1,6 @@
 """A neighbour table, in the forms that kernels and PyTorch's operators read. Each form is made on first use."""
 
+import math
 from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from convgen.codegen.planning.sparse import TILE
+from convgen.codegen.schedules.sparse.building import RANK_BITS
 from convgen.codegen.specs.window import Axis
 from convgen.runtime.base.tensors import Tensors
-from convgen.runtime.sparse import search
+from convgen.runtime.sparse import forms, search
 from convgen.runtime.sparse.sites import Sites, made_once
 
-_MASK_BITS = 31
+_UNSORTED_ROWS, _UNSORTED_TAPS = 1024, 8  # up to these, a sort takes longer than it saves
 _BLOCK_ENTRIES = {True: 2**13, False: 2**19}  # on a CPU, a block's gathered rows should stay in the cache
 
 
@@ -26,45 +27,65 @@ class Block(NamedTuple):
     sources: Tensor  # (rows, taps): the sorted sites to read, counted from 1, or 0 for none
 
 
-def between(x: Sites, y: Sites, axes: tuple[Axis, ...], taps: tuple[int, ...] | range | None = None) -> "Table":
+def between(x: Sites, y: Sites, axes: tuple[Axis, ...], taps: search.Taps = None) -> "Table":
     """For y = conv(x), made once. `taps` picks and orders the window's taps, which otherwise run last axis fastest."""
 
     def make() -> Table:
-        found = search.neighbours(x, y, axes)
-        return Table(
-            found if taps is None else found.index_select(0, _on_device(taps, found.device)), len(x), x.order, y.order
-        )
+        found, ranks = search.neighbours(x, y, axes, taps)
+        mirrors = x is y and search.is_centred(axes) and _are_symmetric(taps, math.prod(axis.size for axis in axes))
+        lie_apart = all(axis.extent <= axis.stride for axis in axes)
+        return Table(found, len(x), x.order, y.order, ranks, mirrors, lie_apart)
 
     return x.shared_with(y, (axes, taps), make)
 
 
 @lru_cache(maxsize=256)
-def _on_device(taps: tuple[int, ...] | range, device: torch.device) -> Tensor:
-    """Copying them there waits for the device, so it is done once."""
-    return torch.tensor(taps, device=device)
+def _are_symmetric(taps: search.Taps, window: int) -> bool:
+    return taps is None or all(one + other == window - 1 for one, other in zip(taps, taps[::-1], strict=True))
 
 
 class Table:
-    def __init__(self, found: Tensor, x_rows: int, x_order: Tensor | None, y_order: Tensor | None) -> None:
-        """`found` is as `search.neighbours` gives it. The orders lead from sorted sites to rows of features."""
+    def __init__(
+        self,
+        found: Tensor,
+        x_rows: int,
+        x_order: Tensor | None,
+        y_order: Tensor | None,
+        ranks: Tensor | None = None,
+        mirrors: bool = False,
+        lie_apart: bool = False,
+    ) -> None:
+        """`found` and `ranks` are as `search.neighbours` gives them. The orders lead from sorted sites to rows.
+
+        It `mirrors` if reversing its taps reverses it. Its windows `lie_apart` if no site of x is in two of them.
+        """
         self._found, self.x_order, self.y_order = found, x_order, y_order
         (self.taps, self.y_rows), self.x_rows = found.shape, x_rows
+        self._ranks, self._mirrors, self._lie_apart = ranks, mirrors, lie_apart
         self._forms: dict[Hashable, Any] = {}
 
     def tiles(self, backwards: bool) -> Tensors:
-        """For kernels that write rows of y, or `backwards` of x, which are sorted by which taps they have.
-
-        Per tile: `targets`, its rows; `counts` and `taps`, the taps that any of them has; and for each of those,
-        `neighbours`, the rows to read. An absent row is -1.
-        """
-        return made_once(self._forms, ("tiles", backwards), lambda: _tiles(*self._side(backwards)))
+        """For kernels that write rows of y, or `backwards` of x."""
+        return self._forms.get(backwards) or made_once(self._forms, backwards, lambda: self._tiles(backwards))
 
     def pairs(self) -> Tensors:
-        """For weight gradients. Per tap, the first `counts` of `pairs` are the rows of x and of y that it joins."""
-        return made_once(self._forms, "pairs", self._pairs)
+        """For weight gradients."""
+        return made_once(self._forms, "pairs", lambda: forms.pairs(self._found, self.x_order, self.y_order))
+
+    def whole(self) -> Tensors:
+        """For kernels that visit every tap: the table as it was found, with both orders."""
+
+        def make() -> Tensors:
+            orders = {"x_order": (self.x_order, self.x_rows), "y_order": (self.y_order, self.y_rows)}
+            return {"found": self._found} | {
+                name: torch.arange(rows, device=self._found.device) if order is None else order
+                for name, (order, rows) in orders.items()
+            }
+
+        return made_once(self._forms, "whole", make)
 
     def blocks(self, backwards: bool) -> list[Block]:
-        """The same idea for PyTorch's operators. It waits for the device."""
+        """`tiles` for PyTorch's operators. It waits for the device."""
         return made_once(self._forms, ("blocks", backwards), lambda: _blocks(*self._side(backwards)[::2]))
 
     def joined(self) -> tuple[Tensor, ...]:
@@ -76,6 +97,11 @@ class Table:
         return made_once(
             self._forms, "present", lambda: _in_rows((self._found >= 0).sum(0, dtype=torch.int32), self.y_order)
         )
+
+    def windows(self) -> Tensor:
+        """As (taps, rows of x): the row of y whose window has it at that tap, or -1."""
+        found = _rows(search.reverse(self._found, self.x_rows), self.y_order)
+        return found if self.x_order is None else torch.empty_like(found).index_copy_(1, self.x_order, found)
 
     def reversed(self) -> "Table":
         """With x and y exchanged."""
@@ -89,15 +115,17 @@ class Table:
             return search.reverse(self._found, self.x_rows), self.y_order, self.x_order
         return self._found, self.x_order, self.y_order
 
-    def _pairs(self) -> Tensors:
-        exists, sites = self._found >= 0, torch.arange(self.y_rows, device=self._found.device)
-        counted = exists.cumsum(1)
-        # Those that exist move to the front, and the rest to the back.
-        places = torch.where(exists, counted - 1, counted + (self.y_rows - 1 - sites))
-        pairs = self._found.new_empty(self.taps, 2, self.y_rows)
-        pairs[:, 0].scatter_(1, places, _rows(self._found, self.x_order))
-        pairs[:, 1].scatter_(1, places, _rows(sites.int(), self.y_order).expand_as(places))
-        return {"pairs": pairs, "counts": counted[:, -1].to(torch.int32, copy=True)}
+    def _tiles(self, backwards: bool) -> Tensors:
+        found, ranks, orders = self._found, self._ranks, (self.x_order, self.y_order)
+        if backwards and self._mirrors:
+            own = self.tiles(False)
+            return own | {"taps": own["mirrored"]}
+        if backwards:
+            (found, ranks), orders = forms.reverse(found, self.x_rows, self._lie_apart), orders[::-1]
+        # Sites with the same taps go together, so that a tile can skip the others.
+        if found.shape[1] <= _UNSORTED_ROWS or (self.taps <= _UNSORTED_TAPS and not backwards):
+            return forms.tiles(found, None, *orders)
+        return forms.tiles(found, (forms.ranks(found) if ranks is None else ranks).argsort(stable=True), *orders)
 
     def _joined(self) -> tuple[Tensor, ...]:
         taps, sites = (self._found >= 0).nonzero().unbind(1)
@@ -119,7 +147,7 @@ def _rows(sites: Tensor, order: Tensor | None) -> Tensor:
 
 def _masks(found: Tensor) -> tuple[Tensor, int]:
     """A bit for each tap that a column has, and how many neighbouring taps share a bit if there are too many."""
-    shared = -(-len(found) // _MASK_BITS)
+    shared = -(-len(found) // RANK_BITS)
     values = 1 << torch.arange(-(-len(found) // shared), dtype=torch.int32, device=found.device)[:, None]
     masks = []
     for part in found.split(search.at_once(found, len(found)), 1):
@@ -155,18 +183,3 @@ def _blocks(found: Tensor, own_order: Tensor | None) -> list[Block]:
             targets.split(size), sites[:, None].split(size), used.split(counts), firsts.split(counts), strict=True
         )
     ]
-
-
-def _tiles(found: Tensor, source_order: Tensor | None, own_order: Tensor | None) -> Tensors:
-    taps, sites, spare = len(found), _by_taps(_masks(found)[0]), (0, -found.shape[1] % TILE)
-    tiled = (
-        F.pad(_rows(found.index_select(1, sites), source_order), spare, value=-1).view(taps, -1, TILE).transpose(0, 1)
-    )
-    unused = tiled.amax(2) < 0
-    listed = unused.to(torch.uint8, memory_format=torch.contiguous_format).argsort(dim=1, stable=True)
-    return {
-        "targets": F.pad(_rows(sites.int(), own_order), spare, value=-1).view(-1, TILE),
-        "neighbours": tiled.gather(1, listed[:, :, None].expand(-1, -1, TILE)).contiguous(),
-        "taps": listed.int().contiguous(),
-        "counts": taps - unused.sum(1, dtype=torch.int32),
-    }

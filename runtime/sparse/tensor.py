@@ -34,7 +34,7 @@ class SparseTensor:
             check_features(features, len(whole))
             whole = whole.to(features.device)
             sites = _known.get(id(coords))
-            if sites is None or sites.cells.device != whole.device or not torch.equal(sites.coords(), whole.long()):
+            if sites is None or sites.device != whole.device or not torch.equal(sites.coords(), whole.long()):
                 _known[id(coords)] = sites = Sites.of(whole)
             fitting = [high + 1 if len(sites) else 0 for high in sites.box.high]
             if spatial_shape is not None:
@@ -129,7 +129,7 @@ def features_on(sites: Sites, other: Any, name: str) -> Tensor:
     """Those of a sparse tensor that must have these very sites, in their order."""
     if not isinstance(other, SparseTensor):
         raise SpecError(f"{name} is a {type(other).__name__}. Pass a SparseTensor.")
-    if other.sites is not sites and not torch.equal(other.sites.to(sites.cells.device).coords(), sites.coords()):
+    if other.sites is not sites and not torch.equal(other.sites.to(sites.device).coords(), sites.coords()):
         raise SpecError(f"{name} has other sites, or has them in another order. Pass it as sites= to the op before.")
     return other.features
 

@@ -17,7 +17,7 @@ from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import Step, steps
 from convgen.tools import hazards
 from tests import random_specs
-from tests.covering import AROUND, FUSED, covering_plans, layer, templates_of
+from tests.covering import AROUND, AROUND_PASSES, FUSED, covering_plans, layer, templates_of
 from tests.support import ROOT, WORKLOADS
 from tests.templates.test_fused_values import LAYERS, with_keys
 from tests.templates.test_values import RAGGED
@@ -44,6 +44,18 @@ def test_every_template_compiles(compiler, target):
         main = binaries[plan.launches.index(plan.main)]
         assert main.suffix == ("hsaco" if target.amd else "cubin") and main.code.startswith(b"\x7fELF")
         assert main.tensor_cores == (plan.main.work.unit == "tensor")
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        one if one.id == "sm_90" else pytest.param(*one.values, id=one.id, marks=pytest.mark.long)
+        for one in EVERY_TARGET
+    ],
+)
+def test_the_kernels_of_sites_tables_and_norms_compile(compiler, target):
+    binaries = [one for own in assert_compile(compiler, AROUND_PASSES, target) for one in own]
+    assert max(one.spills for one in binaries) <= 16  # a search saves a register around its first, 64-bit divisions
 
 
 def test_no_template_with_a_product_has_a_register_hazard(compiler):

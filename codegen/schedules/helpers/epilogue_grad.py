@@ -90,7 +90,10 @@ def plan_for(epilogue: Epilogue, given: Mapping[str, View], written: Mapping[str
     )
     plan = _plan(epilogue, given, written, target)
     first, *rest = plan.launches
-    return replace(plan, launches=(replace(first, arguments={**first.arguments, "batch": RowsOf(GRAD)}), *rest))
+    block_rows, splits = first.arguments["BLOCK_ROWS"], first.arguments["parts"]
+    assert isinstance(block_rows, int) and isinstance(splits, int)
+    counted = {"batch": RowsOf(GRAD), "steps": RowsOf(GRAD, splits * block_rows)}
+    return replace(plan, launches=(replace(first, arguments={**first.arguments, **counted}), *rest))
 
 
 def _plan(epilogue: Epilogue, given: Mapping[str, View], written: Mapping[str, View], target: Target) -> Plan:

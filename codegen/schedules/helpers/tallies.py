@@ -21,7 +21,7 @@ def kernels(task: Task) -> list[Kernel]:
 def tallied(problem: Problem, launch: Launch, tiles: int, tile_rows: int = 1) -> tuple[Launch, ...]:
     """The launch, with a place for the tallies of its `tiles`, and then their merging. A sample's tiles are neighbours.
 
-    A sparse result fills only as many as its rows need, `tile_rows` in each.
+    A sparse result has as many as each call's rows need, `tile_rows` in each.
     """
     epilogue, totals = problem.epilogue, problem.totals
     if not totals:
@@ -33,8 +33,11 @@ def tallied(problem: Problem, launch: Launch, tiles: int, tile_rows: int = 1) ->
     arguments = {**launch.arguments, "tallies_ptr": tallies}
     first, *rest = merged(tallies, *totals)
     if problem.sparse:
-        counted: Arguments = {"rows": RowsOf(problem.result.buffer), "TILE_ROWS": tile_rows}
-        first = replace(first, arguments={**first.arguments, **counted})
+        result, shares, block = problem.result.buffer, first.arguments["shares"], first.arguments["BLOCK_TILES"]
+        assert isinstance(shares, int) and isinstance(block, int)
+        counted = {"rows": RowsOf(result), "steps": RowsOf(result, tile_rows * shares * block)}
+        first = replace(first, arguments={**first.arguments, **counted, "TILE_ROWS": tile_rows})
+        launch = replace(launch, spans={**launch.spans, tallies.buffer: RowsOf(result, tile_rows, shape[2])})
     return (replace(launch, arguments=arguments, writes=(*launch.writes, tallies), work=work), first, *rest)
 
 

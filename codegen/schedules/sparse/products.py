@@ -5,18 +5,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from convgen.codegen.emit.kernel import Kernel
-from convgen.codegen.planning.plan import Launch, Plan, Work
+from convgen.codegen.planning.plan import SCRATCH, Launch, Plan, RowsOf, Work
 from convgen.codegen.planning.problem import Task
-from convgen.codegen.planning.sparse import TILE, SparseConvProblem, capacity
+from convgen.codegen.planning.sparse import TILE, SparseConvProblem
 from convgen.codegen.planning.target import Target
+from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
-from convgen.codegen.schedules.base import cdiv
+from convgen.codegen.schedules.base import Arguments, cdiv, power_of_two
 from convgen.codegen.schedules.gemm.tiles import Tile, tiles
 from convgen.codegen.schedules.helpers import copies, partials, staging, tallies
 from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.schedules.sparse import tables
 
 _WEIGHT_KERNEL = Kernel.of("sparse_gemm_weight")
+_SPLIT_KERNEL = Kernel.of("sparse_gemm", "split", splits_taps=True)
+_LEAST_TRIPS = 4  # of a split's loop
+_FINISHED_ROWS = 32
 
 
 def kernels(task: Task) -> Iterator[Kernel]:
@@ -25,6 +29,8 @@ def kernels(task: Task) -> Iterator[Kernel]:
     else:
         yield from (
             tables.epilogue_kernel("sparse_gemm", task.epilogue),
+            _SPLIT_KERNEL,
+            tables.epilogue_kernel("sparse_finish", task.epilogue),
             copies.repack_kernel(1),
             *tallies.kernels(task),
         )
@@ -69,10 +75,39 @@ def _product_plans(problem: SparseConvProblem, target: Target, before: tuple[Lau
             fed_bytes=round(steps * tile.k * problem.itemsize * (tile.m + tile.n)),
             l2_bytes=round(steps * tile.k * problem.itemsize * (tile.m + tile.n * weight.cost)),
         )
-        programs, arguments = capacity(rows) // tile.m * blocks, {**shared, **tile.arguments}
-        main = Launch(kernel, programs, arguments, base.written(problem), work, tile.warps, _stages(tile), "main")
-        launches = (*before, *tallies.tallied(problem, main, capacity(rows) // tile.m, tile.m))
-        yield Plan("sparse_gemm", launches, {**tile.config, "repack": len(before)})
+        arguments, config = {**shared, **tile.arguments}, {**tile.config, "repack": len(before)}
+        main = Launch(kernel, 1, arguments, base.written(problem), work, tile.warps, _stages(tile), "main")
+        yield Plan("sparse_gemm", (*before, *tables.over_rows(problem, main, tile.m, blocks)), config)
+        programs = cdiv(rows, tile.m) * blocks
+        counts = {
+            min(waves * target.multiprocessors // programs, int(trips) // _LEAST_TRIPS): waves for waves in (2, 1)
+        }
+        for count, waves in counts.items():
+            if count > 1:
+                launches = (*before, *_in_splits(problem, main, tile, blocks, count))
+                yield Plan("sparse_split", launches, {**config, "waves": waves})
+
+
+def _in_splits(problem: SparseConvProblem, whole: Launch, tile: Tile, blocks: int, count: int) -> tuple[Launch, ...]:
+    """Few rows fill few multiprocessors. So `count` programs share a tile's taps, and another launch adds them up."""
+    (rows, channels), result = problem.result.shape, problem.result.buffer
+    sums = View.dense(SCRATCH + "sums", (rows, count * channels), problem.sum_dtype)
+    shared: Arguments = {**whole.arguments, "sums_ptr": sums, "splits": count}
+    first = replace(
+        whole,
+        kernel=_SPLIT_KERNEL,
+        programs=cdiv(rows, tile.m) * blocks * count,
+        arguments=shared,
+        writes=(sums,),
+        work=replace(whole.work, nbytes=whole.work.nbytes + sums.nbytes, trips=whole.work.trips / count),
+        grid=RowsOf(result, tile.m, blocks * count),
+        spans={sums.buffer: RowsOf(result, 1, count * channels)},
+    )
+    block_c = min(power_of_two(channels), 64)
+    arguments = {**shared, "BLOCK_M": _FINISHED_ROWS, "BLOCK_C": block_c}
+    kernel, work = tables.epilogue_kernel("sparse_finish", problem.epilogue), Work(sums.nbytes + problem.result.nbytes)
+    finish = Launch(kernel, 1, arguments, whole.writes, work)
+    return first, *tables.over_rows(problem, finish, _FINISHED_ROWS, cdiv(channels, block_c))
 
 
 def _weight_plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.planning.plan import Launch, Plan, Work
 from convgen.codegen.planning.problem import Task
-from convgen.codegen.planning.sparse import TILE, SparseConvProblem, SparsePoolProblem, SparseProblem, capacity
+from convgen.codegen.planning.sparse import TILE, SparseConvProblem, SparsePoolProblem, SparseProblem
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules import base
@@ -44,9 +44,8 @@ def plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:
         weight, launch = staging.with_outputs_innermost(problem.weight)
         problem, before = replace(problem, weight=weight), (launch,)
     kernel = tables.epilogue_kernel("sparse_depthwise", problem.epilogue)
-    for main, config in _row_launches(problem, kernel, tables.product_arguments(problem)):
-        tiles = capacity(problem.result.shape[0]) // config["BLOCK_M"]
-        yield Plan("sparse_depthwise", (*before, *tallies.tallied(problem, main, tiles, config["BLOCK_M"])), config)
+    for launches, config in _row_launches(problem, kernel, tables.product_arguments(problem)):
+        yield Plan("sparse_depthwise", (*before, *launches), config)
 
 
 def _pool_kernel(task: Task) -> Kernel:
@@ -63,8 +62,8 @@ def _pool_plans(problem: SparsePoolProblem, _: Target) -> Iterator[Plan]:
         arguments["present_ptr"] = View.dense("present", problem.y.shape[:1], "int32")
     else:
         arguments["DIVISOR"] = problem.pool.divisor
-    for main, config in _row_launches(problem, _pool_kernel(problem.task), arguments):
-        yield Plan("sparse_pool", (main,), config)
+    for launches, config in _row_launches(problem, _pool_kernel(problem.task), arguments):
+        yield Plan("sparse_pool", launches, config)
 
 
 def _blocks(channels: int, itemsize: int) -> Iterator[tuple[int, int]]:
@@ -75,14 +74,16 @@ def _blocks(channels: int, itemsize: int) -> Iterator[tuple[int, int]]:
         yield rows, width
 
 
-def _row_launches(problem: SparseProblem, kernel: Kernel, shared: Arguments) -> Iterator[tuple[Launch, dict[str, int]]]:
+def _row_launches(
+    problem: SparseProblem, kernel: Kernel, shared: Arguments
+) -> Iterator[tuple[tuple[Launch, ...], dict[str, int]]]:
     rows, channels = problem.result.shape
     for block_m, block_c in _blocks(channels, problem.itemsize):
         config, blocks = {"BLOCK_M": block_m, "BLOCK_C": block_c}, cdiv(channels, block_c)
         visited = rows * problem.visited_taps * blocks * block_c
         work = _work(problem, visited, block_m * block_c, problem.pairs * problem.source.shape[1])
-        programs = capacity(rows) // block_m * blocks
-        yield Launch(kernel, programs, {**shared, **config}, base.written(problem), work, role="main"), config
+        main = Launch(kernel, 1, {**shared, **config}, base.written(problem), work, role="main")
+        yield tables.over_rows(problem, main, block_m, blocks), config
 
 
 def _weight_plans(problem: SparseConvProblem, target: Target) -> Iterator[Plan]:

@@ -1,28 +1,37 @@
 """Between dense tensors and MinkowskiEngine's."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from convgen import sparse
 from convgen.codegen.errors import SpecError
-from convgen.compat.minkowski.coordinates import CoordinateManager, Map
-from convgen.compat.minkowski.rows import Rows, cat
+from convgen.compat.minkowski.maps import Map
+from convgen.compat.minkowski.rows import ACROSS_TENSORS, Rows, cat
+from convgen.compat.minkowski.sharing import manager_for_a_new_tensor
 from convgen.compat.minkowski.sitewise import MinkowskiLinear
 from convgen.compat.minkowski.tensor import SparseTensor, TensorField
 from convgen.compat.minkowski.windowed import MinkowskiModuleBase
 
 __all__ = [
     "MinkowskiLinear",
+    "MinkowskiStackCat",
+    "MinkowskiStackMean",
+    "MinkowskiStackSum",
+    "MinkowskiStackVar",
     "MinkowskiToDenseTensor",
     "MinkowskiToFeature",
     "MinkowskiToSparseTensor",
     "cat",
     "dense_coordinates",
+    "mean",
     "to_sparse",
     "to_sparse_all",
+    "var",
 ]
+
+_sum, mean, var = (ACROSS_TENSORS[name] for name in ("sum", "mean", "var"))
 
 
 def to_sparse(x: Tensor, format: str | None = None, device: Any = None) -> SparseTensor:
@@ -51,7 +60,7 @@ def dense_coordinates(shape: Any) -> Tensor:
 
 
 def _from_native(x: sparse.SparseTensor) -> SparseTensor:
-    manager = CoordinateManager()
+    manager = manager_for_a_new_tensor()
     key = manager.register(Map(x.sites, (x.batch_size, *x.spatial_shape)), (1,) * x.sites.dims)
     return SparseTensor(x.features, coordinate_map_key=key, coordinate_manager=manager)
 
@@ -79,3 +88,28 @@ class MinkowskiToDenseTensor(MinkowskiModuleBase):
 class MinkowskiToFeature(MinkowskiModuleBase):
     def forward(self, x: Rows) -> Tensor:
         return x.F
+
+
+class _Stack(nn.Sequential):
+    """Gives each member the same input, and joins their results, which must have the same sites."""
+
+    join: ClassVar[Any]
+
+    def forward(self, x: Rows) -> Any:
+        return type(self).join([member(x) for member in self])
+
+
+class MinkowskiStackCat(_Stack):
+    join = staticmethod(cat)
+
+
+class MinkowskiStackSum(_Stack):
+    join = staticmethod(_sum)
+
+
+class MinkowskiStackMean(_Stack):
+    join = staticmethod(mean)
+
+
+class MinkowskiStackVar(_Stack):
+    join = staticmethod(var)

@@ -2,6 +2,8 @@
 
 import sys
 
+import torch
+
 from convgen.codegen.errors import SpecError
 from convgen.compat.minkowski import MinkowskiFunctional, MinkowskiOps, modules, rows, sitewise, utils
 from convgen.compat.minkowski.convolutions import (
@@ -14,13 +16,20 @@ from convgen.compat.minkowski.convolutions import (
 from convgen.compat.minkowski.coordinates import CoordinateManager, CoordinateMapKey
 from convgen.compat.minkowski.enums import (
     ConvolutionMode,
+    CoordinateMapType,
+    GPUMemoryAllocatorType,
     MinkowskiAlgorithm,
     PoolingMode,
     RegionType,
+    SparseTensorOperationMode,
     SparseTensorQuantizationMode,
 )
 from convgen.compat.minkowski.kernel import KernelGenerator
 from convgen.compat.minkowski.MinkowskiOps import (
+    MinkowskiStackCat,
+    MinkowskiStackMean,
+    MinkowskiStackSum,
+    MinkowskiStackVar,
     MinkowskiToDenseTensor,
     MinkowskiToFeature,
     MinkowskiToSparseTensor,
@@ -45,6 +54,14 @@ from convgen.compat.minkowski.samplewise import (
     MinkowskiGlobalPooling,
     MinkowskiGlobalSumPooling,
     MinkowskiInstanceNorm,
+    MinkowskiStableInstanceNorm,
+)
+from convgen.compat.minkowski.sharing import (
+    clear_global_coordinate_manager,
+    global_coordinate_manager,
+    set_global_coordinate_manager,
+    set_sparse_tensor_operation_mode,
+    sparse_tensor_operation_mode,
 )
 from convgen.compat.minkowski.sitewise import (
     MinkowskiBatchNorm,
@@ -53,6 +70,7 @@ from convgen.compat.minkowski.sitewise import (
     MinkowskiNetwork,
     MinkowskiNonlinearityBase,
     MinkowskiPruning,
+    MinkowskiSinusoidal,
     MinkowskiSyncBatchNorm,
     MinkowskiUnion,
 )
@@ -65,8 +83,17 @@ __version__ = "0.5.4"  # whose rules these are; programs check it
 
 # MinkowskiEngine's further submodules, from which programs import these same names.
 _SUBMODULES = """MinkowskiBroadcast MinkowskiChannelwiseConvolution MinkowskiCommon MinkowskiConvolution
-MinkowskiCoordinateManager MinkowskiKernelGenerator MinkowskiNetwork MinkowskiNonlinearity MinkowskiNormalization
-MinkowskiPooling MinkowskiPruning MinkowskiSparseTensor MinkowskiTensor MinkowskiTensorField"""
+MinkowskiCoordinateManager MinkowskiInterpolation MinkowskiKernelGenerator MinkowskiNetwork MinkowskiNonlinearity
+MinkowskiNormalization MinkowskiPooling MinkowskiPruning MinkowskiSparseTensor MinkowskiTensor
+MinkowskiTensorField MinkowskiUnion"""
+
+
+def is_cuda_available() -> bool:
+    return torch.cuda.is_available()
+
+
+def set_gpu_allocator(backend: GPUMemoryAllocatorType) -> None:
+    """All memory is PyTorch's, so it changes nothing."""
 
 
 def install() -> None:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import values
 from convgen.compat.minkowski.kernel import KernelGenerator
 from convgen.compat.minkowski.tensor import SparseTensor
 from convgen.compat.minkowski.windowed import Windowed
 from convgen.runtime.base.untraced import untraced
+from convgen.runtime.sparse.norm import normalising
 
 
 class _Convolves(Windowed):
@@ -35,13 +36,28 @@ class _Convolves(Windowed):
             nn.init.uniform_(parameter, -bound, bound)
 
     @untraced
-    def _convolve(self, input: Any, coordinates: Any, weight: Tensor, groups: int) -> SparseTensor:
-        """`weight` is a view of the kernel in PyTorch's order, with its taps on one axis."""
-        op = self._op(bias=self.bias is not None, groups=groups)
-        with blame(type(self).__name__):
+    def _convolve(self, input: Any, coordinates: Any, weight: Tensor, groups: int, *after: Any) -> SparseTensor:
+        """`weight` is a view of the kernel in PyTorch's order, with its taps on one axis.
+
+        `after` may be a batch norm and a residual or None, which a ReLU then follows.
+        """
+        op, bias = self._op(bias=self.bias is not None, groups=groups), self.bias
+        try:
             key, sizes, found = self._prepare(op, input, coordinates, (*weight.shape[:2], *op.spec.kernel_size))
-        tensors = {"x": input.F, "weight": weight} | ({} if self.bias is None else {"bias": self.bias.flatten()})
-        result: SparseTensor = input.on(key, op.run(sizes, found, tensors)[0])
+        except SpecError as error:
+            raise SpecError(f"{type(self).__name__}: {error}") from None
+        tensors = {"x": input.F, "weight": weight} | ({} if bias is None else {"bias": bias.flatten()})
+        norm, skip = after or (None, None)
+        result: SparseTensor
+        if norm is None:
+            result = input.on(key, op.run(sizes, found, tensors)[0])
+        elif skip is None or (isinstance(skip, SparseTensor) and skip.is_at(input.coordinate_manager, key)):
+            result = input.on(
+                key, normalising(op, norm, None if skip is None else skip.F, True)(sizes, found, tensors)[0]
+            )
+        else:  # the sum is on the union of their sites
+            total: SparseTensor = input.on(key, normalising(op, norm, None, False)(sizes, found, tensors)[0]) + skip
+            result = total.with_features(total.F.relu())
         return result
 
     def extra_repr(self) -> str:
@@ -82,8 +98,17 @@ class MinkowskiConvolutionBase(_Convolves):
             return input.with_features(
                 nn.functional.linear(input.F, self.kernel.T, None if self.bias is None else self.bias[0])
             )
-        kernel = self.kernel[None] if self.use_mm else self.kernel
-        return self._convolve(input, coordinates, kernel.permute((1, 2, 0) if self.is_transpose else (2, 1, 0)), 1)
+        return self._convolve(input, coordinates, self._weight(), 1)
+
+    def with_norm(self, input: SparseTensor, norm: nn.BatchNorm1d, residual: Any) -> SparseTensor:
+        """relu(norm(self(input)) + residual), in fewer passes."""
+        result: SparseTensor = self._convolve(input, None, self._weight(), 1, norm, residual)
+        return result
+
+    def _weight(self) -> Tensor:
+        return (self.kernel[None] if self.use_mm else self.kernel).permute(
+            (1, 2, 0) if self.is_transpose else (2, 1, 0)
+        )
 
 
 # These three are siblings, since programs pick the layers to initialise by `isinstance`.

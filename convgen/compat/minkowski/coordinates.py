@@ -1,5 +1,6 @@
 """MinkowskiEngine's coordinate manager: site sets by tensor stride and name."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,13 +8,15 @@ import numpy
 import torch
 from torch import Tensor
 
-from convgen.codegen.errors import SpecError
+from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.specs import values
 from convgen.codegen.specs.window import Axis
+from convgen.compat.minkowski import maps
+from convgen.compat.minkowski.enums import RegionType
+from convgen.compat.minkowski.kernel import KernelGenerator
+from convgen.compat.minkowski.maps import Map, Stride, scaled
 from convgen.runtime.sparse import reach
 from convgen.runtime.sparse.sites import Sites, checked_coords
-
-Stride = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,6 @@ class CoordinateMapKey:
 
     def is_key_set(self) -> bool:
         return True
-
-
-@dataclass(frozen=True)
-class Map:
-    """Sites count in units of their tensor stride, where MinkowskiEngine's coordinates are absolute."""
-
-    sites: Sites
-    shape: tuple[int, ...] | None = None  # the batch's and the spatial sizes, where a dense tensor told them
-    padded: bool = False  # an op with `padding=` lies behind it, so `dense()` keeps the shape
 
 
 class CoordinateManager:
@@ -86,19 +80,99 @@ class CoordinateManager:
         """The new key, with the first row of each site and each row's site."""
         whole = floored(coordinates)
         stride = read_stride(tensor_stride, whole.shape[1] - 1)
-        sites, firsts, inverse = Sites.merging(in_units(whole, stride))
+        if self._maps and len(stride) != self.D:
+            raise SpecError(f"the coordinates have {len(stride)} axes, but the manager has {self.D}. Use another one.")
+        units = whole.new_tensor((1, *stride)) if max(stride) > 1 else None
+        off_grid = units is not None and bool((whole % units).any())
+        sites, firsts, inverse = Sites.merging(whole if units is None or off_grid else whole // units)
+        made = Map(sites, off_grid=off_grid)
         if len(sites) and sites.box.low[0] < 0:
             raise SpecError(f"batch index {sites.box.low[0]} is negative. Put the batch index first, from 0 on.")
-        _check_range(sites, stride)
+        _check_range(sites, made.units(stride))
         if firsts is None or inverse is None:
             firsts = inverse = torch.arange(len(whole), device=whole.device)
-        return self.register(Map(sites), stride, string_id), (firsts, inverse)
+        return self.register(made, stride, string_id), (firsts, inverse)
 
-    def get_coordinates(self, key: CoordinateMapKey) -> Tensor:
+    def get_coordinates(self, key: Any) -> Tensor:
         """A new tensor."""
-        sites = self[key].sites
-        _check_range(sites, key.tensor_stride)
-        return (sites.coords() * sites.cells.new_tensor((1, *key.tensor_stride))).int()
+        found, stride = self.placed(key)
+        _check_range(found.sites, found.units(stride))
+        return (found.sites.coords() * found.sites.cells.new_tensor((1, *found.units(stride)))).int()
+
+    def placed(self, key: Any) -> tuple[Map, Stride]:
+        """A map with its tensor stride. A stride may stand for the key of its first map."""
+        if not isinstance(key, CoordinateMapKey):
+            stride = read_stride(key, self.D)
+            key = next((one for one in self._maps if one.tensor_stride == stride), CoordinateMapKey(stride))
+        return self[key], key.tensor_stride
+
+    def kernel_map(
+        self,
+        in_key: Any,
+        out_key: Any,
+        stride: Any = 1,
+        kernel_size: Any = 3,
+        dilation: Any = 1,
+        region_type: RegionType = RegionType.HYPER_CUBE,
+        region_offset: Any = None,
+        is_transpose: bool = False,
+        is_pool: bool = False,
+    ) -> dict[int, Tensor]:
+        """For each tap that joins any: int32 rows of the input, above those of the result.
+
+        A pool as wide as its stride has them all under tap 0.
+        """
+        with blame("kernel_map"):
+            window = (kernel_size, stride, dilation, is_transpose, region_type, region_offset)
+            kernel = KernelGenerator(*window, dimension=self.D)
+            fine, coarse = [self.placed(in_key), self.placed(out_key)][:: -1 if is_transpose else 1]
+            pairs = maps.between(fine, coarse, kernel, kernel.axes(is_pool), is_pool).joined()
+        if is_pool and kernel.kernel_size == kernel.kernel_stride:
+            pairs = (torch.cat(pairs, 1),)
+        return {tap: one.flip(0) if is_transpose else one.clone() for tap, one in enumerate(pairs) if one.numel()}
+
+    get_kernel_map = kernel_map
+
+    def stride_map(self, in_key: CoordinateMapKey, stride_key: CoordinateMapKey) -> tuple[Tensor, Tensor]:
+        """Rows of the first, and for each the row of the second whose cell holds it."""
+        parents = maps.parents(self.placed(in_key), self.placed(stride_key))
+        rows = (parents >= 0).nonzero()[:, 0]
+        return rows, parents[rows]
+
+    def origin(self) -> CoordinateMapKey:
+        """One site for each sample that any map has."""
+        if not self._maps:
+            raise SpecError("origin: the manager has no coordinates yet. Make a tensor with it first.")
+        return self.global_key(torch.cat([one.sites.cells[0] for one in self._maps.values()]).unique(), self.D)
+
+    def origin_map(self, key: CoordinateMapKey) -> tuple[Tensor, list[Tensor]]:
+        """The batch indices that occur, and the rows of every sample up to the last."""
+        samples = self[key].sites.coords()[:, 0]
+        counts = samples.bincount(minlength=self.samples()).tolist()
+        return self[self.origin()].sites.coords()[:, 0], list(
+            samples.argsort(stable=True).split(counts)
+        ) if counts else []
+
+    def number_of_unique_batch_indices(self) -> int:
+        return self.size(self.origin())
+
+    def interpolation_map_weight(self, key: CoordinateMapKey, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each site at a corner of a point's cell: its row, the point's, and its multilinear weight there."""
+        rows, weights = self.corners(key, samples)
+        points, corners = (rows >= 0).nonzero().unbind(1)
+        return rows[points, corners].int(), points.int(), weights[points, corners].to(as_tensor(samples).dtype)
+
+    def corners(self, key: CoordinateMapKey, points: Any) -> tuple[Tensor, Tensor]:
+        """As (points, corners of their cells): the row there or -1, and its weight in float64."""
+        found, stride = self.placed(key)
+        whole = floored(points).to(found.sites.device)
+        if whole.shape[1] != self.D + 1 or 0 in stride:
+            raise SpecError(f"interpolation needs points of (rows, {self.D + 1}), and a tensor with a grid.")
+        units, steps = whole.new_tensor((1, *stride)), corner_steps(whole)
+        low = whole // units
+        shares = ((as_tensor(points).to(whole.device).double() - low * units) / units)[:, None, 1:]
+        rows = found.rows_of((low[:, None] + steps).flatten(0, 1), stride).view(len(whole), len(steps))
+        return rows, torch.where(steps[:, 1:] > 0, shares, 1 - shares).prod(2)
 
     def samples(self) -> int:
         """The batch size, as far as any map tells."""
@@ -123,7 +197,8 @@ class CoordinateManager:
         steps, source = read_stride(stride, len(key.tensor_stride)), self[key]
         coarser = CoordinateMapKey(scaled(key.tensor_stride, steps), string_id or key.string_id)
         if coarser not in self._maps:
-            sites = reach.reached(source.sites, tuple(Axis(step, step) for step in steps), False, None)
+            cells = coarser.tensor_stride if source.off_grid else steps
+            sites = reach.reached(source.sites, tuple(Axis(size, size) for size in cells), False, None)
             shape = source.shape and tuple(
                 -(-size // step) for size, step in zip(source.shape, (1, *steps), strict=True)
             )
@@ -139,8 +214,9 @@ def _check_range(sites: Sites, stride: Stride) -> None:
                 raise SpecError("a coordinate lies outside the range of int32. Use larger voxels, or shift the origin.")
 
 
-def scaled(stride: Stride, steps: Stride) -> Stride:
-    return tuple(unit * step for unit, step in zip(stride, steps, strict=True))
+def corner_steps(like: Tensor) -> Tensor:
+    """From a cell to each of its corners, for coordinates like these. The last axis runs fastest."""
+    return like.new_tensor([(0, *corner) for corner in itertools.product((0, 1), repeat=like.shape[1] - 1)])
 
 
 def read_stride(stride: Any, dims: int) -> Stride:
@@ -155,14 +231,3 @@ def floored(coordinates: Any) -> Tensor:
     given = as_tensor(coordinates)
     is_float = isinstance(given, Tensor) and given.is_floating_point()
     return checked_coords(given.floor() if is_float else given, "coordinates").long()
-
-
-def in_units(coordinates: Tensor, stride: Stride) -> Tensor:
-    if max(stride) <= 1:
-        return coordinates
-    units = coordinates.new_tensor((1, *stride))
-    if (coordinates % units).any():
-        raise SpecError(
-            f"coordinates are not all multiples of the tensor stride, {list(stride)}. Round them down to it."
-        )
-    return coordinates // units

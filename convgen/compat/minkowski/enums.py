@@ -8,6 +8,11 @@ SparseTensorQuantizationMode = Enum(
     start=0,
 )
 RegionType = Enum("RegionType", "HYPER_CUBE HYPER_CROSS CUSTOM", start=0)
+SparseTensorOperationMode = Enum(
+    "SparseTensorOperationMode", "SEPARATE_COORDINATE_MANAGER SHARE_COORDINATE_MANAGER", start=0
+)
+GPUMemoryAllocatorType = Enum("GPUMemoryAllocatorType", "PYTORCH CUDA", start=0)
+CoordinateMapType = Enum("CoordinateMapType", "CPU CUDA", start=0)
 MinkowskiAlgorithm = Enum("MinkowskiAlgorithm", "DEFAULT MEMORY_EFFICIENT SPEED_OPTIMIZED", start=0)
 ConvolutionMode = Enum("ConvolutionMode", "DEFAULT DIRECT_GEMM COPY_GEMM", start=0)
 PoolingMode = Enum(

@@ -129,7 +129,9 @@ class Rows(ABC):
 
 def merged(features: Tensor, firsts: Tensor, inverse: Tensor, mode: Any) -> Tensor:
     """One row for each site, from all the rows that fall on it."""
-    if not isinstance(mode, Mode) or mode is Mode.SPLAT_LINEAR_INTERPOLATION:
+    if mode is Mode.SPLAT_LINEAR_INTERPOLATION:
+        raise SpecError(f"quantization_mode = {mode} makes new sites. Call a TensorField's splat() instead.")
+    if not isinstance(mode, Mode):
         raise SpecError(f"quantization_mode = {mode} is not supported. Use another SparseTensorQuantizationMode.")
     if len(firsts) == len(features):
         return features

@@ -86,6 +86,8 @@ class MinkowskiBroadcastConcatenation(MinkowskiBroadcast):
 
 
 class MinkowskiInstanceNorm(MinkowskiModuleBase):
+    eps = 1e-8
+
     def __init__(self, num_features: int) -> None:
         super().__init__()
         self.num_features = num_features
@@ -99,11 +101,15 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         (present, places), features = _samples(input), widened(input.F)
         if features.shape[1] != self.num_features:
             raise SpecError(
-                f"MinkowskiInstanceNorm: the input has {features.shape[1]} channels. Give it {self.num_features}."
+                f"{type(self).__name__}: the input has {features.shape[1]} channels. Give it {self.num_features}."
             )
         centred = features - reduce_rows("avg", features, places, len(present))[places]
-        scale = (reduce_rows("avg", centred.square(), places, len(present)) + 1e-8).rsqrt()
+        scale = (reduce_rows("avg", centred.square(), places, len(present)) + self.eps).rsqrt()
         return input.with_features((centred * scale[places] * self.weight + self.bias).to(input.dtype))
 
     def extra_repr(self) -> str:
         return f"nchannels={self.num_features}"
+
+
+class MinkowskiStableInstanceNorm(MinkowskiInstanceNorm):
+    eps = 1e-6

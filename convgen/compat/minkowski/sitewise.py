@@ -1,12 +1,12 @@
 """MinkowskiEngine's layers that treat each site by itself. The names of their parts are keys of its checkpoints."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from convgen.codegen.errors import SpecError
-from convgen.compat.minkowski.coordinates import Map
 from convgen.compat.minkowski.rows import Rows
 from convgen.compat.minkowski.tensor import SparseTensor
 from convgen.compat.minkowski.windowed import MinkowskiModuleBase
@@ -50,6 +50,20 @@ class MinkowskiLinear(MinkowskiModuleBase):
         return input.with_features(self.linear(input.F))
 
 
+class MinkowskiSinusoidal(MinkowskiModuleBase):
+    """sin(features @ kernel + bias) * coef"""
+
+    def __init__(self, in_channel: int, out_channel: int) -> None:
+        super().__init__()
+        self.in_channel, self.out_channel = in_channel, out_channel
+        self.kernel, self.bias, self.coef = (nn.Parameter(torch.rand(rows, out_channel)) for rows in (in_channel, 1, 1))
+
+    def forward(self, input: Rows) -> Rows:
+        if input.shape[1] != self.in_channel:
+            raise SpecError(f"MinkowskiSinusoidal: the input has {input.shape[1]} channels. Give it {self.in_channel}.")
+        return input.with_features(torch.addmm(self.bias, input.F, self.kernel).sin() * self.coef)
+
+
 class MinkowskiBatchNorm(MinkowskiModuleBase):
     NORM: ClassVar[type[nn.Module]] = nn.BatchNorm1d
 
@@ -84,7 +98,7 @@ class MinkowskiPruning(MinkowskiModuleBase):
         if not isinstance(mask, Tensor) or mask.dtype not in (torch.bool, torch.uint8) or mask.numel() != len(input):
             raise SpecError(f"MinkowskiPruning: the mask does not suit {len(input)} rows. Pass one boolean for each.")
         rows, source = mask.flatten().nonzero()[:, 0].to(input.device), input.map
-        pruned = Map(Sites.of(source.sites.coords()[rows]), source.shape, source.padded)
+        pruned = replace(source, sites=Sites.of(source.sites.coords()[rows]))
         return input.on(input.coordinate_manager.register(pruned, tuple(input.tensor_stride), "pruned"), input.F[rows])
 
 
@@ -98,5 +112,16 @@ class MinkowskiUnion(MinkowskiModuleBase):
 
 
 class MinkowskiInterpolation(MinkowskiModuleBase):
-    def forward(self, input: SparseTensor, tfield: Tensor) -> Tensor:
-        return input.features_at_coordinates(tfield)
+    return_kernel_map = return_weights = False  # for those from a pickle of 0.1.0
+
+    def __init__(self, return_kernel_map: bool = False, return_weights: bool = False) -> None:
+        super().__init__()
+        self.return_kernel_map, self.return_weights = return_kernel_map, return_weights
+
+    def forward(self, input: SparseTensor, tfield: Tensor) -> Any:
+        """The features at those points, and as asked for, the rows of sites and of points, and their weights."""
+        features = input.features_at_coordinates(tfield)
+        if not (self.return_kernel_map or self.return_weights):
+            return features
+        *rows, weights = input.coordinate_manager.interpolation_map_weight(input.coordinate_map_key, tfield)
+        return features, *[tuple(rows)] * self.return_kernel_map, *[weights] * self.return_weights

@@ -1,6 +1,5 @@
 """MinkowskiEngine's `SparseTensor` and `TensorField`."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,15 +10,22 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.compat.minkowski.coordinates import (
     CoordinateManager,
     CoordinateMapKey,
-    Map,
     as_tensor,
+    corner_steps,
     floored,
     read_stride,
 )
 from convgen.compat.minkowski.enums import SparseTensorQuantizationMode as Mode
+from convgen.compat.minkowski.maps import Map
 from convgen.compat.minkowski.rows import Rows, cat, merged, rows_or_zeros
+from convgen.compat.minkowski.sharing import manager_for_a_new_tensor
+from convgen.runtime.base.tensors import widened
 from convgen.runtime.sparse import reach
 from convgen.runtime.sparse.tensor import check_features
+
+
+class _Apart(SpecError, AssertionError):
+    """MinkowskiEngine asserts that two operands share their manager, and programs catch that."""
 
 
 class SparseTensor(Rows):
@@ -38,7 +44,7 @@ class SparseTensor(Rows):
     ) -> None:
         """From coordinates, which are floored and merged, or from a key and its manager."""
         features = features.to(device) if device is not None and isinstance(features, Tensor) else features
-        self._manager, self.quantization_mode = coordinate_manager or CoordinateManager(), quantization_mode
+        self._manager, self.quantization_mode = coordinate_manager or manager_for_a_new_tensor(), quantization_mode
         with blame("SparseTensor"):
             if (coordinates is None) == (coordinate_map_key is None):
                 raise SpecError("it needs coordinates, or a coordinate_map_key with its manager. Give one of the two.")
@@ -49,7 +55,7 @@ class SparseTensor(Rows):
                 self.unique_index, self.inverse_mapping = maps
                 features = merged(features, *maps, quantization_mode)
             check_features(features, self._manager.size(coordinate_map_key))
-            if features.device != (place := self._manager[coordinate_map_key].sites.cells.device):
+            if features.device != (place := self._manager[coordinate_map_key].sites.device):
                 raise SpecError(f"features are on {features.device}, but the coordinates on {place}. Move them there.")
         self._F, self.coordinate_map_key = features, coordinate_map_key
         if requires_grad is not None and requires_grad != features.requires_grad:
@@ -66,12 +72,18 @@ class SparseTensor(Rows):
         return self._C
 
     @property
+    def coordinate_key(self) -> CoordinateMapKey:
+        return self.coordinate_map_key
+
+    @property
     def tensor_stride(self) -> list[int]:
         return self.coordinate_map_key.get_tensor_stride()
 
     def is_aligned_with(self, other: Any) -> bool:
-        same_manager = isinstance(other, SparseTensor) and other.coordinate_manager is self._manager
-        return same_manager and other.coordinate_map_key == self.coordinate_map_key
+        return isinstance(other, SparseTensor) and other.is_at(self._manager, self.coordinate_map_key)
+
+    def is_at(self, manager: CoordinateManager, key: CoordinateMapKey) -> bool:
+        return self._manager is manager and self.coordinate_map_key == key
 
     def on(self, key: CoordinateMapKey, features: Tensor) -> "SparseTensor":
         """Another tensor of this one's manager, from parts that are known to fit."""
@@ -85,10 +97,11 @@ class SparseTensor(Rows):
         if not isinstance(other, SparseTensor) or self.is_aligned_with(other):
             return super().combined(other, function)
         if other.coordinate_manager is not self._manager or other.tensor_stride != self.tensor_stride:
-            raise SpecError(
+            raise _Apart(
                 "the operands differ in their manager or tensor stride. Give both the same coordinate_manager."
             )
-        first, second = self.map.sites, other.map.sites
+        stride, off_grid = self.coordinate_map_key.tensor_stride, self.map.off_grid or other.map.off_grid
+        first, second = (one.map.absolute(stride) if off_grid else one.map.sites for one in (self, other))
         sites = first.shared_with(
             second, "union", lambda: second.shared_with(first, "union", lambda: reach.union([first, second]))
         )
@@ -96,8 +109,8 @@ class SparseTensor(Rows):
         features, shared = rows_or_zeros(self._F, own), (others >= 0).nonzero()[:, 0]
         both = function(features[shared], other.F[others[shared]])
         shapes = [one.shape for one in (self.map, other.map) if one.shape]
-        union = Map(sites, tuple(map(max, zip(*shapes, strict=True))) or None, self.map.padded or other.map.padded)
-        key = self._manager.register(union, self.coordinate_map_key.tensor_stride, "union")
+        shape, padded = tuple(map(max, zip(*shapes, strict=True))) or None, self.map.padded or other.map.padded
+        key = self._manager.register(Map(sites, shape, padded, off_grid), stride, "union")
         return self.on(key, features.to(both.dtype).index_copy(0, shared, both))
 
     def dense(
@@ -140,6 +153,8 @@ class SparseTensor(Rows):
     def slice(self, field: Any) -> Any:
         """For each of the field's points, the features of the site that it falls on, or zeros."""
         points = _as_field(field)
+        if self.is_aligned_with(field):  # its sites need not lie on its grid
+            return points.with_features(self._F[getattr(field, "inverse_mapping", slice(None))])
         return points.with_features(rows_or_zeros(self._F, self.rows_at(floored(points.C))))
 
     def cat_slice(self, field: Any) -> Any:
@@ -165,21 +180,16 @@ class SparseTensor(Rows):
     def rows_at(self, coordinates: Tensor) -> Tensor:
         """The row whose cell holds each whole coordinate, or -1."""
         stride = coordinates.new_tensor((1, *self.tensor_stride))
-        return self.map.sites.rows_of(torch.where(stride > 0, coordinates // stride.clamp(min=1), 0))
+        cells = torch.where(stride > 0, coordinates // stride.clamp(min=1), 0)
+        return self.map.rows_of(cells, self.coordinate_map_key.tensor_stride)
 
     def features_at_coordinates(self, query_coordinates: Tensor) -> Tensor:
         """Multilinear interpolation between the corners of each point's cell. An absent corner counts as zero."""
-        whole = floored(query_coordinates).to(self.device)
-        if whole.shape[1] != self.D + 1 or 0 in self.tensor_stride:
-            raise SpecError(f"features_at_coordinates needs points of (rows, {self.D + 1}), and a tensor with a grid.")
-        stride = whole.new_tensor((1, *self.tensor_stride))
-        low = whole // stride
-        shares = ((as_tensor(query_coordinates).to(self.device).double() - low * stride) / stride)[:, 1:]
-        total = self._F.new_zeros(len(whole), self.shape[1])
-        for corner in itertools.product((0, 1), repeat=self.D):
-            weights = torch.where(shares.new_tensor(corner) > 0, shares, 1 - shares).prod(1, keepdim=True)
-            rows = self.map.sites.rows_of(low + low.new_tensor((0, *corner)))
-            total = total + weights.to(self.dtype) * rows_or_zeros(self._F, rows)
+        with blame("features_at_coordinates"):
+            rows, weights = self._manager.corners(self.coordinate_map_key, query_coordinates)
+        total = self._F.new_zeros(len(rows), self.shape[1])
+        for own, shares in zip(rows.T, weights.T.to(self.dtype), strict=True):
+            total = total + shares[:, None] * rows_or_zeros(self._F, own)
         return total
 
 
@@ -206,13 +216,17 @@ class TensorField(Rows):
             points = as_tensor(coordinates) if coordinate_field_map_key is None else coordinate_field_map_key.points
             check_features(features, len(floored(points)))
         self.coordinate_field_map_key = coordinate_field_map_key or FieldKey(points.to(features.device))
-        self._manager = coordinate_manager or CoordinateManager(points.shape[1] - 1)
+        self._manager = coordinate_manager or manager_for_a_new_tensor(points.shape[1] - 1)
         self.quantization_mode = quantization_mode
         self._F = features.requires_grad_() if requires_grad else features
 
     @property
     def C(self) -> Tensor:
         return self.coordinate_field_map_key.points
+
+    @property
+    def coordinate_key(self) -> "FieldKey":
+        return self.coordinate_field_map_key
 
     def is_aligned_with(self, other: Any) -> bool:
         return isinstance(other, TensorField) and other.coordinate_field_map_key is self.coordinate_field_map_key
@@ -241,12 +255,22 @@ class TensorField(Rows):
         rows = result.rows_at(self._manager.get_coordinates(coordinate_map_key).long())
         return result.on(coordinate_map_key, rows_or_zeros(features, rows))
 
+    def splat(self) -> SparseTensor:
+        """Shares each point's features among the corners of its cell, by their multilinear weights."""
+        whole = floored(self.C)
+        corners = (whole[:, None] + corner_steps(whole)).flatten(0, 1)
+        key, _ = self._manager.insert_and_map(corners)
+        (rows, weights), features = self._manager.corners(key, self.C), widened(self._F)
+        total = features.new_zeros(self._manager.size(key), self.shape[1])
+        for own, shares in zip(rows.T, weights.T.to(features.dtype), strict=True):
+            total = total.index_add(0, own, features * shares[:, None])
+        return SparseTensor(total.to(self.dtype), coordinate_map_key=key, coordinate_manager=self._manager)
+
     def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> Tensor:
         """Each point's row among that key's sites, or -1."""
         whole = floored(self.C)
-        return self._manager[sparse_tensor_map_key].sites.rows_of(
-            whole // whole.new_tensor((1, *sparse_tensor_map_key.tensor_stride))
-        )
+        found, stride = self._manager.placed(sparse_tensor_map_key)
+        return found.rows_of(whole // whole.new_tensor((1, *stride)), stride)
 
 
 def _as_field(field: Any) -> TensorField:

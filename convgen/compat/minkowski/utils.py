@@ -13,6 +13,8 @@ from convgen.codegen.specs import values
 from convgen.compat.minkowski.coordinates import CoordinateManager, as_tensor
 from convgen.runtime.sparse.sites import Sites
 
+_FNV_START, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
+
 
 def sparse_quantize(
     coordinates: Any,
@@ -54,6 +56,7 @@ def sparse_quantize(
     if labels is not None and not return_maps_only:
         given = as_tensor(labels).to(cells.device)
         given = given.int() if given.itemsize < 4 else given  # `ignore_label` must fit
+        given = given[:, 0] if given.shape[1:] == (1,) else given  # programs pass a column, and expect a flat result
         disputed = inverse[(given != given[firsts][inverse]).reshape(len(given), -1).any(1)] if len(given) else inverse
         results.append(given[firsts].index_fill(0, disputed, ignore_label))
     results += [firsts] * (return_index or return_maps_only) + [inverse] * return_inverse
@@ -61,6 +64,33 @@ def sparse_quantize(
     if labels is not None and isinstance(coordinates, numpy.ndarray):
         results = [one.cpu().numpy() if isinstance(one, Tensor) else one for one in results]
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def quantize(coords: Any) -> tuple[Any, Any]:
+    """The first row of each distinct coordinate, and each row's place among those."""
+    maps = sparse_quantize(coords, return_maps_only=True, return_inverse=True)
+    return (maps[0].numpy(), maps[1].numpy()) if isinstance(coords, numpy.ndarray) else maps
+
+
+def quantize_label(coords: Any, labels: Any, ignore_label: int) -> tuple[Any, Any, Any]:
+    """As `quantize`, and then each distinct coordinate's label."""
+    _, merged, firsts, inverse = sparse_quantize(coords, None, labels, ignore_label, True, True)
+    return firsts, inverse, merged
+
+
+def fnv_hash_vec(arr: Any) -> Any:
+    """A 64-bit FNV hash of each row of whole numbers."""
+    hashes = numpy.full(len(arr), _FNV_START, numpy.uint64)
+    for column in _matrix(arr).numpy().astype(numpy.int64).view(numpy.uint64).T:
+        hashes = hashes * numpy.uint64(_FNV_PRIME) ^ column
+    return hashes
+
+
+def ravel_hash_vec(arr: Any) -> Any:
+    """Each row's number among the cells of the rows' box, with the last axis fastest."""
+    cells = _matrix(arr).numpy()
+    cells = (cells - cells.min(0)).astype(numpy.int64)
+    return numpy.ravel_multi_index(tuple(cells.T), cells.max(0) + 1).astype(numpy.uint64)
 
 
 def unique_coordinate_map(coordinates: Tensor, tensor_stride: Any = 1) -> tuple[Tensor, Tensor]:

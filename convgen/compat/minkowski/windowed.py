@@ -9,12 +9,13 @@ from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.specs import values
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.window import Axis
-from convgen.compat.minkowski.coordinates import CoordinateMapKey, Map, scaled
+from convgen.compat.minkowski import maps
+from convgen.compat.minkowski.coordinates import CoordinateMapKey
 from convgen.compat.minkowski.enums import RegionType
 from convgen.compat.minkowski.kernel import KernelGenerator
+from convgen.compat.minkowski.maps import Map, scaled
 from convgen.compat.minkowski.tensor import SparseTensor
 from convgen.runtime.base.memo import Memo, key_of
-from convgen.runtime.sparse import table
 from convgen.runtime.sparse.op import SparseOp, placed_axes
 from convgen.runtime.sparse.table import Table
 from convgen.runtime.sparse.tensor import check_within
@@ -105,16 +106,19 @@ class Windowed(MinkowskiModuleBase):
             )
         else:
             manager, shape = input.coordinate_manager, [batch, *sizes.result_shape[2:]]
-            if coordinates is None:
+            given = None if coordinates is None else manager[_given_key(input, coordinates, stride)]
+            if source.off_grid or (given and given.off_grid):
+                raise SpecError("padding needs a grid, but some coordinates are no multiples of the tensor stride.")
+            if given is None:
                 sites = self.kernel_generator.reached(source.sites, axes, self.is_transpose, sizes.result_shape[2:])
             else:  # as on the way up a U-Net, where the given tensor knows its size better
-                given = manager[_given_key(input, coordinates, stride)]
                 sites, shape = given.sites, list(given.shape or shape)
             key = manager.register(
                 Map(sites, tuple(shape) if len(source.sites) or source.shape else None, padded=True), stride, "padded"
             )
-        x, y = (source.sites, input.coordinate_manager[key].sites)[:: -1 if self.is_transpose else 1]
-        return key, sizes, table.between(x, y, axes, self.kernel_generator.taps)
+        ends = [(source, input.coordinate_map_key.tensor_stride), (input.coordinate_manager[key], stride)]
+        fine, coarse = ends[:: -1 if self.is_transpose else 1]
+        return key, sizes, maps.between(fine, coarse, self.kernel_generator, axes, self.op.endswith("pool"))
 
     def _result_stride(self, input: SparseTensor) -> tuple[int, ...]:
         own, steps = tuple(input.tensor_stride), tuple(self.kernel_generator.kernel_stride)
@@ -148,9 +152,14 @@ class Windowed(MinkowskiModuleBase):
             return CoordinateMapKey(stride)
         if not self.is_transpose:  # it adds the offsets, where the window's own reach would subtract them
             axes = tuple(replace(axis, before=axis.extent - 1 - (axis.before or 0)) for axis in axes)
-        return manager.register(
-            Map(self.kernel_generator.reached(input.map.sites, axes, self.is_transpose, None)), stride
-        )
+        if off_grid := input.map.off_grid:  # what a transposed layer makes is then off its grid too
+            axes = (
+                maps.in_cells(axes, stride)
+                if self.is_transpose
+                else maps.in_cells(axes, tuple(input.tensor_stride), stride)
+            )
+        sites = self.kernel_generator.reached(input.map.sites, axes, self.is_transpose, None)
+        return manager.register(Map(sites, off_grid=off_grid and self.is_transpose and max(stride) > 1), stride)
 
     def extra_repr(self) -> str:
         kernel = self.kernel_generator

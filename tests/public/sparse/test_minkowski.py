@@ -1,6 +1,7 @@
 """`convgen.compat.minkowski`, against what MinkowskiEngine itself gave, and by its rules."""
 
 import copy
+import itertools
 import json
 import pickle
 
@@ -11,6 +12,7 @@ import torch
 import convgen
 import convgen.compat.minkowski as ME
 from convgen.compat.minkowski.modules.resnet_block import BasicBlock, Bottleneck
+from convgen.compat.minkowski.modules.senet_block import SEBasicBlock, SEBottleneck
 from tests.support import DEVICE, ROOT, assert_close, python, tensor
 
 CASES = json.loads((ROOT / "tests" / "golden" / "minkowski.json").read_text())["cases"]
@@ -255,6 +257,141 @@ def test_quantisation_and_collation():
     assert ME.utils.sparse_quantize(torch.tensor([[1001.0]]).half(), quantization_size=0.3).item() == 3336
     spread = ME.utils.kaiming_normal_(torch.empty(27, 8, 64), mode="fan_out", nonlinearity="relu").std()
     assert spread == pytest.approx((2 / (27 * 64)) ** 0.5, rel=0.05)
+
+
+def test_a_column_of_labels_comes_back_flat_and_the_other_utilities_agree():
+    points, labels = numpy.array([[1, 2], [-1, 0], [1, 2]], numpy.int32), numpy.array([[4], [5], [6]], numpy.int32)
+    assert ME.utils.sparse_quantize(points, labels=labels)[1].tolist() == [-100, 5]
+    assert [one.tolist() for one in ME.utils.quantize_label(points, labels, 9)] == [[0, 1], [0, 1, 0], [9, 5]]
+    assert [one.tolist() for one in ME.utils.quantize(points)] == [[0, 1], [0, 1, 0]]
+    assert ME.utils.ravel_hash_vec(points).tolist() == [8, 0, 8]
+    assert ME.utils.fnv_hash_vec(numpy.array([[ord("a")]])).tolist() == [0xAF63BD4C8601B7BE]  # FNV-1's published value
+
+
+def off_grid(stride, count=14):
+    coords = torch.cat([torch.randint(2, (count, 1)), torch.randint(-4, 5, (count, 2))], 1).unique(dim=0)
+    return ME.SparseTensor(tensor(len(coords), 1, dtype=torch.float64), coords[torch.randperm(len(coords))], stride)
+
+
+def offsets(size, unit):
+    """In the order of a kernel's taps."""
+    steps = [(tap - size // 2 * (size % 2)) * unit for tap in range(size)]
+    return [(0, first, second) for second, first in itertools.product(steps, steps)]
+
+
+def moved(cell, offset):
+    return tuple(map(sum, zip(cell, offset, strict=True)))
+
+
+def floored(cell, stride):
+    return (cell[0], *(at // stride * stride for at in cell[1:]))
+
+
+@pytest.mark.usefixtures("backend")
+class TestCoordinatesOffTheGrid:
+    @pytest.mark.parametrize(("size", "stride", "expands"), [(3, 1, False), (2, 2, False), (3, 2, False), (3, 2, True)])
+    def test_a_convolution_reads_at_multiples_of_the_tensor_stride(self, size, stride, expands):
+        x = off_grid(2, 60)
+        layer = ME.MinkowskiConvolution(1, 1, size, stride, expand_coordinates=expands, dimension=2).to(DEVICE).double()
+        given, taps = by_site(x), list(zip(offsets(size, 2), layer.kernel.flatten().tolist(), strict=True))
+        sites = set(given) if stride == 1 else {floored(cell, 4) for cell in given}
+        if expands:
+            sites = {one for cell in given for offset, _ in taps if (one := moved(cell, offset)) == floored(one, 4)}
+        expected = {cell: sum(given.get(moved(cell, offset), 0) * weight for offset, weight in taps) for cell in sites}
+        assert by_site(layer(x)) == pytest.approx(expected) and any(expected.values())
+
+    def test_a_transposed_one_writes_there_and_takes_any_given_sites(self):
+        x, expected = off_grid(4), {}
+        layer = ME.MinkowskiConvolutionTranspose(1, 1, 3, 2, dimension=2).to(DEVICE).double()
+        for cell, value in by_site(x).items():
+            for offset, weight in zip(offsets(3, 2), layer.kernel.flatten().tolist(), strict=True):
+                expected[moved(cell, offset)] = expected.get(moved(cell, offset), 0) + value * weight
+        assert by_site(layer(x)) == pytest.approx(expected)
+        wanted = off_grid(1).C
+        assert by_site(layer(x, wanted)) == pytest.approx(
+            {cell: expected.get(cell, 0) for cell in map(tuple, wanted.tolist())}
+        )
+
+    def test_a_pool_as_wide_as_its_stride_takes_whole_cells_and_gives_them_back(self):
+        x, sums = off_grid(2, 40), {}
+        for cell, value in by_site(x).items():
+            sums[floored(cell, 4)] = sums.get(floored(cell, 4), 0) + value
+        coarse = ME.MinkowskiSumPooling(2, 2, dimension=2)(x)
+        assert by_site(coarse) == pytest.approx(sums)
+        back = ME.MinkowskiPoolingTranspose(2, 2, dimension=2)(coarse)
+        assert by_site(back) == pytest.approx({cell: sums[floored(cell, 4)] for cell in by_site(x)})
+
+    def test_unions_pruning_slices_and_interpolation(self):
+        x = line([0, 3], [0, 4], [0, 3], tensor_stride=2)
+        other = line([0, 4], [0, 8], tensor_stride=2, coordinate_manager=x.coordinate_manager)
+        assert by_site(ME.MinkowskiPruning()(x + other, torch.tensor([True, True, False]))) == {(0, 3): 1, (0, 4): 3}
+        assert (
+            x.slice(x).F.flatten().tolist() == [1, 2, 1] and x.features_at_coordinates(wide([[0, 3.5]])).item() == 1.5
+        )
+        with pytest.raises(convgen.SpecError, match="padding needs a grid"):
+            summing(3, 1, padding="same")(x)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("stride", [1, 2], ids=["on the grid", "off it"])
+def test_a_kernel_map_lists_the_rows_that_each_tap_joins(stride):
+    x = off_grid(stride, 40)
+    manager, y = x.coordinate_manager, ME.MinkowskiSumPooling(3, 2, dimension=2)(x)
+    keys, rows = (x.coordinate_map_key, y.coordinate_map_key), {cell: row for row, cell in enumerate(by_site(x))}
+    pairs = (
+        {(rows[one], row) for row, cell in enumerate(by_site(y)) if (one := moved(cell, offset)) in rows}
+        for offset in offsets(3, stride)
+    )
+    expected = {tap: own for tap, own in enumerate(pairs) if own}
+
+    def listed(found, order=1):
+        assert all(one.dtype == torch.int32 for one in found.values())
+        return {tap: set(zip(*one.tolist()[::order], strict=True)) for tap, one in found.items()}
+
+    assert listed(manager.kernel_map(*keys, stride=2)) == listed(manager.kernel_map(stride, 2 * stride)) == expected
+    assert listed(manager.kernel_map(*keys[::-1], 2, is_transpose=True), -1) == expected
+    parents = {(row, list(by_site(y)).index(floored(cell, 2 * stride))) for cell, row in rows.items()}
+    assert listed(manager.kernel_map(*keys, 2, 2, is_pool=True)) == {0: parents}
+    assert set(zip(*(one.tolist() for one in manager.stride_map(*keys)), strict=True)) == parents
+
+
+def test_a_splat_shares_each_point_among_its_corners_and_is_the_transpose_of_interpolation():
+    features = wide([[8], [4]]).requires_grad_()
+    field = ME.TensorField(features, wide([[0, 0.25, -0.5], [0, 1, 0]]))
+    x = field.splat()
+    shares = {(0, -1): 3, (0, 0): 3, (1, -1): 1, (1, 0): 5, (1, 1): 0, (2, 0): 0, (2, 1): 0}
+    assert list(by_site(x).items()) == [((0, *cell), share) for cell, share in shares.items()]
+    probe = x.with_features(torch.randn_like(x.F))
+    assert_close(torch.autograd.grad(x.F, features, probe.F)[0], probe.interpolate(field).F)
+    _, (sites, points), weights = ME.MinkowskiInterpolation(True, True)(x, field.C)
+    assert_close(torch.zeros_like(x.F).index_add(0, sites, features[points] * weights[:, None]), x.F)
+
+
+def test_stacks_sinusoids_and_gated_blocks():
+    x, members = line([0, 0], [1, 1], values=[-1, 3]), (torch.nn.Identity(), ME.MinkowskiReLU())
+    stacks = (getattr(ME, f"MinkowskiStack{kind}")(*members) for kind in ("Cat", "Sum", "Mean", "Var"))
+    assert [stack(x).F.flatten().tolist() for stack in stacks] == [[-1, 0, 3, 3], [-1, 6], [-0.5, 3], [0.25, 0]]
+    wave = ME.MinkowskiSinusoidal(1, 2).to(DEVICE).double()
+    wave.load_state_dict({"kernel": wide([[1, 2]]), "bias": wide([[0, 1]]), "coef": wide([[1, 5]])})
+    assert_close(wave(x).F, wide([[-1, -1], [3, 7]]).sin() * wide([1, 5]))
+    assert x.coordinate_manager.number_of_unique_batch_indices() == 2
+    for kind, planes in ((SEBasicBlock, 4), (SEBottleneck, 1)):
+        block, y = kind(4, planes, reduction=2, D=1).to(DEVICE).double(), ME.cat([x] * 4)
+        block.se.fc[2].linear.bias.data.fill_(-1e3)  # the gate is shut, so only the shortcut is left
+        assert_close(block(y).F, y.F.relu())
+
+
+def test_tensors_can_share_a_manager_without_being_given_it():
+    with pytest.raises(AssertionError, match="same coordinate_manager"):
+        line([0, 0]) + line([0, 1])
+    ME.set_sparse_tensor_operation_mode(ME.SparseTensorOperationMode.SHARE_COORDINATE_MANAGER)
+    try:
+        assert by_site((first := line([0, 0])) + line([0, 1])) == {(0, 0): 1, (0, 1): 1}
+        ME.clear_global_coordinate_manager()
+        assert line([0, 0]).coordinate_manager is ME.global_coordinate_manager() is not first.coordinate_manager
+    finally:
+        ME.set_sparse_tensor_operation_mode(ME.SparseTensorOperationMode.SEPARATE_COORDINATE_MANAGER)
+        ME.clear_global_coordinate_manager()
 
 
 NORM = ["bn.weight", "bn.bias", "bn.running_mean", "bn.running_var", "bn.num_batches_tracked"]

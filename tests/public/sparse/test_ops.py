@@ -123,9 +123,12 @@ def test_hundreds_of_taps_and_the_other_pools(backend):
 
 
 def test_a_table_built_in_many_parts_is_the_same(monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", "torch")
     monkeypatch.setitem(search._AT_ONCE, DEVICE.type == "cpu", 50)
     for options in ({"sites": "input", "padding": 1}, {"stride": 2}):
-        check("conv", scattered((2, 2, 9, 9)), weight=tensor(2, 2, 3, 3, dtype=torch.float64), **options)
+        check(
+            "conv", scattered((2, 2, 9, 9)), backend="torch", weight=tensor(2, 2, 3, 3, dtype=torch.float64), **options
+        )
 
 
 def eeg():
@@ -221,7 +224,7 @@ def test_second_derivatives():
 
 def test_a_u_net_shares_tables_between_layers_and_passes_and_frees_them(monkeypatch):
     built, real = [], search.neighbours
-    monkeypatch.setattr(search, "neighbours", lambda *given: built.append(weakref.ref(found := real(*given))) or found)
+    monkeypatch.setattr(search, "neighbours", lambda *all: built.append(weakref.ref((found := real(*all))[0])) or found)
     x, same = scattered((1, 2, 7, 7), dtype=torch.float32), {"padding": "same", "dims": 2, "sites": "input"}
     first, second = (sparse.nn.Conv(2, 2, 3, device=DEVICE, **same) for _ in range(2))
     down, up = (kind(2, 2, 3, 2, 1, dims=2, device=DEVICE) for kind in (sparse.nn.Conv, sparse.nn.ConvTranspose))

@@ -15,15 +15,18 @@ from triton import knobs
 from triton.runtime import driver
 
 from convgen.codegen import planner
+from convgen.codegen.planning.plan import SCRATCH, Given
+from convgen.runtime.base.tensors import TORCH_DTYPES
+from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.sparse.op import SparseOp
 from convgen.tools import samples, sparse_samples
-from tests.covering import COVER, POOLS, SPARSE, layer
+from tests.covering import AROUND_PASSES, COVER, POOLS, SPARSE, SPARSE_COVER, TEMPLATES, layer
 from tests.runtime.stub_cuda import machine, witness
 
 CPU = torch.device("cpu")
 LARGE = layer((8, 256, 14, 14), 256, 1, padding=0)  # its tiles need more shared memory than a kernel gets unasked
 STRIDED = layer((2, 64, 6, 8), 64, 3, stride=2)  # its descriptors have five axes
-LAYERS = [*COVER, ("tma", STRIDED), *((None, step) for step in [LARGE, *POOLS, *SPARSE])]
+LAYERS = [*COVER, *SPARSE_COVER, ("tma", STRIDED), *((None, step) for step in [LARGE, *POOLS, *SPARSE])]
 # Near enough to share their plans. A binary specialised on the first, a multiple of 16, would be wrong for the second.
 ROWS = (960, 975)
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
@@ -83,7 +86,8 @@ def train(step, way=here):
     grad = torch.zeros_like(result)
     way(lambda: torch.autograd.grad(result, leaves, grad))
     results.append(result)
-    return {"launches": records.copy(), "result": result.data_ptr(), "rows": len(result)}
+    own = [record for record in records if record["template"] in TEMPLATES]  # a table is laid out only once
+    return {"launches": own, "result": result.data_ptr(), "rows": len(result)}
 
 
 def rounds(sample):
@@ -137,12 +141,33 @@ def faulty_maps():
     return {name: refusal(encode, **keys) for name, keys in changes.items()}
 
 
+def around_passes():
+    """Each twice, with other counts and numbers the second time."""
+    records.clear()
+    for plan in AROUND_PASSES:
+        launcher, launches = Launcher(plan), plan.launches
+        numbers = {
+            one for launch in launches for one in (launch.grid, *launch.arguments.values()) if isinstance(one, Given)
+        }
+        for count in (1, 4112):
+            views = (view for launch in launches for view in launch.views() if SCRATCH not in view.buffer)
+            given = {view.buffer: torch.empty(count, dtype=TORCH_DTYPES[view.dtype]) for view in views}
+            with gpu.guard():
+                launcher(given | {one.name: type(one.example)(count) for one in numbers})
+    return records.copy()
+
+
 def launches():
     layers = {}
     for index, (schedule, step) in enumerate(LAYERS):
         with choosing(schedule):
             layers[f"{step.spec.op} {index}"] = rounds(step)
-    return {"layers": layers, "faults": planted_faults() | faulty_maps(), "drivers": sorted(machine.loaded_drivers())}
+    return {
+        "layers": layers,
+        "around_passes": around_passes(),
+        "faults": planted_faults() | faulty_maps(),
+        "drivers": sorted(machine.loaded_drivers()),
+    }
 
 
 def precompiled():

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(torch.version.hip is not None, reason="the stub 
 
 WARM = ["here", "on_new_stream", "in_new_thread", "from_other_gpu"]
 COLD = ["first", "first_in_new_thread"]
+OF_TABLES = ("sparse_tiles", "sparse_pairs", "sparse_reverse", "sparse_ranks")
 
 
 def run_over_stub(job, folder, **variables):
@@ -96,6 +97,13 @@ def test_a_sparse_relaunch_gets_the_new_count_of_rows(report):
         assert rounds["here"]["rows"] in passed(rounds["here"])
 
 
+def test_the_kernels_of_sites_tables_and_norms_get_each_calls_grid_and_numbers(report):
+    own = report["around_passes"]
+    assert sum(record["warm"] for record in own) * 2 == len(own) > 30
+    for record in own:
+        assert {key: record["received"][key] for key in record["planned"]} == record["planned"]
+
+
 def test_a_launch_takes_the_current_stream_of_its_own_gpu(report):
     streams = {way: {record["received"]["stream"] for record in records(report, way)} for way in WARM}
     assert 0 not in streams.pop("on_new_stream")
@@ -130,6 +138,6 @@ def test_the_stub_names_each_planted_fault(report, fault, complaint):
 def test_the_real_driver_finds_what_the_compilers_processes_built(tmp_path):
     found = run_over_stub("precompiled", tmp_path, TRITON_CACHE_DIR=tmp_path / "triton")
     missed = {name for name, hit in found if not hit}
-    # The helper that starts a backward pass does not race, so it compiles where it is called.
-    assert missed and all(name.startswith(("epilogue_grad", "reduce")) for name in missed), missed
+    # The helper that starts a backward pass does not race, so it compiles where it is called. So do a table's.
+    assert missed and all(name.startswith(("epilogue_grad", "reduce", *OF_TABLES)) for name in missed), missed
     assert len(found) > len(TEMPLATES)

@@ -1,5 +1,7 @@
 """Sets what the stub received of each launch beside what the plan asked for."""
 
+import struct
+
 from convgen.codegen.planning.plan import Boxes, Given, RowsOf
 from convgen.codegen.planning.view import View
 from convgen.runtime.gpu import kernels, launcher
@@ -52,4 +54,5 @@ def _passed(value, tensors):
         return [{"address": tensors[view.buffer].data_ptr(), "axes": list(map(list, axes))}, *view.shape, *view.strides]
     if isinstance(value, View):
         return [tensors[value.buffer].data_ptr()]
-    return [value.of(tensors) if isinstance(value, RowsOf | Given) else value]
+    number = value.of(tensors) if isinstance(value, RowsOf | Given) else value
+    return list(struct.unpack("i", struct.pack("f", number))) if isinstance(number, float) else [number]

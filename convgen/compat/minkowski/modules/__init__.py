@@ -1,5 +1,5 @@
 """MinkowskiEngine's ready-made blocks."""
 
-from convgen.compat.minkowski.modules import resnet_block
+from convgen.compat.minkowski.modules import resnet_block, senet_block
 
-__all__ = ["resnet_block"]
+__all__ = ["resnet_block", "senet_block"]

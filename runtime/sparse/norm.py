@@ -1,0 +1,149 @@
+"""A sparse convolution with the batch norm, the residual and the ReLU after it, in as few passes as they allow.
+
+In training the convolution tallies the moments, and one more launch does the rest. Otherwise all is its epilogue.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from convgen.codegen.errors import SpecError
+from convgen.codegen.schedules.sparse import norms
+from convgen.codegen.specs.epilogue import argument
+from convgen.codegen.specs.epilogue_keys import AXES
+from convgen.codegen.specs.geometry import Geometry
+from convgen.runtime.base import torch_internals
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, have_memory, is_aligned, without_autocast
+from convgen.runtime.base.untraced import untraced
+from convgen.runtime.sparse import launching
+from convgen.runtime.sparse.op import Runner, SparseOp
+from convgen.runtime.sparse.table import Table
+
+
+def are_plain(*layers: tuple[Any, tuple[type, ...]]) -> bool:
+    """Whether each layer is exactly of one of its kinds, and nothing would notice if it were not called."""
+    return all(type(layer) in kinds and torch_internals.is_only_its_forward(layer) for layer, kinds in layers)
+
+
+def normalising(op: SparseOp, norm: nn.BatchNorm1d, skip: Tensor | None, relu: bool) -> Runner:
+    """In the place of `op.run`, gives relu(norm(result) + skip)."""
+
+    def run(sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
+        shape = (found.x_rows if sizes.transposed else found.y_rows, sizes.result_shape[1])
+        if skip is not None and skip.shape != shape:
+            raise SpecError(f"the residual has shape {tuple(skip.shape)}, but the result has {shape}. Make them agree.")
+        if not _can_fuse(op, norm, skip, shape, found, tensors["x"]):
+            (features,) = op.run(sizes, found, tensors)
+            return (apart(features, norm, skip, relu),)
+        if not (norm.training or norm.running_mean is None):
+            return _as_epilogue(op, norm, skip, relu, sizes, found, tensors)
+        x, mean, variance = op.variant("moments", lambda: {"moments": "batch"}).run(sizes, found, tensors)
+        return (_Norm.apply(norm, relu, x, mean.detach(), variance.detach(), norm.weight, norm.bias, skip),)
+
+    return run
+
+
+def _can_fuse(op: SparseOp, norm: Any, skip: Tensor | None, shape: tuple[int, int], found: Table, x: Any) -> bool:
+    """What cannot is left to PyTorch's layer, which also has the errors."""
+    if not (op.spec.epilogue.only_adds and shape[0] > 1 and found.x_rows and found.y_rows and isinstance(x, Tensor)):
+        return False
+    dtype, kind = x.dtype, x.device.type
+    if torch_internals.is_any_autocast_enabled() and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+        dtype = dtype if dtype == torch.float64 else torch.get_autocast_dtype(kind)
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16) or (skip is not None and skip.dtype != dtype):
+        return False
+    pairs = ((norm.weight, norm.bias), (norm.running_mean, norm.running_var))
+    own = [one for pair in pairs for one in pair if one is not None]
+    if any((first is None) != (second is None) for first, second in pairs) or not isinstance(norm.eps, float):
+        return False
+    if norm.running_mean is not None and (norm.momentum is None or norm.num_batches_tracked is None):
+        return False
+    for one in own:
+        if one.shape != shape[1:] or one.dtype != own[0].dtype or one.dtype not in (dtype, torch.float32):
+            return False
+    everything = (x, *own) if skip is None else (x, skip, *own)
+    if any(one.device != x.device for one in everything) or not launching.kernels_serve(*everything):
+        return False
+    # Those are updated where they lie, and a flat buffer can leave them anywhere.
+    updated = () if norm.running_mean is None else (*pairs[1], norm.num_batches_tracked)
+    return all(one.is_contiguous() and one.device == x.device and is_aligned(one) for one in updated)
+
+
+def apart(features: Tensor, norm: nn.BatchNorm1d, skip: Tensor | None, relu: bool) -> Tensor:
+    """On PyTorch's operators. With no rows there is no batch, so the norm does not count one."""
+    normal = nn.BatchNorm1d.forward(norm, features) if len(features) else features
+    total = normal if skip is None else normal + skip
+    return total.relu() if relu else total
+
+
+def _as_epilogue(
+    op: SparseOp, norm: Any, skip: Tensor | None, relu: bool, sizes: Geometry, found: Table, tensors: Tensors
+) -> tuple[Tensor, ...]:
+    named = {"mean": norm.running_mean, "variance": norm.running_var, "gain": norm.weight, "shift": norm.bias}
+    operands = {name: one for name, one in (named | {"skip": skip}).items() if one is not None}
+
+    def changes() -> dict[str, Any]:
+        scale = f"rsqrt(variance + {norm.eps!r})"
+        formula = f"(y - mean) * ({scale} * gain) + shift" if "gain" in operands else f"(y - mean) * {scale}"
+        axes = {name: list(AXES) if name == "skip" else ["channel"] for name in operands}
+        formula += " + skip" * (skip is not None)
+        return {"epilogue": formula, "operands": axes, "activation": "relu" if relu else None}
+
+    fused = op.variant((norm.eps, relu, *operands), changes)
+    return fused.run(sizes, found, tensors | {argument(name): one for name, one in operands.items()})
+
+
+class _Norm(torch.autograd.Function):
+    """Its gradient for x includes what passes through the moments."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: Any, relu: bool, x: Tensor, mean: Tensor, variance: Tensor, *others: Any) -> Tensor:
+        gain, shift, skip = others
+        affine = None if gain is None else DTYPE_NAMES[gain.dtype]
+        ctx.norm = norms.Norm(x.shape[1], DTYPE_NAMES[x.dtype], affine, skip is not None, relu)
+        ctx.eps, y, running = layer.eps, torch.empty_like(x), dict[str, Any]()
+        if layer.training and layer.track_running_stats and layer.running_mean is not None:
+            running = {"running_mean": layer.running_mean, "running_variance": layer.running_var}
+            running["batches"] = layer.num_batches_tracked
+        tracked = DTYPE_NAMES[layer.running_mean.dtype] if running else None
+        momentum = float(layer.momentum or 0)
+        read = _prepared(x=x, mean=mean, variance=variance, gain=gain, shift=shift, skip=skip)
+        launching.launch(norms.forward, (ctx.norm, tracked), **read, y=y, **running, eps=ctx.eps, momentum=momentum)
+        ctx.save_for_backward(x, mean, variance, gain, shift, y if ctx.norm.reads_result else None)
+        return y
+
+    @staticmethod
+    @untraced
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, mean, variance, gain, shift, y), norm = ctx.saved_tensors, ctx.norm
+        if torch.is_grad_enabled() or torch_internals.is_transforming() or not have_memory([grad]):
+            x_grad, sums, skip_grad = _on_torch(norm, ctx.eps, grad, x, gain, shift, y)
+        else:
+            x_grad, both = torch.empty_like(x, memory_format=torch.contiguous_format), mean.new_empty(2, norm.channels)
+            skip_grad = grad if y is None else torch.empty_like(x_grad)
+            read = _prepared(x=x, grad=grad, mean=mean, variance=variance, gain=gain, shift=shift, y=y)
+            written = {"x_grad": x_grad, "skip_grad": skip_grad, "sums": both}
+            launching.launch(norms.backward, (norm,), **read, **written, eps=ctx.eps, **norms.parts(norm, len(x)))
+            sums = both.unbind()
+        of_affine = sums[::-1] if norm.affine else (None, None)
+        return None, None, x_grad, None, None, *of_affine, skip_grad if norm.has_skip else None
+
+
+def _prepared(**tensors: Tensor | None) -> Tensors:
+    return {name: launching.prepared(one) for name, one in tensors.items() if one is not None}
+
+
+def _on_torch(
+    norm: norms.Norm, eps: float, grad: Tensor, x: Tensor, gain: Any, shift: Any, y: Tensor | None
+) -> tuple[Tensor, tuple[Tensor, ...], Tensor]:
+    """The same gradients, so that they can be differentiated again."""
+    with without_autocast(x.device):
+        variance, mean = torch.var_mean(x.float(), 0, correction=0)
+        scale = (variance + eps).rsqrt()
+        normal = (x - mean) * scale
+        if norm.relu:
+            grad = grad.masked_fill((y if y is not None else normal if gain is None else normal * gain + shift) <= 0, 0)
+        sums = grad.float().sum(0), (grad * normal).sum(0)
+        x_grad = (grad - (sums[0] + normal * sums[1]) / len(x)) * (scale if gain is None else scale * gain)
+    return x_grad.to(x.dtype), sums, grad

@@ -1,0 +1,194 @@
+"""What a sparse convolution takes in: the batch norm after it, a residual, a ReLU, and autocast's casts."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import convgen
+import convgen.compat.minkowski as ME
+from convgen import sparse
+from convgen.compat.minkowski.modules.resnet_block import BasicBlock
+from convgen.compat.spconv import pytorch as spconv
+from convgen.runtime.gpu.launcher import Launcher
+from tests.support import DEVICE, assert_close, tensor
+
+pytestmark = pytest.mark.usefixtures("checked")
+
+
+@pytest.fixture
+def launched():
+    """The template of each launch."""
+    names, real = [], Launcher.__call__
+
+    def watched(self, tensors):
+        names.extend(launch.kernel.template for launch in self.plan.launches)
+        real(self, tensors)
+
+    with mock.patch.object(Launcher, "__call__", watched):
+        yield names
+
+
+def line(rows, channels, dtype=torch.float32):
+    """Every cell of one axis, in order, so that the dense op is the reference."""
+    return sparse.from_dense(tensor(1, channels, rows, dtype=dtype) + 3)
+
+
+def by_pytorch(layer, features, skip):
+    """In float64, on a copy of the layer."""
+    conv, norm = layer.conv, layer.norm
+    total = nn.BatchNorm1d.forward(norm, F.conv1d(features.T, conv.weight, conv.bias, padding=1).T)
+    total = total if skip is None else total + skip
+    return total.relu() if layer.relu else total
+
+
+def block(channels=40, relu=True, **options):
+    layer = sparse.nn.ConvNorm(
+        sparse.nn.Conv(4, channels, 3, padding=1, dims=1, sites="input", bias=False),
+        sparse.nn.BatchNorm(channels, **options),
+        relu,
+    )
+    for one in (*layer.norm.parameters(), *(one for one in layer.norm.buffers() if one.ndim)):
+        one.data.uniform_(0.5, 1.5)
+    return layer.to(DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("training", "relu", "with_skip", "options"),
+    [
+        (True, True, True, {}),
+        (True, True, False, {"momentum": 0.3, "eps": 0.1}),
+        (True, False, True, {"affine": False}),
+        (False, True, False, {"track_running_stats": False}),
+        (False, True, True, {}),
+        (False, False, False, {"affine": False, "eps": 0.5}),
+    ],
+)
+def test_a_fused_norm_gives_pytorchs_values_gradients_and_statistics(training, relu, with_skip, options, launched):
+    layer = block(relu=relu, **options).train(training)
+    twin = copy.deepcopy(layer).double()
+    for rows in (150, 67):  # the second repeats the first's plans
+        x, skip = line(rows, 4), tensor(rows, 40).requires_grad_() if with_skip else None
+        features = x.features.requires_grad_()
+        got = layer(x, residual=x.replace_features(skip) if with_skip else None).features
+        expected = by_pytorch(twin, features.double(), skip)
+        assert_close(got, expected)
+        grad, inputs = torch.randn_like(got), [features, *[skip] * with_skip]
+        ours = torch.autograd.grad(got, [*inputs, *layer.parameters()], grad)
+        for one, other in zip(
+            ours, torch.autograd.grad(expected, [*inputs, *twin.parameters()], grad.double()), strict=True
+        ):
+            assert_close(one, other.double(), "gradient")
+    torch.testing.assert_close(layer.state_dict(), twin.state_dict(), check_dtype=False, rtol=1e-5, atol=1e-6)
+    assert launched.count("sparse_norm") == 2 * (training or "track_running_stats" in options)
+
+
+def test_in_inference_all_of_it_is_one_launch(launched):
+    layer, x = block().eval(), line(50, 4)
+    skip = layer.conv(x)
+    with torch.no_grad(), mock.patch.object(F, "batch_norm", None):
+        launched.clear()
+        layer(x, residual=skip)
+    assert [name for name in launched if name != "repack"] == ["sparse_gemm"]
+
+
+def test_second_derivatives_pass_through_a_fused_norm():
+    layer, x = block(3), line(9, 4)
+    twin, features, slopes = copy.deepcopy(layer).double(), x.features.requires_grad_(), []
+    for y, weight in (
+        (layer(x).features, layer.conv.weight),
+        (by_pytorch(twin, features.double(), None), twin.conv.weight),
+    ):
+        (slope,) = torch.autograd.grad(y.pow(3).sum(), features, create_graph=True)
+        slopes += torch.autograd.grad(slope.square().sum(), weight)
+    assert_close(*slopes)
+
+
+@pytest.mark.parametrize("change", ["hook", "cumulative", "float64", "torch"])
+def test_what_cannot_be_fused_runs_layer_by_layer(change, launched):
+    layer, x, seen = block(momentum=None if change == "cumulative" else 0.1), line(20, 4), []
+    twin = copy.deepcopy(layer).double()
+    if change == "hook":
+        layer.norm.register_forward_hook(lambda *_: seen.append(change))
+    if change == "float64":
+        layer, x = layer.double(), x.to(torch.float64)
+    with convgen.backend("torch" if change == "torch" else "triton"):
+        assert_close(layer(x).features, by_pytorch(twin, x.features.double(), None))
+    assert_close(layer.norm.running_var, twin.norm.running_var)
+    assert "sparse_norm" not in launched and len(seen) == (change == "hook")
+
+
+def test_a_residual_on_other_sites_is_refused():
+    x = line(20, 4)
+    for other in (line(19, 40), sparse.SparseTensor(tensor(20, 40), x.coords.flip(0))):
+        with pytest.raises(convgen.SpecError, match="residual has"):
+            block()(x, residual=other)
+
+
+def minkowski_block():
+    down = nn.Sequential(ME.MinkowskiConvolution(4, 8, 1, 2, dimension=2), ME.MinkowskiBatchNorm(8))
+    return BasicBlock(4, 8, 2, downsample=down, dimension=2), lambda x: ME.to_sparse(x), lambda y: y.F
+
+
+def spconv_chain():
+    layers = [spconv.SparseConv2d(4, 8, 2, 2, bias=False, indice_key="a"), nn.BatchNorm1d(8), nn.ReLU(inplace=True)]
+    layers += [spconv.SparseInverseConv2d(8, 4, 2, "a", bias=False), spconv.SparseBatchNorm(4), nn.Tanh()]
+    return (
+        spconv.SparseSequential(*layers),
+        lambda x: spconv.SparseConvTensor.from_dense(x.movedim(1, -1)),
+        lambda y: y.features,
+    )
+
+
+@pytest.mark.parametrize("make", [minkowski_block, spconv_chain])
+def test_the_drop_ins_containers_fuse_and_give_what_their_layers_give(make, launched):
+    (model, enter, leave), x = make(), tensor(2, 4, 8, 8) * (torch.rand(2, 1, 8, 8, device=DEVICE) < 0.6)
+    twin = copy.deepcopy(model.to(DEVICE)).double()
+    got = leave(model(enter(x)))
+    with convgen.backend("torch"):
+        expected = leave(twin(enter(x.double())))
+    assert_close(got, expected)
+    got.backward(grad := torch.randn_like(got))
+    expected.backward(grad.double())
+    for one, other in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_close(one.grad, other.grad)
+    assert (launched.count("sparse_norm"), launched.count("sparse_norm_grad")) == (2, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)], ids=["PyTorch's", "spconv's", "MinkowskiEngine's"])
+def test_autocast_rounds_the_weight_once_and_gives_its_gradient_in_float32(order, dtype, launched):
+    weight = tensor(24, 16, 3).permute(order).contiguous().permute(order).requires_grad_()
+    bias = tensor(24).requires_grad_()
+    for rows in (140, 33):
+        x = line(rows, 16)
+        features = x.features.requires_grad_()
+        with torch.autocast(DEVICE.type, dtype):
+            got = sparse.conv(x, weight, bias, padding=1, sites="input").features
+        wide = [one.detach().to(dtype).double().requires_grad_() for one in (features, weight)]
+        expected = F.conv1d(wide[0].T, wide[1], bias.double(), padding=1).T
+        assert_close(got, expected)
+        grad = torch.randn_like(got)
+        of_x, *ours = torch.autograd.grad(got, (features, weight, bias), grad)
+        theirs = torch.autograd.grad(expected, (*wide, bias), grad.double())
+        assert_close(of_x.to(dtype), theirs[0])
+        for one, other in zip(ours, theirs[1:], strict=True):
+            assert_close(one, other.double())  # to float32's tolerance
+        assert got.dtype == dtype and ours[0].stride() == weight.stride()
+        weight.data.mul_(2)  # which no copy may outlive
+    assert launched.count("repack") == 2
+
+
+def test_second_derivatives_and_norms_under_autocast():
+    layer, x, results = block(16), line(40, 4), []
+    features = x.features.requires_grad_()
+    for name in ("triton", "torch"):
+        with convgen.backend(name), torch.autocast(DEVICE.type, torch.float16):
+            y, normal = layer.conv(x).features, layer(x).features
+        (slope,) = torch.autograd.grad(y.float().sin().sum(), layer.conv.weight, create_graph=True)
+        results.append((normal, torch.autograd.grad(slope.square().sum() / 1e3, features)[0].half()))
+    for got, expected in zip(*results, strict=True):
+        assert_close(got, expected.double())
