@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from unittest import mock
 
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 
 import convgen
 from convgen.codegen.planning.target import TARGETS
+from convgen.compat.causal_conv1d import causal_conv1d_update
 from convgen.runtime.gpu import device, launcher, triton_internals
 
 ROUNDS, CALLS = 301, 50
@@ -39,28 +41,28 @@ def on_the_cpu(x: torch.Tensor, weight: torch.Tensor) -> None:
         print(f"{theirs} {times[theirs]:.1f} us, {ours} {times[ours]:.1f} us: {times[ours] / times[theirs]:.2f} times")
 
 
-def through_the_stand_in(x: torch.Tensor, weight: torch.Tensor) -> None:
+def through_the_stand_in(name: str, call: Callable[[], torch.Tensor]) -> None:
     """Launches reach a driver that does nothing, so all of the time is the host's."""
     stand_in = device.Device()
     stand_in.target = TARGETS["sm_90"]
     triton_internals.use_stand_in_driver(stand_in.target)
     with mock.patch.object(device, "device_for", lambda _: stand_in), convgen.backend("triton"):
         with mock.patch.object(launcher.Launcher, "__call__", autospec=True) as spy:
-            result = convgen.conv(x, weight)
+            result = call()
         plan, tensors = spy.call_args.args
-        convgen.conv(x, weight)
+        call()
         launches = [(launch, launch.values(tensors)) for launch in plan._launches]
         times = side_by_side(
             {
-                "whole": lambda: convgen.conv(x, weight),
+                "whole": call,
                 "triton": lambda: [launch.through_triton(values) for launch, values in launches],
                 "binary": lambda: [launch.binary(*values) for launch, values in launches],
-                "result": lambda: x.new_empty_strided(result.shape, result.stride()),
+                "result": lambda: result.new_empty_strided(result.shape, result.stride()),
             }
         )
     print(
         f"Triton's own kernel[grid](...) {times['triton']:.1f} us, allocating the result {times['result']:.1f} us, "
-        f"all of convgen.conv {times['whole']:.1f} us"
+        f"all of {name} {times['whole']:.1f} us"
     )
     # convgen skips Triton's search for the binary, so only the launch of a known binary is not its own time.
     own = times["whole"] - times["binary"] - times["result"]
@@ -87,9 +89,14 @@ def main() -> None:
     torch.set_num_threads(1)
     x, weight = torch.randn(1, 4, 8, 8), torch.randn(4, 4, 3, 3)
     on_the_cpu(x, weight)
-    through_the_stand_in(x, weight)
+    through_the_stand_in("convgen.conv", partial(convgen.conv, x, weight))
     wide = (torch.randn(shape).bfloat16() for shape in ((32, 256, 28, 28), (256, 256, 3, 3)))
-    through_the_stand_in(*(one.to(memory_format=torch.channels_last) for one in wide))
+    through_the_stand_in(
+        "convgen.conv", partial(convgen.conv, *(one.to(memory_format=torch.channels_last) for one in wide))
+    )
+    step = (torch.randn(shape).bfloat16() for shape in ((8, 4096), (8, 4096, 4), (4096, 4), (4096,)))
+    with torch.inference_mode():
+        through_the_stand_in("causal_conv1d_update", partial(causal_conv1d_update, *step, "silu"))
     imports()
 
 

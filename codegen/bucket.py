@@ -4,6 +4,7 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from convgen.codegen.planning.problem import ConvProblem, PoolProblem, Problem
+from convgen.codegen.planning.sequence import SequenceProblem
 from convgen.codegen.planning.sparse import FEW_ROWS, SparseProblem
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.base import power_of_two
@@ -20,6 +21,8 @@ def bucket(problem: Problem) -> dict[str, Any]:
     """All of the problem, but for the exact batch and spatial sizes."""
     if isinstance(problem, SparseProblem):
         return _sparse_bucket(problem)
+    if isinstance(problem, SequenceProblem):
+        return _sequence_bucket(problem)
     activations = [view for view in problem.views if len(view.shape) > 1 and view.buffer != "weight"]
     largest = max(activations, key=lambda view: sum(size > 1 for size in view.shape[2:]))
     # With one position, a tensor's strides do not tell its layout.
@@ -68,6 +71,17 @@ def _sparse_bucket(problem: SparseProblem) -> dict[str, Any]:
     tensors = [(one.buffer, one.shape[1], one.dtype, one.aligned) if len(one.shape) == 2 else one for one in views]
     sizes = {"window": window, "taps": problem.taps, "rows": size_class(problem.input_rows, (FEW_ROWS, 4096))}
     return _how(problem) | {"kind": "sparse", "pool": getattr(problem, "pool", None), "tensors": tensors} | sizes
+
+
+def _sequence_bucket(problem: SequenceProblem) -> dict[str, Any]:
+    """The small tensors count only by being there."""
+    large = [view for view in (problem.x, problem.y, problem.input, problem.state) if view]
+    tensors = [(view.buffer, view.dtype, _layout(view)) for view in large]
+    whole_rows = all(view.vector(2) * view.itemsize >= _WIDE_LOAD for view in large if _layout(view) == "rows")
+    sizes = (size_class(problem.y.shape[0], (1, 4, 16, 64)), size_class(problem.y.shape[2], (1, 16, 64)))
+    own = {"kind": "sequence", "window": problem.window, "weight": problem.weight.shape, "tensors": tensors}
+    has = sorted(view.buffer for view in problem.views)
+    return _how(problem) | own | {"sizes": sizes, "has": has, "whole_rows": whole_rows}
 
 
 def _layout(view: View) -> str:

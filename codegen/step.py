@@ -10,16 +10,18 @@ from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.planning import sparse
 from convgen.codegen.planning.plan import Plan
 from convgen.codegen.planning.problem import ConvProblem, PoolProblem, Problem, Task, sum_dtype
+from convgen.codegen.planning.sequence import SequenceProblem, sequence_task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View, dense_strides, is_channels_last
 from convgen.codegen.schedules.helpers import epilogue_grad
-from convgen.codegen.specs import geometry, values
+from convgen.codegen.specs import geometry, sequences, values
 from convgen.codegen.specs.epilogue import PLAIN, SAVED, SUM, Epilogue
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.specs.pointwise import GRAD
 from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.spec import Spec
+from convgen.codegen.specs.use import Use
 
 _USUAL_ROWS = 100_000
 
@@ -166,7 +168,35 @@ class SparseStep(Step):
         return replace(problem, with_extra=bool(spec.pool and spec.pool.selects and (training or spec.return_indices)))
 
 
+@dataclass(frozen=True)
+class SequenceStep(Step):
+    """On the sequence kernels. A pool of states has twice as many slots as the batch has rows."""
+
+    def problem(self, pass_name: str, training: bool = True) -> Problem:  # noqa: ARG002 - it keeps nothing for that
+        spec, (batch, channels, length), last = self.spec, self.shape, self.channels_last
+        problem = SequenceProblem.dense(self.geometry, pass_name, self.dtype, last, False)
+        shapes: dict[str, tuple[int, ...]] = {"bias": (channels,)} if spec.bias else {}
+        shapes |= {"prefix": (batch, channels, spec.prefix)} if spec.prefix else {}
+        shapes |= {"input": self.shape} if problem.transposed else {}
+        shapes |= {} if spec.state is None else {"state": (batch * (1 + spec.state_slots), channels, spec.state)}
+        views = {name: View.dense(name, shape, self.dtype, last and name != "bias") for name, shape in shapes.items()}
+        for name in (name for name in sequences.INDICES if getattr(spec, name)):
+            views[name] = View.dense(name, (batch, length) if name == "sequence_ids" else (batch,), "int32")
+        with_extra = bool(spec.prefix if problem.transposed else spec.return_prefix and problem.kept)
+        return replace(problem.fusing(spec.epilogue, None, "x", views), with_extra=with_extra)
+
+    def epilogue_grad(self, pass_name: str, target: Target) -> None:
+        """The backward kernel does that work too."""
+
+
 def step_of(spec: Spec, shape: tuple[int, ...], tf32: bool = True) -> Step:
+    """Where sequence keys come to a plain convolution, it is the step of that one."""
+    if spec.has_sequence_kernels:
+        return SequenceStep(spec, shape, tf32)
+    if spec.sequential:
+        shapes = [sequences.restated_shape(spec, one) for one in (shape, *spec.shapes)]
+        use = spec.use or Use(tuple(spec.runs.items()))
+        spec, shape = replace(sequences.restated(spec), shapes=shapes[1:], use=use), shapes[0]
     return (SparseStep if spec.sparse else Step)(spec, shape, tf32)
 
 
@@ -177,7 +207,12 @@ def steps(spec: Spec, tf32: bool = True) -> list[Step]:
 
 def kernels(spec: Spec) -> Iterator[Kernel]:
     """Every kernel that a call of this op, or its backward pass, can launch."""
-    spec = spec.of_kernels
+    if spec.has_sequence_kernels:
+        for pass_name in spec.passes:
+            given = (spec.window, spec.epilogue, bool(spec.prefix), sequences.declared(spec))
+            yield from planner.kernels(sequence_task(pass_name, *given))
+        return
+    spec = sequences.restated(spec) if spec.sequential else spec.of_kernels
     own_pass = "grad_input" if spec.transposed else "forward"
     if spec.quantised:
         for prefix in {False, bool(spec.prefix)}:

@@ -7,7 +7,7 @@ from torch import SymFloat, SymInt, dtype
 from torch.compiler import is_dynamo_compiling
 
 from convgen.codegen.errors import SpecError
-from convgen.codegen.specs import values
+from convgen.codegen.specs import sequences, values
 from convgen.codegen.specs.epilogue import argument
 from convgen.codegen.specs.epilogue_keys import varying
 from convgen.codegen.specs.spec import Spec
@@ -74,6 +74,9 @@ def resolve(
         }
     if "prefix" in given:
         keys["prefix"] = given["prefix"][0][2 if channel_axis == 1 else 1] if len(given["prefix"][0]) > 2 else 0
+    keys = keys | {name: True for name in sequences.INDICES if name in given}
+    if "state" in given:
+        keys["state"] = int(given["state"][0][2 if channel_axis == 1 else 1]) if len(given["state"][0]) > 2 else True
     wanted: Any = keys.get("output_size")
     if op.startswith("adaptive") and values.is_sequence(wanted) and len(wanted) == dims:
         sizes = shape[2:] if channel_axis == 1 else shape[1:-1]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from convgen import calling
+from convgen.codegen.specs.sequences import TENSORS
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | str | Sequence[int]]
@@ -29,6 +30,12 @@ def conv(
     channel_axis: int = 1,
     upsample: PerAxis = 1,
     prefix: Tensor | None = None,
+    return_prefix: bool = False,
+    sequence_ids: Tensor | None = None,
+    state: Tensor | None = None,
+    state_slots: Tensor | None = None,
+    state_positions: Tensor | None = None,
+    recompute: bool = False,
     residual: Tensor | None = None,
     activation: Activation = None,
     prologue: str | None = None,
@@ -52,6 +59,13 @@ def conv(
         channel_axis: 1 or -1. The result has its channels there too.
         upsample: Repeats each cell so many times, on all spatial axes or on each. The larger tensor is not written.
         prefix: For streaming: the cells just before x on the first spatial axis. They replace that much padding.
+        return_prefix: It then returns (result, the `prefix` for the cells that follow x). For causal padding.
+        sequence_ids: (batch, cells of the first spatial axis), for packed rows. A tap counts only between cells of one
+            id, and the result is zero where the id is negative.
+        state: For decoding: the latest cells before x, like a prefix. It is brought up to date in place.
+        state_slots: (batch,). The state is then a pool, and this is each row's place in it. One outside it gives zeros.
+        state_positions: (batch,). The state is then a ring, and this is where each row's first cell goes.
+        recompute: For a short causal depthwise layer: the backward pass needs only x, and gives all gradients at once.
         residual: Of the result's shape and dtype.
         activation: A name such as "relu" or "silu", or a pair such as ("leaky_relu", 0.2).
         prologue: An expression in `x` and the operands' names, such as "silu(x * scale + shift)".
@@ -71,6 +85,11 @@ def conv(
     tensors = calling.conv_tensors(x, weight, bias, residual, prefix)
     if type(upsample) is not int or upsample != 1:
         keys["upsample"] = upsample
+    if return_prefix is not False or recompute is not False:
+        keys |= {"return_prefix": return_prefix, "recompute": recompute}
+    if not (sequence_ids is None and state is None and state_slots is None and state_positions is None):
+        named = zip(TENSORS, (sequence_ids, state, state_slots, state_positions), strict=True)
+        tensors |= {name: tensor for name, tensor in named if tensor is not None}
     if not (prologue is None and epilogue is None and operands is None and moments is None and out_dtype is None):
         calling.add_fused(
             "conv", tensors, keys, operands, prologue=prologue, epilogue=epilogue, moments=moments, out_dtype=out_dtype

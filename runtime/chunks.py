@@ -10,7 +10,7 @@ from torch import Tensor
 
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.planning.view import is_channels_last
-from convgen.codegen.specs import geometry, pieces
+from convgen.codegen.specs import geometry, pieces, sequences
 from convgen.codegen.specs.padding import Pair
 from convgen.codegen.specs.pieces import Line, Piece
 from convgen.codegen.specs.spec import Spec
@@ -191,6 +191,9 @@ def _line(spec: Spec) -> Line:
         raise SpecError(f"moments cover the whole input, which a Stream does not have. {outside}")
     if spec.prefix:
         raise SpecError("a Stream keeps the prefix itself. Remove prefix=.")
+    if spec.return_prefix or sequences.declared(spec):
+        key = next(iter(sequences.declared(spec)), "return_prefix")
+        raise SpecError(f"a Stream keeps one sequence's state itself, so it cannot go with {key}. Leave the stream.")
     if axis.before is None or axis.after is None:
         cause = (
             "output_size"

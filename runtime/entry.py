@@ -2,6 +2,7 @@
 
 import marshal
 import pkgutil
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from convgen.codegen.errors import SpecError
-from convgen.runtime import repeats, tracing
+from convgen.runtime import repeats, restating, tracing
 from convgen.runtime.base import scopes, subclasses, torch_internals
 from convgen.runtime.base.memo import Memo, key_of
 from convgen.runtime.base.tensors import Tensors, have_memory, under_autocast
@@ -20,13 +21,15 @@ from convgen.runtime.calls.conv import ConvCall
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.calls.families import make_call
 from convgen.runtime.calls.request import Request, Resolver, channels_back, channels_second
-from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing
+from convgen.runtime.calls.sequence import SequenceCall
+from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing, sequence
 from convgen.runtime.pytorch import (
     distributed,
     operators,  # noqa: F401 - a pass that is watched runs as one of them
+    sequence_operators,
 )
 
-__all__ = ["forget", "make_call", "run", "run_call"]
+__all__ = ["forget", "gradients", "make_call", "run", "run_call"]
 
 _calls: Memo[tuple[Any, ...], DenseCall] = Memo(4096)
 _wholes: Memo[tuple[Any, ...], tuple[Request, DenseCall]] = Memo(1024)
@@ -89,6 +92,8 @@ def _decide(
             return results if len(results) > 1 else results[0]
         if has_own_rules:
             given = subclasses.passed_on(given)
+    if isinstance(call, SequenceCall) and not sequence.can_run(call, given):
+        return restating.run(subject, call, given, run)
 
     chooses = backend == "triton" or bool(tracing.active) or (backend == "auto" and call.can_race)
     one = _own_pass(call, backend, given) if chooses else None
@@ -97,9 +102,27 @@ def _decide(
         if one is None:
             dispatch.record_on_torch(call, given, results[0])
     elif (one is None or one.ready) and _calls.get(key) is call:
-        direct = conv.directly(call, given, one) if isinstance(call, ConvCall) and call.channel_axis == 1 else None
-        repeats.keep(brief, given, backend, chooses, direct or partial(_again, call, one))
+        repeats.keep(brief, given, backend, chooses, _directly(call, given, one) or partial(_again, call, one))
     return results if len(results) > 1 else results[0]
+
+
+def gradients(
+    subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, arriving: Tensors
+) -> Tensors:
+    """The backward pass alone of a causal depthwise layer, for a caller that has its own autograd function."""
+    described = None if routing.are_traced([given["x"]]) else describe(subject, given)
+    call = _resolve(subject, resolve, arguments, given, described and (resolve, None, *described.items()))
+    assert isinstance(call, SequenceCall)
+    backend = scopes.backend_of_call()
+    is_on_torch = call.on_meta or not call.has_kernels or (backend == "auto" and not call.can_race)
+    inputs = {"input" if name == "x" else name: tensor for name, tensor in given.items()}
+    return sequence.gradients(call.own_pass("torch" if is_on_torch else backend), inputs | arriving, of_prefix=True)
+
+
+def _directly(call: DenseCall, given: Tensors, one: Pass | None) -> Callable[[Tensors], Tensor] | None:
+    if call.channel_axis != 1 or not isinstance(call, ConvCall):
+        return None
+    return sequence.directly(call, given, one) if isinstance(call, SequenceCall) else conv.directly(call, given, one)
 
 
 def _again(call: DenseCall, one: Pass | None, given: Tensors) -> Any:
@@ -109,7 +132,9 @@ def _again(call: DenseCall, one: Pass | None, given: Tensors) -> Any:
 
 def run_call(call: DenseCall, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:
     """On tensors as the caller has them. With no pass, straight on PyTorch's operators."""
-    run_family = pool.run if call.spec.pool else conv.run
+    run_family: Callable[..., tuple[Tensor, ...]] = (
+        pool.run if call.spec.pool else sequence.run if call.spec.sequential else conv.run
+    )
     if call.channel_axis == 1:
         return run_family(call, given, one)
     return channels_back(run_family(call, channels_second(given), one))
@@ -207,3 +232,4 @@ def forget() -> None:
     _wholes.clear()
     repeats.known.clear()
     operator_format.forget()
+    sequence_operators.forget()

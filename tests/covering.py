@@ -10,7 +10,7 @@ from convgen.codegen.specs import specfile
 from convgen.codegen.specs.epilogue_keys import AXES
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.specs.window import Axis
-from convgen.codegen.step import Step, kernels, steps
+from convgen.codegen.step import Step, kernels, step_of, steps
 from tests.support import ROOT
 
 _NORMS = [norms.Norm(96, "bfloat16", "float32", True, True), norms.Norm(5, "float32", None, False, True)]
@@ -100,10 +100,20 @@ SPARSE_COVER = [
 ]
 
 
+def sequence(shape, **keys):
+    keys = {"kernel_size": 3, "padding": "causal", "groups": "depthwise", "dtype": "bfloat16", "bias": True} | keys
+    return step_of(Spec(dims=1, **keys), shape)
+
+
+SEQUENCES = [
+    sequence((2, 5, 24), activation="silu", sequence_ids=True, prefix=True, return_prefix=True),
+    sequence((3, 40, 2), layout="channels_last", state=4, state_slots=True),
+]
+OTHERS = POOLS + SPARSE + SEQUENCES
+
+
 def covering_plans(target):
-    yield from (
-        planner.candidates(step.problem(name), target)[0] for step in POOLS + SPARSE for name in step.spec.passes
-    )
+    yield from (planner.candidates(step.problem(name), target)[0] for step in OTHERS for name in step.spec.passes)
     for schedule, step in COVER + SPARSE_COVER:
         for name in PASSES:
             plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]

@@ -18,6 +18,7 @@ RANGE_BITS = 48
 ENDS = 2  # programs at each end of a grid, on meta tensors
 # Lists that are as long as a count says, a table that was filled before, and what a batch norm updates.
 IN_PART = {"neighbours", "taps", "mirrored", "pairs", "reversed", "running_mean", "running_variance", "batches"}
+IN_PART |= {"state"}  # of a decoding step
 
 
 class Fault(Exception):

@@ -24,7 +24,17 @@ LAYERS = [
     *(f"runtime.{name}" for name in ("base", "tracing", "gpu", "torch_backend", "calls", "tuning", "passes")),
     *(
         f"runtime.{name}"
-        for name in ("pytorch", "repeats", "entry", "chunks", "earlier_pads", "streams", "sparse", "package")
+        for name in (
+            "pytorch",
+            "repeats",
+            "restating",
+            "entry",
+            "chunks",
+            "earlier_pads",
+            "streams",
+            "sparse",
+            "package",
+        )
     ),
 ]
 # What other libraries do not promise is used in one file each.

@@ -63,7 +63,7 @@ def extra_stage() -> Stage:
 @cache
 def workloads() -> dict[str, Step]:
     """Classes take turns, so that a run that is cut short has seen some of each."""
-    files = [ROOT / "benchmarks" / f"{name}.toml" for name in ("workloads", "sparse_workloads")]
+    files = [ROOT / "benchmarks" / f"{name}.toml" for name in ("workloads", "sparse_workloads", "sequence_workloads")]
     found = {str(spec.name): steps(spec)[0] for file in files for spec in specfile.load(file)}
     classes = [name.partition("_")[0] for name in found]
     ranks = {name: classes[:index].count(classes[index]) for index, name in enumerate(found)}
@@ -81,7 +81,7 @@ def families() -> dict[str, Step]:
     named = [
         *covering.COVER,
         *covering.SPARSE_COVER,
-        *((step.spec.op, step) for step in covering.POOLS + covering.SPARSE),
+        *((step.spec.op, step) for step in covering.OTHERS),
     ]
     names = [name for name, _ in named]
     return {f"{name}_{names[:index].count(name)}": step for index, (name, step) in enumerate(named)}

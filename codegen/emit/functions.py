@@ -1,6 +1,7 @@
 """The function that a built package offers for a spec."""
 
 from convgen.codegen.errors import SpecError
+from convgen.codegen.specs import sequences
 from convgen.codegen.specs.spec import Spec
 
 
@@ -28,6 +29,8 @@ def summary(spec: Spec) -> str:
     ]
     facts += [f"with {spec.prologue.formula.text} for x"] if spec.prologue else []
     facts += ["upsampled"] * spec.window.upsamples + ["after a prefix"] * bool(spec.prefix)
+    facts += ["within each sequence"] * spec.sequence_ids + ["and the next prefix"] * spec.return_prefix
+    facts += ["after a state that it changes in place"] * (spec.state is not None)
     return ", ".join(facts + ["and its mean and variance"] * bool(spec.moments))
 
 
@@ -40,4 +43,5 @@ def _addends(spec: Spec) -> list[str]:
 
 
 def _keywords(spec: Spec) -> list[str]:
-    return _addends(spec) + ["prefix"] * bool(spec.prefix) + ["sites"] * (spec.sites == "given")
+    own = ["prefix"] * bool(spec.prefix) + list(sequences.declared(spec))
+    return _addends(spec) + own + ["sites"] * (spec.sites == "given")

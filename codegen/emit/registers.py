@@ -16,15 +16,15 @@ def halve(tile: str, rows: str, columns: str, times: str) -> str:
     )
 
 
-def join(values: str) -> str:
-    """Sets `parts[0]` to the (BLOCK, RUN) tile whose columns are the tuple `values`."""
+def join(values: str, count: str = "RUN", bits: str = "RUN_BITS", index: str = "r") -> str:
+    """Sets `parts[0]` to the (BLOCK, `count`) tile whose column `r` is that `index` of the tuple `values`."""
     return lines(
         "parts = ()",
-        "for r in tl.static_range(RUN):",
-        f"    parts += ({values}[r][:, None],)",
-        "for level in tl.static_range(RUN_BITS):",
+        f"for r in tl.static_range({count}):",
+        f"    parts += ({values}[{index}][:, None],)",
+        f"for level in tl.static_range({bits}):",
         "    pairs = ()",
-        "    for part in tl.static_range(0, RUN >> level, 2):",
+        f"    for part in tl.static_range(0, {count} >> level, 2):",
         "        pairs += (tl.join(parts[part], parts[part + 1]).permute(0, 2, 1).reshape(BLOCK, 2 << level),)",
         "    parts = pairs",
     )
@@ -47,8 +47,12 @@ def stack(tiles: str, first: str, count: int, bits: str) -> str:
 
 def append_widened(values: str) -> str:
     """Appends `value` to a tuple, in the type of the sums."""
+    return lines(widen("value"), f"{values} += (value.to(SUM),)")
+
+
+def widen(name: str) -> str:
+    """From bfloat16 alone."""
     return lines(
-        "if value.dtype == tl.bfloat16:  # a shift takes fewer instructions than the compiler's own conversion",
-        "    value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)",
-        f"{values} += (value.to(SUM),)",
+        f"if {name}.dtype == tl.bfloat16:  # a shift takes fewer instructions than the compiler's own conversion",
+        f"    {name} = ({name}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)",
     )

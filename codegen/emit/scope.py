@@ -17,6 +17,7 @@ from convgen.codegen.emit.lines import Lines
 from convgen.codegen.emit.reduction import Reduction
 from convgen.codegen.emit.result import Result
 from convgen.codegen.emit.runs import Run
+from convgen.codegen.emit.tokens import Tokens
 from convgen.codegen.emit.windows import Windows
 from convgen.codegen.specs.epilogue import Epilogue
 
@@ -61,6 +62,7 @@ def names(context: dict[str, Any]) -> dict[str, Any]:
         "lines": Lines(x, entering, by_sample),
         "gather": Gather(x, entering, by_sample),
         "lanes": Lanes(axes),
+        "tokens": Tokens(axes, epilogue),
     }
     if "run" in context:
         hooks["run"] = Run(x, entering, context.get("across"), **vars(context["run"]))

@@ -30,6 +30,7 @@ class Task:
     sparse: bool = False
     prologue: Prologue | None = None  # of the tensor that the window slides over
     prologue_of_y: bool = False  # or, in the weight gradient of a transposed op, of the other one
+    sequence: tuple[str, ...] = ()  # for the sequence kernels: "x", and the tensors of that family that a call has
 
     @property
     def fuses(self) -> set[str]:
@@ -50,6 +51,8 @@ class Task:
 
     @property
     def family(self) -> str:
+        if self.sequence:
+            return "sequence"
         return "sparse " * self.sparse + ("pool" if self.pool else "convolution")
 
 
@@ -119,8 +122,13 @@ class Problem(ABC):
         return (View.dense("sums", (*samples, epilogue.planes, channels), self.sum_dtype),) * bool(epilogue.planes)
 
     @property
+    def updated(self) -> tuple[View, ...]:
+        """Results that it reads first, and changes in place."""
+        return ()
+
+    @property
     def results(self) -> tuple[View, ...]:
-        return (self.result, *filter(None, [self.extra]), *self.totals)
+        return (self.result, *filter(None, [self.extra]), *self.totals, *self.updated)
 
     @property
     def sum_dtype(self) -> str:

@@ -16,6 +16,7 @@ from convgen.codegen.schedules.gemm import (
 from convgen.codegen.schedules.helpers import epilogue_grad, folding, pointwise, turns, upsampling
 from convgen.codegen.schedules.pool import small, wide
 from convgen.codegen.schedules.schedule import Schedule, any_of, relaying
+from convgen.codegen.schedules.sequence import decoding, runs
 from convgen.codegen.schedules.sparse import products, rows, stem
 from convgen.codegen.specs.epilogue import PLAIN
 
@@ -35,6 +36,8 @@ SCHEDULES = (
     _SHIFTED,
     banded.SCHEDULE,
     rolling.SCHEDULE,
+    runs.SCHEDULE,
+    decoding.SCHEDULE,
     wide.SCHEDULE,
     small.SCHEDULE,
     products.SCHEDULE,

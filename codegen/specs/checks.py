@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from convgen.codegen.errors import SpecError
-from convgen.codegen.specs import geometry, padding, slips, values
+from convgen.codegen.specs import geometry, padding, sequences, slips, values
 from convgen.codegen.specs.description import Description
 from convgen.codegen.specs.epilogue import MOMENTS, Epilogue
 from convgen.codegen.specs.epilogue_keys import read_activation, read_formulas, read_operands
@@ -26,6 +26,7 @@ def settle(spec: Description, channel_axis: int) -> None:
     _check_keys(spec)
     check_quantised(spec, spec.dtype)
     _check_padding(spec)
+    sequences.check(spec)
     _check_sizes(spec)
 
 
@@ -64,6 +65,9 @@ def _read_window(spec: Description, channel_axis: int) -> None:
 def _read_options(spec: Description) -> None:
     for key in ("flip", "bias", "residual", "ceil_mode", "return_indices", "count_include_pad"):
         _convert(spec, key, values.flag)
+    for key in (*sequences.INDICES, "return_prefix", "recompute"):
+        _convert(spec, key, values.flag)
+    _convert(spec, "state", partial(_read_state, spec), optional=True)
     _convert(spec, "prefix", partial(_read_prefix, spec))
     _read_pointwise(spec)
     _convert(spec, "divisor_override", values.divisor, optional=True)
@@ -101,6 +105,12 @@ def _read_prefix(spec: Description, key: str, value: Any) -> int:
         )
     cells = fixed[0] if fixed and value is True else values.integer(key, value, least=0)
     return cells if fixed is None else geometry.check_prefix(cells, fixed[0])
+
+
+def _read_state(spec: Description, key: str, value: Any) -> int | None:
+    if isinstance(value, bool):
+        return (extent(spec.kernel_size[0], spec.dilation[0]) - 1 if spec.kernel_size else 0) if value else None
+    return values.integer(key, value, least=0)
 
 
 def _check_keys(spec: Description) -> None:

@@ -13,6 +13,10 @@ from convgen.codegen.specs.pooling import Pool
 from convgen.codegen.specs.use import Use
 from convgen.codegen.specs.window import Axis, Window, extent
 
+# The sequence kernels hold a window's tokens in registers, and all of a state that is not a ring. Their code grows
+# with the square of the window: at 16 taps, one takes over a minute to compile.
+_MOST_KEPT, _MOST_COLUMNS = 8, 32
+
 
 @dataclass(frozen=True)
 class Description:
@@ -33,6 +37,12 @@ class Description:
     bias: bool = False
     residual: bool = False
     prefix: int = 0  # its cells; true is all of the first axis's padding before
+    sequence_ids: bool = False
+    return_prefix: bool = False
+    recompute: bool = False
+    state: int | None = None  # its columns; true is the fewest that the window needs
+    state_slots: bool = False
+    state_positions: bool = False
     activation: Any = None
     epilogue: Any = None  # given as text, and stored as the `Epilogue` with all else that follows the sum
     prologue: Any = None  # given as text, and stored as a `Prologue`
@@ -83,6 +93,38 @@ class Description:
         return self.bias and self.epilogue.only_adds and self.op == "conv" and not self.window.upsamples
 
     @property
+    def sequential(self) -> bool:
+        """Whether it has any of the keys of `sequences.py`."""
+        return self.sequence_ids or self.return_prefix or self.recompute or self.state is not None
+
+    @property
+    def margins(self) -> tuple[int, int] | None:
+        """The zeros around the first axis, a prefix's cells included, if that axis has one result for each cell."""
+        axis = self.window.axes[0]
+        if axis.before is None or axis.after is None or axis.stride > 1 or axis.mode != "zeros":
+            return None
+        pair = (axis.before + self.prefix, axis.after)
+        return pair if min(pair) >= 0 and sum(pair) == axis.extent - 1 else None
+
+    @property
+    def is_causal(self) -> bool:
+        return self.margins == (self.window.axes[0].extent - 1, 0)
+
+    @property
+    def suits_sequence_kernels(self) -> bool:
+        """Whether they take it, if it has one channel to a group."""
+        if not (self.sequential and self.dims == 1 and self.is_causal) or self.residual or self.epilogue.formula:
+            return False
+        is_held = self.state is None or 0 < self.state <= (values.MAX_EXTENT if self.state_positions else _MOST_COLUMNS)
+        return is_held and self.window.axes[0].extent - 1 <= _MOST_KEPT
+
+    @property
+    def has_sequence_kernels(self) -> bool:
+        """As far as its own channels tell."""
+        counts = {self.in_channels, self.out_channels, *(shape[1] for shape in self.shapes)} - {None}
+        return self.suits_sequence_kernels and len(counts) <= 1 and self.groups in ("depthwise", *counts)
+
+    @property
     def input_name(self) -> str:
         """What passes call the op's input."""
         return "y" if self.transposed else "x"
@@ -131,7 +173,9 @@ class Description:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return PASSES[:2] if self.pool else PASSES[:1] if self.quantised else PASSES
+        if self.quantised or self.state is not None:
+            return PASSES[:1]
+        return PASSES[:2] if self.pool or self.has_sequence_kernels else PASSES
 
     @property
     def quantised(self) -> bool:

@@ -163,6 +163,16 @@ class Epilogue:
         return replace(self, moments=None) if self.moments else self
 
     @cached_property
+    def of_total(self) -> "Epilogue":
+        """What follows the bias."""
+        return replace(self, bias=False)
+
+    @cached_property
+    def slope(self) -> Term:
+        """`GRAD` taken back through that, for a pass that has the total itself as `SUM`."""
+        return pointwise.gradients(self.of_total.expression)[SUM]
+
+    @cached_property
     def derivative(self) -> Derivative:
         """From the result if that is enough, and else from the total.
 

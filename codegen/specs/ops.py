@@ -5,11 +5,12 @@ _WINDOW = ("kernel_size", "stride", "padding", "dilation")
 _EPILOGUE = ("bias", "residual", "activation", "epilogue", "operands", "moments")
 _CONV = (*_WINDOW, "groups", "flip", *_EPILOGUE, "out_channels", "weight_layout")
 _POOL = (*_WINDOW, "ceil_mode")
-_DENSE_ONLY = ("layout", "padding_mode", "prefix", "prologue", "upsample", "out_dtype")
+SEQUENCE_KEYS = ("sequence_ids", "return_prefix", "recompute", "state", "state_slots", "state_positions")
+_DENSE_ONLY = ("layout", "padding_mode", "prefix", "prologue", "upsample", "out_dtype", *SEQUENCE_KEYS)
 KEYS = {
     op: (*_COMMON, *keys)
     for op, keys in {
-        "conv": (*_CONV, "padding_mode", "prefix", "prologue", "upsample", "out_dtype"),
+        "conv": (*_CONV, "padding_mode", "prefix", "prologue", "upsample", "out_dtype", *SEQUENCE_KEYS),
         "conv_transpose": (*_CONV, "output_padding", "output_size", "prologue", "out_dtype"),
         "max_pool": (*_POOL, "return_indices"),
         "min_pool": (*_POOL, "return_indices"),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from convgen import calling, functional, rerouting
+from convgen.codegen.specs.ops import SEQUENCE_KEYS
 from convgen.runtime.base import torch_internals
 from convgen.runtime.passes import routing
 from convgen.runtime.pytorch import graph_node, guarded
@@ -129,9 +130,16 @@ def read(node: fx.Node) -> Convolution | None:
         return None
     if not routing.are_traced(value_of(one) for one in node.all_input_nodes if isinstance(value_of(one), Tensor)):
         return None  # as inside `torch.vmap`
+    if function == _CALL and any(key in given for key in SEQUENCE_KEYS for given in (arguments[1], arguments[3])):
+        return None  # its own kernels take nothing more, and it may have a second result
     if function == _CALL:
         return Convolution(function, settings, arguments[0], dict(arguments[1]), arguments[2], dict(arguments[3]))
     return Convolution(function, settings, arguments[0], dict(arguments[2]), arguments[1], keys)
+
+
+def changes_state(node: fx.Node) -> bool:
+    given: Any = node.args
+    return node.target is graph_node.run and any(isinstance(one, dict) and "state" in one for one in given[3])
 
 
 def value_of(node: fx.Node) -> Any:

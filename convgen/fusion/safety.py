@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from convgen.codegen.errors import SpecError
 from convgen.fusion import operators
-from convgen.fusion.nodes import Convolution, name_of, value_of
+from convgen.fusion.nodes import Convolution, changes_state, name_of, value_of
 from convgen.runtime.base import torch_internals
 from convgen.runtime.passes import routing
 from convgen.runtime.pytorch import graph_node
@@ -110,7 +110,7 @@ def _gives_a_value(node: fx.Node) -> bool:
 def only_reads(node: fx.Node, source: fx.Node) -> bool:
     """An operator that changes a tensor returns it, or returns no tensor, as the graph's output does."""
     value = value_of(node)
-    if node.target in _UPDATE_STATISTICS and node.args[:1] != (source,):
+    if changes_state(node) or (node.target in _UPDATE_STATISTICS and node.args[:1] != (source,)):
         return False
     # Other libraries' operators and whole subgraphs keep no such rule.
     is_known = node.op != "call_module" and getattr(node.target, "namespace", "aten") == "aten"

@@ -20,6 +20,7 @@ from convgen.codegen.planning import cost
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.specs.sequences import INDICES
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import Step, steps
 from convgen.runtime.base import settings
@@ -122,7 +123,7 @@ def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inducto
     # A step has the gradients that the model needs, and in inference none.
     skipped = {name for part in step.spec.passes if part not in parts for name in _PARTS[part]}
     leaves = _PARTS | {
-        "step": tuple(name for name in inputs[0] if name != "indices" and step.trains() and name not in skipped)
+        "step": tuple(name for name in expected if name != "result" and step.trains() and name not in skipped)
     }
     for name, contender in contenders.contenders(step, watch.place, inductor).items():
         for part, row in parts.items():
@@ -230,6 +231,7 @@ def _runs(
 
     def make(tensors: Tensors, grad: Tensor) -> Callable[[], Tensors]:
         tensors = {name: tensor.detach().requires_grad_(name in leaves) for name, tensor in tensors.items()}
+        tensors |= {"state": tensors["state"].clone()} if "state" in tensors else {}  # each call changes it
         wanted = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
 
         def backward(result: Tensor) -> Tensors:
@@ -244,11 +246,12 @@ def _runs(
 
 def _expected(step: Step, tensors: Tensors, place: torch.device) -> tuple[Tensor, Tensors]:
     """A gradient for the result, and the result and all gradients in float64."""
-    wide = {name: tensor.double().requires_grad_() for name, tensor in tensors.items() if name != "indices"}
-    narrows = step.spec.epilogue.narrows
+    narrows, trains = step.spec.epilogue.narrows, len(step.spec.passes) > 1
+    values = {name: tensor for name, tensor in tensors.items() if name not in ("indices", *INDICES)}
+    wide = {name: tensor.to(torch.float64, copy=True).requires_grad_(trains) for name, tensor in values.items()}
     exact = replace(step, spec=replace(step.spec, dtype="float64", out_dtype=step.spec.out_dtype if narrows else None))
     result = contenders.on_torch(exact, place)(tensors | wide)
-    if narrows or step.spec.quantised:  # it has no gradient
+    if narrows or not trains:
         return result.detach(), {"result": result.detach().double()}
     linear = replace(exact, spec=replace(exact.spec, activation=None))
     grad = samples.result_grad(step, contenders.on_torch(linear, place)(tensors | wide).detach())

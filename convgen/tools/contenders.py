@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.step import Step
-from convgen.runtime import entry
+from convgen.runtime import entry, restating
 from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.calls.dense import DenseCall
+from convgen.runtime.calls.sequence import SequenceCall
 from convgen.tools import samples
 
 Contender = Callable[[Tensors], Tensor]
@@ -26,6 +27,10 @@ def contenders(step: Step, place: torch.device, inductor: bool) -> dict[str, Con
         return run
 
     found = {"generated": on_backend("triton"), "auto": on_backend("auto"), "cudnn": eager}
+    if isinstance(call := samples.call(step, place), SequenceCall):  # `eager` adds up shifted copies, with no cuDNN
+        found["cudnn"] = scopes.backend("torch")(
+            lambda given: samples.result(restating.run("conv", call, given, entry.run))
+        )
     if inductor and not step.spec.sparse:
         torch.compiler.reset()  # or the limit on recompilations would soon leave it eager
         known = torch_internals.inductor_options()

@@ -71,7 +71,7 @@ def instructions(listing: str, launch: Launch) -> int:
     The compiler may unroll a loop, so its trips follow from the launch's work and from what one trip does of that.
     """
     code, work, warps = _reached(parse(listing)), launch.work, launch.programs * launch.warps
-    code = code[: max(index for index, line in enumerate(code) if line.family == "EXIT") + 1]
+    code = code[: max((index + 1 for index, line in enumerate(code) if _ends(line)), default=len(code))]
     loop = _hot_loop(code)
     step = _each_step(loop)
     multiply_adds, loaded = sum(map(_is_multiply_add, step)), 32 * sum(map(_loaded, step))
@@ -82,6 +82,11 @@ def instructions(listing: str, launch: Launch) -> int:
     if loop[-1].family != "BRA" or trips < warps:  # it is unrolled whole, or most of its lanes are idle
         trips = warps
     return round(trips * len(step) + warps * (work.tiles * (len(loop) - len(step)) + len(code) - len(loop)))
+
+
+def _ends(line: Instruction) -> bool:
+    """A guarded exit may be a loop's way out."""
+    return line.family == "EXIT" and not line.guarded
 
 
 def _reached(code: Sequence[Instruction]) -> list[Instruction]:
@@ -95,7 +100,7 @@ def _hot_loop(code: Sequence[Instruction]) -> Sequence[Instruction]:
     for end, start in _jumps(code):
         families = {inner.family for inner in code[start : end + 1]}
         # The slow path of a barrier's wait lies after the exit and jumps back, without being a loop.
-        if "EXIT" not in families and families.intersection(_PRODUCTS if products else _LOADS):
+        if not any(map(_ends, code[start : end + 1])) and families.intersection(_PRODUCTS if products else _LOADS):
             loops.append(code[start : end + 1])
     return min(loops, key=len) if loops else code[products[0] : products[-1] + 1] if products else code
 

@@ -132,7 +132,7 @@ def _conv(
     outputs = []
     for axis, (form, mode) in enumerate(zip(_each(padding, dims), _each(padding_mode, dims), strict=True)):
         n, e = x.shape[axis + 2], (kernel[axis] - 1) * dilations[axis] + 1
-        before, after = _padding(form, n, e, strides[axis])
+        before, after = padding_of(form, n, e, strides[axis])
         if prefix is not None and axis == 0:
             x, n, before = torch.cat([prefix.double(), x], 2), n + prefix.shape[2], before - prefix.shape[2]
         x = _take(x, axis + 2, [_source(cell, n, mode) for cell in range(-before, n + after)])
@@ -169,13 +169,13 @@ def _conv_transpose(
     for axis, form in enumerate(_each(padding, dims)):
         e, s, wanted = extents[axis], strides[axis], _each(output_size, dims)[axis]
         if form in ("same", "same_lower") and wanted is not None:
-            before, after = _padding(form, wanted, e, s)
+            before, after = padding_of(form, wanted, e, s)
         elif form in ("same", "same_lower", "causal"):
             half = max(e - s, 0) // 2
             before = {"same": half, "same_lower": e - s - half, "causal": 0}[form]
             after = e - s - before
         else:
-            before, after = _padding(form, sizes[axis], e, s)
+            before, after = padding_of(form, sizes[axis], e, s)
         length = wanted or full[axis] - before - after + _each(output_padding, dims)[axis]
         total = _take(total, axis + 2, [_source(before + cell, full[axis], "zeros") for cell in range(length)])
     return total
@@ -261,7 +261,7 @@ def _pool_axis(
         return [list(range(math.floor(Fraction(o * n, m)), math.ceil(Fraction((o + 1) * n, m)))) for o in range(m)]
     k, s, d = (_each(value, dims)[axis] for value in (kernel_size, kernel_size if stride is None else stride, dilation))
     e = (k - 1) * d + 1
-    before, after = _padding(_each(padding, dims)[axis], n, e, s)
+    before, after = padding_of(_each(padding, dims)[axis], n, e, s)
     starts = list(range(-before, n + after - e + 1, s))
     further = starts[-1] + s if starts else -before
     if ceil_mode and further - s + e < n + after and further < min(n, n + after):
@@ -299,7 +299,7 @@ def _each(value: Any, dims: int) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value] * dims
 
 
-def _padding(form: Any, n: int, e: int, s: int) -> tuple[int, int]:
+def padding_of(form: Any, n: int, e: int, s: int) -> tuple[int, int]:
     if not isinstance(form, str):
         return (form, form) if isinstance(form, int) else (form[0], form[1])
     total = max(((n + s - 1) // s - 1) * s + e - n, 0)

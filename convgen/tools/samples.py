@@ -10,8 +10,9 @@ import torch
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.view import View
 from convgen.codegen.specs.epilogue import OPERANDS
+from convgen.codegen.specs.sequences import TENSORS
 from convgen.codegen.specs.spec import Spec
-from convgen.codegen.step import SparseStep, Step
+from convgen.codegen.step import SparseStep, Step, step_of
 from convgen.runtime import entry
 from convgen.runtime.base.tensors import TORCH_DTYPES, Tensors, allocate
 from convgen.runtime.calls.call import Call
@@ -52,7 +53,7 @@ def shrunken(spec: Spec, shape: tuple[int, ...] | None) -> Step:
         cells.append(size)
     small = (min(shape[0], 2) if shape else 2, few_in, *cells)
     changes: dict[str, Any] = {"in_channels": few_in, "out_channels": few_out, "output_size": output_size or None}
-    return Step(replace(spec, groups=few_groups, shapes=[small], **changes), small)
+    return step_of(replace(spec, groups=few_groups, shapes=[small], **changes), small)
 
 
 def _shrunken_sparse(spec: Spec, shape: tuple[int, ...] | None) -> Step:
@@ -185,7 +186,7 @@ def call(step: Step, place: torch.device) -> Call:
 def options(spec: Spec) -> dict[str, Any]:
     """The spec as keyword arguments of its public function, or of the reference."""
     implied = {"op", "dims", "in_channels", "out_channels", "dtype", "layout", "shapes", "bias", "residual"}
-    implied |= {"sites", "rows", "operands"}
+    implied |= {"sites", "rows", "operands", *TENSORS}
     implied |= set() if spec.pool else {"kernel_size", "weight_layout", "prefix"}
     return {key: value for key, value in spec.table().items() if key not in implied}
 

@@ -22,7 +22,7 @@ from convgen.runtime.gpu import device
 from convgen.runtime.passes import dispatch
 from convgen.runtime.tuning import trial
 from convgen.runtime.tuning.backlog import Backlog, Binaries
-from convgen.tools import machine, reference, report, samples, sparse_samples
+from convgen.tools import machine, reference, reference_sequences, report, samples, sparse_samples
 from convgen.tools.report import Report
 
 _REFERENCE_ELEMENTS = 2**29  # the reference keeps a float64 copy of the input per tap
@@ -79,7 +79,7 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     tensors = {
         name: tensor.requires_grad_()
         for name, tensor in given.items()
-        if tensor.is_floating_point() and not spec.quantised
+        if tensor.is_floating_point() and len(spec.passes) > 1
     }
     wide = {name: tensor.detach().double().requires_grad_() for name, tensor in tensors.items()}
     # The reference stops before these, so that the places where they jump can be left out.
@@ -88,10 +88,14 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     epilogue = partial(reference.compute, formula or "y", operands=named.get("operands", {}))
     if isinstance(step, SparseStep):
         reference_returned = sparse_samples.expected(step, place, named, options)
+    elif spec.sequential:
+        reference_returned = reference_sequences.evaluate(**named, **options)
     else:
         reference_returned = reference.evaluate(spec.op, **named, **options)
     total = epilogue(samples.result(reference_returned))
     expected = total if activation is None else reference.activate(activation, total)
+    if spec.sequential:  # padding is zero after the activation too
+        expected = samples.result(reference_sequences.evaluate(**named, **options, activation=activation))
     steady = samples.is_steady(epilogue, samples.result(reference_returned)) if formula else torch.tensor(True)
     if (formula or spec.prologue) and not (expected.isfinite().all() and steady.any()):
         raise SpecError(
@@ -105,10 +109,14 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
         returned = samples.bound(step, place, anew=True)(given)
         if spec.epilogue.narrows:
             pairs = {"forward": _beside_nearest(returned, expected.detach(), spec.out_dtype, limit, steady)}
-        elif spec.quantised:
+        elif len(spec.passes) == 1:
             pairs = {"forward": (samples.result(returned).double().where(steady, 0), expected.where(steady, 0))}
         else:
             pairs = _compared(step, returned, (total, expected, steady.to(place)), tensors, wide)
+    if spec.return_prefix:
+        pairs["next prefix"] = (returned[1], reference_returned[1])
+    if spec.state is not None:
+        pairs["state"] = (given["state"], reference_returned[1])
     schedules = {record.pass_name: record.schedule for record in calls}
     errors = {
         name: trial.relative_error(got.detach(), want.detach(), trial.usual_size(spec))

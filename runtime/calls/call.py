@@ -107,6 +107,9 @@ class Call(ABC):
         """What the pass's kernels read besides its operands: those of that plan, or else of any."""
         return {}
 
+    def make_plausible(self, operands: Tensors, generator: torch.Generator) -> None:  # noqa: B027
+        """Mends random operands in place, where just any values would check too little or too much."""
+
     def own_pass(self, backend: str) -> Pass:
         tf32 = self.may_use_tf32 and torch_internals.convolution_precision() == "tf32"
         return Pass(

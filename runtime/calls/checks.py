@@ -11,6 +11,7 @@ from convgen.codegen.specs.checks import check_quantised
 from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.codegen.specs.geometry import Shape
 from convgen.codegen.specs.ops import KEYS
+from convgen.codegen.specs.sequences import INDICES
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.specs.values import DTYPES, QUANTISED, either
 from convgen.runtime.base import torch_internals
@@ -41,7 +42,13 @@ def check_types(spec: Spec, given: dict[str, Facts]) -> None:
     if spec.dtype not in (None, DTYPE_NAMES[own_dtype]):
         raise SpecError(f'x has dtype {own_dtype}, but the spec has dtype = "{spec.dtype}". Make them agree.')
     for name, (_, _, dtype, place) in given.items():
-        if name != "indices" and (remedy := type_remedy(name, dtype, own_dtype, spec.out_dtype)):
+        if name in INDICES:
+            if dtype not in (torch.int32, torch.int64):
+                raise SpecError(f"{name} has dtype {dtype}. Use int32 or int64.")
+        elif spec.sequential and name in ("weight", "bias"):  # kernels widen them as they load them
+            if DTYPE_NAMES.get(dtype) not in DTYPES or dtype != given["weight"][2]:
+                raise SpecError(f"{name} has dtype {dtype}. Give the weight and the bias one of {either(DTYPES)}.")
+        elif name != "indices" and (remedy := type_remedy(name, dtype, own_dtype, spec.out_dtype)):
             raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. {remedy}")
         if place != own_place:
             raise SpecError(f"{name} is on {place}, but x is on {own_place}. Move them to one device.")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from convgen.codegen.specs.epilogue import argument
 from convgen.codegen.specs.geometry import Shape
+from convgen.codegen.specs.sequences import INDICES
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.calls.checks import Facts
@@ -63,7 +64,7 @@ def through_prologue(spec: Spec, given: Tensors) -> Tensors:
 def channels_second(given: Tensors) -> Tensors:
     """From a call with `channel_axis=-1`."""
     return {
-        name: one if name in ("weight", "bias") else with_all_axes(one, given["x"].ndim).movedim(-1, 1)
+        name: one if name in ("weight", "bias", *INDICES) else with_all_axes(one, given["x"].ndim).movedim(-1, 1)
         for name, one in given.items()
     }
 

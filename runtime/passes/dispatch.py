@@ -27,12 +27,14 @@ def tf32_allowed() -> bool:
 class Ready:
     """A pass whose kernels are chosen. This is all that is left of a repeated call: it allocates and launches."""
 
-    def __init__(self, one: Pass, launcher: Callable[[Tensors], None], dtype: torch.dtype) -> None:
+    def __init__(self, one: Pass, launcher: Callable[[Tensors], None], dtype: torch.dtype, given: Tensors) -> None:
+        """Among the `given` tensors may be the memory for some results."""
         call = one.call
         self.launcher, self._device = launcher, call.kernel_device
         self._tables = call.tables(one.name, getattr(launcher, "plan", None))
         self._layouts, self._result = call.layouts(one.name, dtype, one.with_extra, one.epilogue), RESULT_OF[one.name]
         self._totals = [layout[0] for layout in self._layouts[1 + one.with_extra :]]
+        self._layouts = [layout for layout in self._layouts if layout[0] not in given]
 
     def __call__(self, tensors: Tensors) -> Results:
         buffers = dict(tensors)
@@ -74,7 +76,7 @@ def run_pass(one: Pass, tensors: Tensors) -> Results:
 def _launch(one: Pass, choice: tuner.Choice, tensors: Tensors) -> Results:
     like = next(iter(tensors.values()))
     if launcher := choice.launcher or choice.beside_torch:
-        ready = Ready(one, launcher, like.dtype)
+        ready = Ready(one, launcher, like.dtype, tensors)
         one.ready = ready if choice.stands is None else None
         return ready(tensors)
     if one.call.geometry.x[0]:

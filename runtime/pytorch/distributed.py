@@ -11,7 +11,7 @@ from torch import Tensor
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.view import dense_strides
-from convgen.codegen.specs import pieces
+from convgen.codegen.specs import pieces, sequences
 from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.codegen.specs.geometry import Shape
 from convgen.codegen.specs.pieces import Line
@@ -74,6 +74,9 @@ def _split_axes(call: DenseCall, x: Any) -> list[int | None]:
 
 def run(subject: str, request: Request, call: DenseCall, given: dict[str, Any], backend: str, locally: Runner) -> Any:
     """`call` is that of the whole tensors."""
+    if call.spec.return_prefix or sequences.declared(call.spec):
+        key = next(iter(sequences.declared(call.spec)), "return_prefix")
+        raise SpecError(f"{subject}: {key} does not take DTensors. Call it on each rank's own rows, from to_local().")
     given = given | {"x": _runnable(subject, call, given["x"], backend)}
     x, sizes, moves = given["x"], call.geometry, call.channel_axis != 1
     mesh, axes = x.device_mesh, _split_axes(call, x)

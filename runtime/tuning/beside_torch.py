@@ -20,7 +20,7 @@ from convgen.runtime.calls.call import Call
 
 def is_worth_it(problem: Problem) -> bool:
     """Whether PyTorch alone would make more passes. It gives a result of another type only from wider factors."""
-    if not isinstance(problem, ConvProblem) or problem.sparse or problem.epilogue.out_dtype:
+    if not isinstance(problem, ConvProblem) or problem.task.family != "convolution" or problem.epilogue.out_dtype:
         return False
     operators = sum(isinstance(term, pointwise.Pointwise) for term in pointwise.terms(problem.epilogue.expression))
     return bool(problem.prologue or problem.epilogue.planes or problem.epilogue.formula or operators > 1)

@@ -241,12 +241,12 @@ class Race:
 
     def _against_torch(self, trial: Trial, entry: Entry, winner: Plan, rival: str) -> Entry:
         """Here what the host spends on allocating, launching and autograd counts too."""
-        call, problem = self.call, self.problem
-        like, launcher = trial.operands[problem.source.buffer], Launcher(winner, call.package)
+        launcher = Launcher(winner, self.call.package)
+        layouts = [(name, one, one.shape, one.stride()) for name, one in trial.results.items()]
 
         def launch(run: Callable[[Tensors], None]) -> None:
             with self.device.guard():
-                run(trial.tensors | call.results(problem.pass_name, like, problem.with_extra, problem.epilogue))
+                run(trial.tensors | {name: one.new_empty_strided(*layout) for name, one, *layout in layouts})
 
         def as_a_call() -> None:
             _Node.apply(partial(launch, launcher))

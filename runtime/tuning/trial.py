@@ -11,6 +11,7 @@ from convgen.codegen.planning.view import View
 from convgen.codegen.specs.epilogue import PLAIN, SAVED, SUM, Epilogue
 from convgen.codegen.specs.geometry import RESULT_OF
 from convgen.codegen.specs.pooling import NO_TAP
+from convgen.codegen.specs.sequences import INDICES
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.specs.values import DTYPES
 from convgen.runtime.base.tensors import Tensors, allocate, memory_of, widened
@@ -75,6 +76,7 @@ def random_operands(call: Call, problem: Problem, seed: int = 0) -> Tensors:
 
     results = (RESULT_OF[problem.pass_name], "extra")
     tensors = {view.buffer: draw(view) for view in problem.views if view.buffer not in results}
+    call.make_plausible(tensors, generator)
     if isinstance(problem, ConvProblem) and problem.prologue:
         _steady(problem.prologue, SUM, tensors[problem.prologue_of], tensors, generator)
     elif SAVED in tensors:
@@ -134,7 +136,12 @@ class Trial:
         self._slack = self._spreads(rounds=bool(self._prologue) or problem.window.upsamples)
 
     def _widened(self) -> Tensors:
-        return {name: one if name == "choices" else one.to(self._wide) for name, one in self.operands.items()}
+        """A pass may change some in place, so those are copies."""
+        changed = [view.buffer for view in self.problem.updated]
+        return {
+            name: one if name in ("choices", *INDICES) else one.to(self._wide, copy=name in changed)
+            for name, one in self.operands.items()
+        }
 
     def on_torch(self, operands: Tensors) -> tuple[Tensor, ...]:
         problem = self.problem
@@ -167,14 +174,19 @@ class Trial:
         problem, tensors = self.problem, dict(self.tensors)
         for result in self.results.values():
             result.fill_(math.nan if result.is_floating_point() else min(NO_TAP - 1, torch.iinfo(result.dtype).max))
+        for view in problem.updated:
+            self.results[view.buffer].copy_(self.operands[view.buffer])
         run(tensors)
         got, expected, count = [tensors[name] for name in self.results], self._expected, 1 + problem.with_extra
         if problem.epilogue.moments:  # of the result as it came out, whatever jumps that has taken
             axes = [0, *range(2, got[0].ndim)][problem.epilogue.tallies_samples :]
             expected = [*expected[:count], *moments(got[0].to(expected[-1].dtype), axes)]
         slack = self._spreads(rounds=True) if rounds_sum else self._slack
-        worst = max(map(self._difference, got, expected, [*slack[:count], 0.0, 0.0]))
-        return worst / max(tolerance(problem.dtype, problem.tf32), TOLERANCES.get(problem.epilogue.out_dtype or "", 0))
+        errors = map(self._difference, got, expected, [*slack[:count], 0.0, 0.0])
+        least = max(tolerance(problem.dtype, problem.tf32), TOLERANCES.get(problem.epilogue.out_dtype or "", 0))
+        # The sums for a weight may have a narrower type than x.
+        limits = [*[least] * count, *(max(least, TOLERANCES[view.dtype]) for view in problem.results[count:])]
+        return max(error / limit for error, limit in zip(errors, limits, strict=True))
 
     def _difference(self, got: Tensor, expected: Tensor, slack: Tensor | float | None) -> float:
         if slack is not None:

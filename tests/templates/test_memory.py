@@ -17,7 +17,7 @@ from convgen.runtime.gpu import kernels
 from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning.trial import Trial
 from convgen.tools import samples
-from tests.covering import COVER, POOLS, SPARSE, SPARSE_COVER, TEMPLATES
+from tests.covering import COVER, POOLS, SEQUENCES, SPARSE, SPARSE_COVER, TEMPLATES
 from tests.memory_checker import Fault
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the checker needs the interpreter")
@@ -43,7 +43,8 @@ def assert_reaches_the_ends(checked, launch, slack=0):
 
 
 def test_every_template_keeps_the_rules(checked):
-    layers = [(None, step) for step in POOLS] + [(None, samples.shrunken(step.spec, step.shape)) for step in SPARSE]
+    layers = [(None, step) for step in POOLS + SEQUENCES]
+    layers += [(None, samples.shrunken(step.spec, step.shape)) for step in SPARSE]
     layers += [(schedule, replace(step, spec=replace(step.spec, rows=40))) for schedule, step in SPARSE_COVER]
     for schedule, step in COVER + layers:
         step = samples.realised(step, CPU)

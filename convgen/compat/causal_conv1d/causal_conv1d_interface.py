@@ -26,10 +26,8 @@ def causal_conv1d_fn(
         return_final_states: Also returns the states that continue each row, in `final_states_out` if that is given.
         activation: None, or "silu" or "swish".
     """
-    result = sequences.forward(x, weight, bias, seq_idx, initial_states, checks.is_silu(activation))
-    if not return_final_states:
-        return result
-    return result, sequences.final_states(x, seq_idx, initial_states, weight.shape[1] - 1, final_states_out)
+    final, out = bool(return_final_states), final_states_out if return_final_states else None
+    return sequences.forward(x, weight, bias, seq_idx, initial_states, checks.is_silu(activation), final, out)
 
 
 def causal_conv1d_update(
@@ -48,9 +46,10 @@ def causal_conv1d_update(
         cache_seqlens: (batch,). The state is then a ring, and this is each row's place in it.
         conv_state_indices: (batch,). The state is then a pool, and this is each row's slot. One outside it gives 0.
     """
-    tokens, silu = x[..., None] if x.ndim == 2 else x, checks.is_silu(activation)
+    is_one, silu = x.ndim == 2, checks.is_silu(activation)
+    tokens = x.unsqueeze(2) if is_one else x
     result = sequences.step(tokens, conv_state, weight, bias, silu, cache_seqlens, conv_state_indices)
-    return result[..., 0] if x.ndim == 2 else result
+    return result.squeeze(2) if is_one else result
 
 
 class CausalConv1dFn:

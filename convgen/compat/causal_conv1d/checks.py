@@ -15,6 +15,24 @@ def is_silu(activation: str | None) -> bool:
     return activation is not None
 
 
+def sequence(x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor | None, initial: Tensor | None) -> None:
+    layer(x, weight, bias)
+    tensor("seq_idx", ids, (x.shape[0], x.shape[2]), INTEGERS, x)
+    tensor("initial_states", initial, (*x.shape[:2], weight.shape[1] - 1), (x.dtype,), x)
+
+
+def step(
+    x: Tensor, pool: Tensor, weight: Tensor, bias: Tensor | None, seen: Tensor | None, slots: Tensor | None
+) -> None:
+    layer(x, weight, bias)
+    (batch, channels, _), kept = x.shape, weight.shape[1] - 1
+    tensor("conv_state", pool, (batch if slots is None else "slots", channels, "state_len"), (x.dtype,), x)
+    tensor("cache_seqlens", seen, (batch,), INTEGERS, x)
+    tensor("conv_state_indices", slots, (batch,), INTEGERS, x)
+    if (length := pool.shape[2]) < kept:
+        raise RuntimeError(f"conv_state has {length} columns, too few for a width of {kept + 1}. Use {kept} or more.")
+
+
 def layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     tensor("x", x, ("batch", "channels", "tokens"), _FLOATS, x)
     tensor("weight", weight, (x.shape[1], "width"), _FLOATS, x)

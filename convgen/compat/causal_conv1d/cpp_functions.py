@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from convgen.compat.causal_conv1d import checks, sequences
-from convgen.runtime.base.tensors import in_layout
 
 
 @torch.no_grad()
@@ -17,12 +16,13 @@ def causal_conv1d_fwd_function(
     final_states_out: Tensor | None,
     silu_activation: bool,
 ) -> Tensor:
-    result = sequences.forward(x, weight, bias, seq_idx, initial_states, silu_activation)
-    if final_states_out is not None:
-        sequences.final_states(x, seq_idx, initial_states, weight.shape[1] - 1, final_states_out)
+    final = final_states_out is not None
+    found = sequences.forward(x, weight, bias, seq_idx, initial_states, silu_activation, final, final_states_out)
+    result: Tensor = found[0] if final else found
     return result
 
 
+@torch.no_grad()
 def causal_conv1d_bwd_function(
     x: Tensor,
     weight: Tensor,
@@ -42,24 +42,10 @@ def causal_conv1d_bwd_function(
         checks.tensor(name, given, tuple(shape), (x.dtype,), x)
     if return_dinitial_states and initial_states is None:
         initial_states = x.new_zeros(states)
-    named = {"x": x, "weight": weight, "bias": bias, "initial": initial_states}
-    with torch.inference_mode(False), torch.enable_grad():
-        own = {name: one.clone() if one.is_inference() else one for name, one in named.items() if one is not None}
-        own = {name: one.detach().requires_grad_() for name, one in own.items()}
-        x, initial = own["x"], own.get("initial")
-        results, arriving = (
-            [sequences.forward(x, own["weight"], own.get("bias"), seq_idx, initial, silu_activation)],
-            [dout],
-        )
-        if dfinal_states is not None:
-            results.append(sequences.final_states(x, seq_idx, initial, states[2], None))
-            arriving.append(dfinal_states)
-    grads = dict(
-        zip(own, torch.autograd.grad(results, list(own.values()), arriving, materialize_grads=True), strict=True)
-    )
-    with torch.no_grad():
-        dx = sequences.lying_like(x, grads["x"]) if dx is None else dx.copy_(grads["x"])
-    return dx, grads["weight"], grads.get("bias"), in_layout(grads["initial"], True) if return_dinitial_states else None
+    arriving = {"y": dout, "extra_grad": dfinal_states, "into": dx}
+    grads = sequences.backward(x, weight, bias, seq_idx, initial_states, silu_activation, **arriving)
+    of_states = grads.get("prefix", initial_states) if return_dinitial_states else None  # a width of 1 has empty ones
+    return grads["x"], grads["weight"], grads.get("bias"), of_states
 
 
 def causal_conv1d_update_function(

@@ -17,7 +17,8 @@ COPIES = {
     *("acc = results", "acc = sums", "taps = winners", "parts = halves", "parts = pairs"),
     *("sums = updated", "sums = younger", "x = ahead", "x = x_ahead", "y = y_ahead", "ys = latest"),
     *("x_ok = tap_ok", "weight_ok = channel_ok", "offsets = index", "x_stride_w = 1", "y_stride_w = 1"),
-    *("parts = joined", "last_parts = parts", "w = rows"),
+    *("parts = joined", "last_parts = parts", "w = rows", "past = younger"),
+    *(f"{name}_stride_w = 1" for name in ("ids", "result", "state", "weight")),
 }
 # Counters and searches start from these.
 STARTS = {"tma": r"(c|tap_\w) = 0", "gemm": r"first_tap = \d", "rolling_weight": "row = top"}

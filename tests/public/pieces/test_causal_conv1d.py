@@ -3,6 +3,7 @@
 import json
 import operator
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 
 import convgen
 from convgen.compat import causal_conv1d as package
+from convgen.runtime.gpu.launcher import Launcher
 from tests.support import DEVICE, ROOT, assert_close, python, tensor
 
 CASES = json.loads((ROOT / "tests" / "golden" / "causal_conv1d.json").read_text())["cases"]
@@ -107,6 +109,75 @@ def test_steps_on_a_pool_give_the_whole_rows_and_touch_no_other_slot(monkeypatch
     assert not memory[[0, 2, 3, 5]].any()
     assert not package.causal_conv1d_update(x, memory[:1], weight, conv_state_indices=slots * 0 - 1).any()
     assert not memory[0].any()
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_each_function_is_one_launch_and_no_operator_of_pytorchs_moves_a_value(last):
+    x, dout = (tensor(2, 8, 16, dtype=torch.bfloat16, channels_last=last) for _ in range(2))
+    weight, bias, ids = tensor(8, 4), tensor(8), torch.zeros(2, 16, dtype=torch.int32, device=DEVICE)
+    initial, final, wider = torch.randn_like(x[..., :3]), torch.empty_like(x[..., :3]), x.repeat(1, 2, 1)
+    functions = package.cpp_functions
+    calls = [
+        lambda: functions.causal_conv1d_fwd_function(x, weight, bias, ids, initial, final, True),
+        lambda: functions.causal_conv1d_bwd_function(
+            x, weight, bias, dout, ids, initial, final, wider[:, 8:], True, True
+        ),
+        lambda: package.causal_conv1d_update(x[..., 0], initial, weight, bias, "silu", ids[:, 0], ids[0, :2]),
+    ]
+    launches = []
+    with (
+        mock.patch.object(Launcher, "__call__", lambda self, _: launches.append(len(self.plan.launches))),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
+        for call in calls:
+            call()
+    assert launches in ([1, 1, 1], [1, 2, 1])
+    moving = {"aten::copy_", "aten::cat", "aten::where", "aten::fill_", "aten::addcmul", "aten::index"}
+    assert not moving & {event.name for event in profile.events()}
+
+
+@pytest.mark.usefixtures("backend")
+def test_states_and_a_gradient_may_be_written_over_the_inputs():
+    x, dout, weight, state = tensor(2, 3, 2), tensor(2, 3, 2), tensor(3, 4), tensor(2, 3, 3)
+    backward = package.cpp_functions.causal_conv1d_bwd_function
+    expected = backward(x, weight, None, dout, None, state, None, None, True, True)
+    torch.testing.assert_close(backward(x, weight, None, dout, None, state, None, dout, True, True), expected)
+    later = torch.cat([state, x], 2)[..., 2:]
+    expected = package.causal_conv1d_fn(x, weight, initial_states=state)
+    got, final = package.causal_conv1d_fn(x, weight, None, None, state, True, state)
+    assert final is state and torch.equal(state, later) and torch.equal(got, expected)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("width", [1, 4, 12])
+def test_the_backward_function_compiles_whole_and_gives_autograds_gradients(width):
+    leaves = [tensor(*shape).requires_grad_() for shape in ((2, 3, 6), (3, width), (3,), (2, 3, width - 1))]
+    ids, arriving = torch.tensor([[0, 0, 1, 1, 1, 1]] * 2, device=DEVICE), (tensor(2, 3, 6), tensor(2, 3, width - 1))
+    result, final = package.causal_conv1d_fn(*leaves[:3], ids, leaves[3], True, None, "silu")
+    loss = (result * arriving[0]).sum() + (final * arriving[1]).sum()
+    expected = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    torch.compiler.reset()
+    backward = torch.compile(package.cpp_functions.causal_conv1d_bwd_function, backend="aot_eager", fullgraph=True)
+    x, weight, bias, initial = (one.detach() for one in leaves)
+    wider = torch.zeros(2, 6, 6, device=DEVICE)
+    got = backward(x, weight, bias, arriving[0], ids, initial, arriving[1], wider[:, 3:], True, True)
+    torch.testing.assert_close((wider[:, 3:], *got[1:]), expected)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="only a GPU has CUDA graphs")
+@pytest.mark.parametrize("name", ["triton", "auto"])
+def test_a_cuda_graph_replays_a_step(name, monkeypatch):
+    monkeypatch.setenv("CONVGEN_BACKEND", name)
+    x, weight, state = tensor(2, 64, 5), tensor(64, 4), torch.zeros(3, 64, 4, device=DEVICE)
+    token, slots, graph, steps = x[..., 0].clone(), torch.tensor([2, 0], device=DEVICE), torch.cuda.CUDAGraph(), []
+    package.causal_conv1d_update(token, state.clone(), weight, conv_state_indices=slots)
+    with torch.cuda.graph(graph):
+        result = package.causal_conv1d_update(token, state, weight, conv_state_indices=slots)
+    for cell in x.unbind(2):
+        token.copy_(cell)
+        graph.replay()
+        steps.append(result.clone())
+    assert_close(torch.stack(steps, 2), F.conv1d(F.pad(x.double(), (3, 0)), weight.double()[:, None], groups=64))
 
 
 def test_it_compiles_whole_and_ignores_autocast(backend):

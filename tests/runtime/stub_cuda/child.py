@@ -20,13 +20,13 @@ from convgen.runtime.base.tensors import TORCH_DTYPES
 from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.sparse.op import SparseOp
 from convgen.tools import samples, sparse_samples
-from tests.covering import AROUND_PASSES, COVER, POOLS, SPARSE, SPARSE_COVER, TEMPLATES, layer
+from tests.covering import AROUND_PASSES, COVER, OTHERS, SPARSE_COVER, TEMPLATES, layer
 from tests.runtime.stub_cuda import machine, witness
 
 CPU = torch.device("cpu")
 LARGE = layer((8, 256, 14, 14), 256, 1, padding=0)  # its tiles need more shared memory than a kernel gets unasked
 STRIDED = layer((2, 64, 6, 8), 64, 3, stride=2)  # its descriptors have five axes
-LAYERS = [*COVER, *SPARSE_COVER, ("tma", STRIDED), *((None, step) for step in [LARGE, *POOLS, *SPARSE])]
+LAYERS = [*COVER, *SPARSE_COVER, ("tma", STRIDED), *((None, step) for step in [LARGE, *OTHERS])]
 # Near enough to share their plans. A binary specialised on the first, a multiple of 16, would be wrong for the second.
 ROWS = (960, 975)
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # of CUfunction_attribute
@@ -79,12 +79,12 @@ def from_other_gpu(work):
 def train(step, way=here):
     """Each direction goes its own `way`, as autograd has its own thread for a GPU."""
     given = samples.arguments(step, CPU)
-    leaves = [tensor.requires_grad_() for tensor in given.values() if tensor.is_floating_point()]
+    leaves = [one.requires_grad_() for one in given.values() if one.is_floating_point() and "state" not in given]
     op = bound(step, CPU)
     records.clear()
     result = samples.result(way(lambda: op(given)))
     grad = torch.zeros_like(result)
-    way(lambda: torch.autograd.grad(result, leaves, grad))
+    way(lambda: leaves and torch.autograd.grad(result, leaves, grad))
     results.append(result)
     own = [record for record in records if record["template"] in TEMPLATES]  # a table is laid out only once
     return {"launches": own, "result": result.data_ptr(), "rows": len(result)}

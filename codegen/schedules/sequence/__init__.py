@@ -1,0 +1,1 @@
+"""Short causal depthwise layers on rows of tokens."""
