@@ -48,7 +48,9 @@ traffic: .venv/.dev .venv/.models ## whole models' bytes and launches: eager, un
 overhead: .venv/.dev ## what convgen's own Python costs per call; needs no GPU
 	$(BIN)/python -m benchmarks.overhead
 
-sparse: .venv/.dev .venv/.rivals ## a table and a sparse layer on one CPU thread, beside spconv
+sparse: .venv/.dev .venv/.rivals ## sparse networks' launches and waits, a layer's Python, and a CPU's time beside spconv
+	$(BIN)/python -m benchmarks.sparse_counts
+	$(BIN)/python -m benchmarks.sparse_overhead
 	$(BIN)/python -m benchmarks.sparse
 
 models: .venv/.dev .venv/.models ## published models, before and after `convert` and through the drop-ins

@@ -52,13 +52,13 @@ def contenders(count: int, with_spconv: bool = True) -> tuple[int, dict[str, Cal
 
 
 def seconds(runs: dict[str, Callable[[], torch.Tensor]]) -> dict[str, float]:
-    """Medians. The runs take turns, so that they share the machine's moods."""
+    """Medians of the process's CPU time. The runs take turns, so that they share the machine's moods."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(ROUNDS):
         for name, run in runs.items():
-            start = time.perf_counter()
+            start = time.process_time()
             run()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(time.process_time() - start)
     return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 

@@ -46,16 +46,27 @@ class Box:
     def union(self, other: "Box") -> "Box":
         return Box(tuple(map(min, self.low, other.low)), tuple(map(max, self.high, other.high)))
 
-    def keys(self, cells: Tensor, scale: tuple[int, ...] | None = None, shift: tuple[int, ...] | None = None) -> Tensor:
-        """Of `cells * scale + shift`, where `cells` is (axes, rows)."""
-        axes = len(self.low)
-        scale, shift = scale or (1,) * axes, shift or (0,) * axes
+    def keys(self, cells: Tensor, scale: tuple[int, ...] | None = None) -> Tensor:
+        """Of `cells * scale`, where `cells` is (axes, rows)."""
+        scale = scale or (1,) * len(self.low)
         # Sums may wrap on the way, as int64 does, and still end on the true key.
-        start = sum((by - low) * stride for by, low, stride in zip(shift, self.low, self.strides, strict=True))
+        start = -sum(low * stride for low, stride in zip(self.low, self.strides, strict=True))
         keys = torch.full_like(cells[0], _wrapped(start))
         for axis, (factor, stride) in enumerate(zip(scale, self.strides, strict=True)):
             keys.add_(cells[axis], alpha=_wrapped(factor * stride))
         return keys
+
+    def rekeyed(self, keys: Tensor, old: "Box", scale: tuple[int, ...], shift: tuple[int, ...]) -> Tensor:
+        """Those of `cells * scale + shift`, from the cells' keys in the `old` box, without ever holding the cells."""
+        weights = [factor * stride for factor, stride in zip(scale, self.strides, strict=True)]
+        corner = zip(old.low, scale, shift, self.low, self.strides, strict=True)
+        start = sum((first * factor + by - low) * stride for first, factor, by, low, stride in corner)
+        # An axis's cell is its quotient less the quotient before times its size, so the sum is one of quotients.
+        result = keys.mul(_wrapped(weights[-1])).add_(_wrapped(start))
+        for axis in range(len(weights) - 1):
+            if weight := weights[axis] - weights[axis + 1] * old.sizes[axis + 1]:
+                result.add_(keys // old.strides[axis], alpha=_wrapped(weight))
+        return result
 
     def cells(self, keys: Tensor) -> Tensor:
         """The inverse of `keys`."""

@@ -20,6 +20,8 @@ from convgen.runtime.sparse import launching
 from convgen.runtime.sparse.op import Runner, SparseOp
 from convgen.runtime.sparse.table import Table
 
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def are_plain(*layers: tuple[Any, tuple[type, ...]]) -> bool:
     """Whether each layer is exactly of one of its kinds, and nothing would notice if it were not called."""
@@ -48,26 +50,28 @@ def _can_fuse(op: SparseOp, norm: Any, skip: Tensor | None, shape: tuple[int, in
     """What cannot is left to PyTorch's layer, which also has the errors."""
     if not (op.spec.epilogue.only_adds and shape[0] > 1 and found.x_rows and found.y_rows and isinstance(x, Tensor)):
         return False
-    dtype, kind = x.dtype, x.device.type
-    if torch_internals.is_any_autocast_enabled() and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-        dtype = dtype if dtype == torch.float64 else torch.get_autocast_dtype(kind)
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16) or (skip is not None and skip.dtype != dtype):
+    dtype, place, kind = x.dtype, x.device, "cuda" if x.is_cuda else "cpu"
+    if dtype != torch.float64 and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+    if dtype not in _DTYPES or not isinstance(norm.eps, float):
         return False
-    pairs = ((norm.weight, norm.bias), (norm.running_mean, norm.running_var))
-    own = [one for pair in pairs for one in pair if one is not None]
-    if any((first is None) != (second is None) for first, second in pairs) or not isinstance(norm.eps, float):
+    if skip is not None and (skip.dtype != dtype or skip.device != place):
         return False
-    if norm.running_mean is not None and (norm.momentum is None or norm.num_batches_tracked is None):
+    gain, shift, mean, variance = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    if (gain is None) != (shift is None) or (mean is None) != (variance is None):
         return False
-    for one in own:
-        if one.shape != shape[1:] or one.dtype != own[0].dtype or one.dtype not in (dtype, torch.float32):
-            return False
-    everything = (x, *own) if skip is None else (x, skip, *own)
-    if any(one.device != x.device for one in everything) or not launching.kernels_serve(*everything):
+    own = [one for one in (gain, shift, mean, variance) if one is not None]
+    wanted = (shape[1:], dtype if own and own[0].dtype == dtype else torch.float32, place)
+    if any((one.shape, one.dtype, one.device) != wanted for one in own):
         return False
-    # Those are updated where they lie, and a flat buffer can leave them anywhere.
-    updated = () if norm.running_mean is None else (*pairs[1], norm.num_batches_tracked)
-    return all(one.is_contiguous() and one.device == x.device and is_aligned(one) for one in updated)
+    if not launching.kernels_serve(x, *own, *(() if skip is None else (skip,))):
+        return False
+    if mean is None:
+        return True
+    # These are updated where they lie, and a flat buffer can leave them anywhere.
+    batches = norm.num_batches_tracked
+    is_counted = norm.momentum is not None and batches is not None and batches.device == place
+    return is_counted and all(one.is_contiguous() and is_aligned(one) for one in (mean, variance, batches))
 
 
 def apart(features: Tensor, norm: nn.BatchNorm1d, skip: Tensor | None, relu: bool) -> Tensor:

@@ -78,7 +78,7 @@ def _holding_every_window(x: Sites, y: Sites, axes: tuple[Axis, ...]) -> Box:
 
 def _on_torch(x: Sites, y: Sites, axes: tuple[Axis, ...], box: Box) -> Tensor:
     taps, count, device = math.prod(axis.size for axis in axes), len(y), x.device
-    keys = box.keys(x.cells)
+    keys = box.rekeyed(x.keys, x.box, (1,) * len(box.low), (0,) * len(box.low))
     # Without a dilation, a row of taps wants keys that follow each other, so one search serves all of it.
     width = axes[-1].size if axes[-1].dilation == 1 else 1
     steps = keys.new_zeros(())
@@ -88,7 +88,11 @@ def _on_torch(x: Sites, y: Sites, axes: tuple[Axis, ...], box: Box) -> Tensor:
     rows = taps // width
     searched = (rows + 1) // 2 if mirrors else rows
     table = torch.empty(taps, count, dtype=torch.int32, device=device)
-    corners, row_steps = box.keys(y.cells, *_corners(axes)), steps.flatten()[::width]
+    (scale, shift), row_steps = _corners(axes), steps.flatten()[::width]
+    if mirrors:  # a window's first cell is then a fixed step from its site
+        corners = keys + sum(by * stride for by, stride in zip(shift, box.strides, strict=True))
+    else:
+        corners = box.rekeyed(y.keys, y.box, scale, shift)
     if math.prod(box.sizes) < 2**31 - width:  # narrow keys are faster to search
         keys, corners, row_steps = keys.int(), corners.int(), row_steps.int()
     by_rows = table.view(rows, width, count)

@@ -62,11 +62,11 @@ class Sites:
         box, keys, order, repeats, is_shuffled = sort(coords)
         if not repeats:
             return cls(keys, box, order if is_shuffled else None), None, None
-        is_first = torch.cat([keys.new_ones(1, dtype=torch.bool), keys[1:] != keys[:-1]])
-        starts = torch.nonzero_static(is_first, size=len(keys) - repeats)[:, 0]
+        distinct = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)  # each key's place among those that differ
+        starts = torch.searchsorted(distinct, torch.arange(len(keys) - repeats, device=keys.device))
         firsts, appearance = order[starts].sort()
         rows = inverted(appearance)
-        inverse = torch.empty_like(order).scatter_(0, order, rows[is_first.cumsum(0) - 1])
+        inverse = torch.empty_like(order).scatter_(0, order, rows[distinct])
         return cls(keys[starts], box, rows), firsts, inverse
 
     def __len__(self) -> int:

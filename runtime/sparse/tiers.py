@@ -1,6 +1,7 @@
 """Row counts change with every batch, so an op's first counts stand for the later ones, and training settles."""
 
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 from convgen.codegen.planning.sparse import FEW_ROWS
@@ -23,18 +24,19 @@ class Tiers:
     """Of one op with one pair of channel counts."""
 
     def __init__(self) -> None:
-        self._tiers: tuple[Tier, ...] = ()
+        self._tiers: tuple[tuple[int, Tier], ...] = ()
         self._met: set[int] = set()
 
     def serving(self, rows: int) -> Tier:
         if is_early := len(self._met) < _FIRST_COUNTS:
             self._met.add(rows)
-        rows = rows if rows > FEW_ROWS else FEW_ROWS
-        for tier in self._tiers:
-            if rows <= _NEAR * tier.rows and tier.rows <= _NEAR * rows:
+        counted = rows if rows > FEW_ROWS else FEW_ROWS
+        for own, tier in self._tiers:
+            if counted <= _NEAR * own and own <= _NEAR * counted:
                 return tier
-        factors = [max(rows / tier.rows, tier.rows / rows) for tier in self._tiers]
-        if not is_early and min(factors, default=_FAR + 1) <= _FAR:
-            return self._tiers[factors.index(min(factors))]
-        self._tiers += (tier := Tier(rows),)
+        factors = [(max(counted / own, own / counted), tier) for own, tier in self._tiers]
+        factor, nearest = min(factors, key=itemgetter(0), default=(0, None))
+        if nearest and not is_early and factor <= _FAR:
+            return nearest
+        self._tiers += ((counted, tier := Tier(rows)),)
         return tier

@@ -96,7 +96,7 @@ class MinkowskiConvolutionBase(_Convolves):
                     f"{type(self).__name__}: the input has {input.shape[1]} channels. Give it {self.in_channels}."
                 )
             return input.with_features(
-                nn.functional.linear(input.F, self.kernel.T, None if self.bias is None else self.bias[0])
+                nn.functional.linear(input.F, self.kernel.T, None if self.bias is None else self.bias.flatten())
             )
         return self._convolve(input, coordinates, self._weight(), 1)
 

@@ -66,7 +66,8 @@ def scans(seed):
     for sample in range(2):
         points, (x, y) = draw.uniform([-1, -5, -0.2, 0], [9, 5, 0, 1], (900, 4)), draw.integers(4, size=2)
         points[:200, :3] = draw.uniform([2 * x + 0.8, 2 * y - 3.2, 0], [2 * x + 1.2, 2 * y - 2.8, 3], (200, 3))
-        made = voxeliser.point_to_voxel(tv.from_numpy(points.astype(numpy.float32)))
+        points = points.astype(numpy.float32)  # cumm's own view of an array does not keep it alive
+        made = voxeliser.point_to_voxel(tv.from_numpy(points))
         voxels, cells, counts = (torch.from_numpy(one.numpy()) for one in made)
         features.append(voxels.sum(1) / counts[:, None])
         indices.append(nn.functional.pad(cells, (1, 0), value=sample))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import convgen
 import convgen.compat.minkowski as ME
@@ -119,6 +120,14 @@ def test_what_cannot_be_fused_runs_layer_by_layer(change, launched):
         assert_close(layer(x).features, by_pytorch(twin, x.features.double(), None))
     assert_close(layer.norm.running_var, twin.norm.running_var)
     assert "sparse_norm" not in launched and len(seen) == (change == "hook")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_a_fused_norm(reentrant):
+    layer, x = block(8), line(30, 4)
+    features, grad = x.features.requires_grad_(), tensor(30, 8)
+    checkpoint(lambda own: layer(x.replace_features(own)).features, features, use_reentrant=reentrant).backward(grad)
+    assert_close(features.grad, torch.autograd.grad(layer(x).features, features, grad)[0].double())
 
 
 def test_a_residual_on_other_sites_is_refused():

@@ -192,3 +192,13 @@ class TestARepeatedCall:
     def test_bad_input_is_still_refused(self, wrong):
         with pytest.raises(convgen.SpecError, match="has shape"):
             self.decisions(**{name: tensor(*shape) for name, shape in wrong.items()})
+
+
+def test_a_race_under_autocast_shares_its_buckets_with_16_bit_weights(scripted):
+    x, weight, bias = sparse.from_dense(tensor(1, 3, 30)), tensor(16, 3, 9, channels_last=True), tensor(16)
+    for dtype, choice in ((torch.float32, "tuned"), (torch.float16, "cache")):
+        own = [one.to(dtype).detach().requires_grad_() for one in (weight, bias)]
+        with convgen.backend("auto"), convgen.trace() as calls, torch.autocast(DEVICE.type, torch.float16):
+            sparse.conv(x, *own).features.sum().backward()
+        assert [(call.backend, call.choice) for call in calls] == [("triton", choice)] * 2
+    assert len(scripted.timed) > 4
