@@ -4,7 +4,7 @@ from typing import Any
 
 from convgen.codegen.specs import sequences
 from convgen.runtime.base.tensors import Tensors, in_layout, joined_along, widened
-from convgen.runtime.calls.request import Request, Runner, channels_back, channels_second
+from convgen.runtime.calls.request import Request, Runner, channels_back, channels_second, with_all_axes
 from convgen.runtime.calls.sequence import SequenceCall
 from convgen.runtime.passes import sequence
 from convgen.runtime.torch_backend.sequences import Rows, State, sum_dtype
@@ -22,6 +22,10 @@ def run(subject: str, call: SequenceCall, given: Tensors, plainly: Runner) -> An
     if ids is not None:
         tensors.pop("prefix", None)
         tensors["x"] = joined_along([cells.unsqueeze(3) for cells in rows.taps()], 3, call.channels_last).flatten(2, 3)
+        # What they hold at padding must not reach a gradient. An operand may be a divisor.
+        for name, one in spec.arguments.items():
+            if not one.is_summed:
+                tensors[name] = rows.without_padding(with_all_axes(tensors[name], x.ndim), 1)
     if given["weight"].dtype != x.dtype:
         tensors = {name: widened(one, sum_dtype(given)) for name, one in tensors.items()}
 

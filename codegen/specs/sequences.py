@@ -1,7 +1,7 @@
 """The keys that treat the first spatial axis as a row of tokens: ids, carried state, and recomputation."""
 
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs.description import Description
@@ -52,13 +52,15 @@ def restated(spec: Described) -> Described:
 
     A state gives it a prefix. With ids, each token's taps are laid side by side, so that they can be left out singly.
     """
-    plain = {"sequence_ids": False, "return_prefix": False, "recompute": False, "shapes": ()}
+    plain: dict[str, Any] = {"sequence_ids": False, "return_prefix": False, "recompute": False, "shapes": ()}
     plain |= {"state_slots": False, "state_positions": False}
-    changes = {"prefix": spec.window.axes[0].extent - 1} if spec.state is not None else {}
+    changes: dict[str, Any] = {"prefix": spec.window.axes[0].extent - 1} if spec.state is not None else {}
     if spec.sequence_ids:
         firsts = {"stride": spec.kernel_size[0], "dilation": 1, "padding": (0, 0)}
-        changes = {key: (first, *getattr(spec, key)[1:]) for key, first in firsts.items()} | {"prefix": 0}  # type: ignore[assignment]
-    return replace(spec, state=None, **plain, **changes)  # type: ignore[arg-type]
+        changes = {key: (first, *getattr(spec, key)[1:]) for key, first in firsts.items()} | {"prefix": 0}
+        # An operand that varies by token is masked like the result, and so varies by row.
+        changes["operands"] = {name: (*axes, *["batch"] * ("spatial" in axes)) for name, axes in spec.operands}
+    return replace(spec, state=None, **plain, **changes)
 
 
 def restated_shape(spec: Description, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -125,6 +125,8 @@ def measure(step: Step, watch: Stopwatch, ceilings: Mapping[str, float], inducto
     leaves = _PARTS | {
         "step": tuple(name for name in expected if name != "result" and step.trains() and name not in skipped)
     }
+    if step.spec.sequential:  # one pass gives every gradient
+        leaves["grad_input"] = leaves["step"]
     for name, contender in contenders.contenders(step, watch.place, inductor).items():
         for part, row in parts.items():
             prepare = partial(_runs, contender, part, leaves[part], inputs, grads)

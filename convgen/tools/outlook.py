@@ -14,7 +14,7 @@ def likely(step: Step, pass_name: str, seconds: float, target: Target) -> tuple[
     """Who is likely to run the pass, whose modelled time is `seconds`, and why."""
     spec = step.spec
     theirs = PYTORCH if spec.pool else CUDNN
-    if spec.sparse or spec.quantised or spec.dims > 3:
+    if spec.sparse or spec.quantised or spec.sequential or spec.dims > 3:
         return CONVGEN, "PyTorch has no such operator"
     if seconds < _HOST_SECONDS:
         return theirs, "too short to repay a launch from Python"

@@ -61,6 +61,8 @@ def under_autocast(given: Tensors) -> Tensors:
     if any(isinstance(one, torch.Tensor) and one.itemsize == 1 for one in (given["x"], given["weight"])):
         return given
     dtype = torch.get_autocast_dtype(kind)
+    if isinstance(state := given.get("state"), torch.Tensor):  # it changes in place, so it keeps its type and sets x's
+        dtype = state.dtype
     cast = (name for name, one in given.items() if isinstance(one, torch.Tensor) and not name.startswith(OPERANDS))
     return given | {name: autocast(given[name], dtype) for name in cast}
 

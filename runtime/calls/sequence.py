@@ -1,14 +1,19 @@
 """A call of a convolution on rows of tokens: with ids, with carried state, or with a backward pass that recomputes."""
 
+from dataclasses import replace
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.sequence import SequenceProblem
-from convgen.codegen.planning.view import dense_strides
+from convgen.codegen.planning.view import dense_strides, is_channels_last
 from convgen.codegen.specs import sequences
 from convgen.codegen.specs.epilogue import Epilogue
+from convgen.codegen.specs.ops import LAYOUTS
 from convgen.codegen.specs.prologue import Prologue
+from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base.tensors import Tensors, memory_of
 from convgen.runtime.calls.call import Layout, Pass
 from convgen.runtime.calls.checks import Facts, channels_moved
@@ -40,6 +45,14 @@ class SequenceCall(ConvCall):
         self.kept, self._weight_dtype, self._operator = spec.window.axes[0].extent - 1, given["weight"][2], None
         is_depthwise = self.geometry.weight[:2] == (self.geometry.groups, 1)
         self.has_kernels = spec.suits_sequence_kernels and is_depthwise and bool(state[0] or not spec.state_slots)
+
+        # One token does not show a layout, so a trace gives the state's.
+        self._state_last = is_channels_last(*given["state"][:2]) if "state" in given and length == 1 else None
+
+    @cached_property
+    def traced_spec(self) -> Spec:
+        spec, last = super().traced_spec, self._state_last
+        return spec if last is None or self.channel_axis != 1 else replace(spec, layout=LAYOUTS[last])
 
     @property
     def torch_has_it(self) -> bool:

@@ -107,13 +107,15 @@ def torch_keeps_all(one: Pass, given: Tensors) -> bool:
     call = one.call
     if call.won_a_pass or not call.lost_passes:
         return False
-    backward = [call.geometry.swap(name) for name in _backward_passes(given)] if torch.is_grad_enabled() else []
+    backward = [call.geometry.swap(name) for name in _backward_passes(call, given)] if torch.is_grad_enabled() else []
     with_extra, state = one.with_extra or (bool(backward) and one.needs_extra(given)), _state(one)
     return call.lost_passes.issuperset([(one.name, with_extra, state), *((name, False, state) for name in backward)])
 
 
-def _backward_passes(given: Tensors) -> list[str]:
+def _backward_passes(call: Call, given: Tensors) -> list[str]:
     needing = {name for name, tensor in given.items() if tensor.requires_grad}
+    if call.spec.sequential:  # one pass gives every gradient
+        return ["grad_input"] * bool(needing)
     return [name for name, own in (("grad_input", {"x", "prefix"}), ("grad_weight", {"weight"})) if own & needing]
 
 
@@ -135,7 +137,7 @@ def record_on_torch(call: Call, given: Tensors, result: Tensor, reason: str | No
         return
     record("forward")
     if result.requires_grad:
-        passes = _backward_passes(given)
+        passes = _backward_passes(call, given)
         result.register_hook(lambda _: record(*passes))
 
 

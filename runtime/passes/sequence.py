@@ -97,14 +97,13 @@ def gradients(one: Pass, given: Tensors, of_prefix: bool) -> Tensors:
 
     The gradient of x goes into the tensor "x", if there is one.
     """
-    call, tensors = one.call, {"y": given["y"]} | given
+    call, tensors = one.call, {"y": given["y"]} | given  # results take their type from the first
     back = Pass(call, one.backend, False, "grad_input", one.epilogue, of_prefix and call.spec.prefix > 0)
-    is_seen = routing.are_traced(tensors.values()) and not torch_internals.is_transforming()
+    is_compiled = routing.are_traced(tensors.values()) and not torch_internals.is_transforming()
+    can_run_pass = routing.can_launch(tensors.values()) or (is_compiled and one.backend != "torch")
     # The kernel has no derivative, so a backward pass that is itself recorded uses PyTorch's arithmetic.
-    launches = routing.can_launch(tensors.values()) or (is_seen and one.backend != "torch")
-    grad, extra, *totals = (_run_pass if launches and not torch.is_grad_enabled() else dispatch.run_on_torch)(
-        back, tensors
-    )
+    runner = _run_pass if can_run_pass and not torch.is_grad_enabled() else dispatch.run_on_torch
+    grad, extra, *totals = runner(back, tensors)
     (sums,) = totals
     count = given["weight"].numel()
     found = {"x": filled(given.get("x"), grad), "weight": sums[:count].view(given["weight"].shape)}

@@ -35,8 +35,8 @@ class Rows:
         met = self._padded_ids(self._ids).narrow(1, tap * self._axis.dilation, self._ids.shape[1])
         return only((met == self._ids) & (self._ids >= 0), values)
 
-    def without_padding(self, values: Tensor) -> Tensor:
-        return values if self._ids is None else only(self._ids >= 0, values)
+    def without_padding(self, values: Tensor, instead: int = 0) -> Tensor:
+        return values if self._ids is None else torch.where(_spread(self._ids >= 0, values), values, instead)
 
     def next_prefix(self) -> Tensor:
         cells = self.of_last_sequence(last(self._padded(last(self._x, self._before)), self._before))
@@ -66,9 +66,9 @@ class State:
         self._places = self._has_slot = None
         state, columns = self._pool, self._pool.shape[2]
         if slots is not None:
-            self._places = slots.long().clamp(0, max(len(state) - 1, 0))
-            self._has_slot = (slots >= 0) & (slots < len(state))
-            state = state[self._places] if len(state) else state.new_zeros(len(x), *state.shape[1:])
+            self._places = slots.long().clamp(0, state.shape[0] - 1)
+            self._has_slot = (slots >= 0) & (slots < state.shape[0])
+            state = state[self._places] if state.shape[0] else state.new_zeros(x.shape[0], *state.shape[1:])
         if "state_positions" in tensors and columns:
             steps = torch.arange(-kept, x.shape[2], device=x.device)
             index = (tensors["state_positions"].long()[:, None] % columns + steps) % columns
@@ -86,8 +86,8 @@ class State:
         if self._places is None or self._has_slot is None:
             self._pool.copy_(self._later)
             return result
-        if len(result) and len(self._pool):  # such a row writes what another one writes, so that order cannot matter
-            own = torch.arange(len(result), device=result.device)
+        if result.shape[0] and self._pool.shape[0]:  # such a row writes what another does, so order cannot matter
+            own = torch.arange(result.shape[0], device=result.device)
             rows = torch.where(self._has_slot, own, self._has_slot.int().argmax())
             self._pool[self._places[rows]] = self._later[rows]
         return only(self._has_slot[:, None], result)
@@ -123,7 +123,7 @@ def backward(spec: Spec, tensors: Tensors, with_extra: bool) -> tuple[Tensor, ..
         shares.append(F.pad(rows.of_last_sequence(tensors["extra_grad"]), (x.shape[2], 0)))
     whole = sum(shares[1:], shares[0]).to(x.dtype)
     of_taps = [rows.within(tap, grad * cells).sum((0, 2)) for tap, cells in enumerate(taps)]
-    sums = [torch.stack(of_taps[:: -1 if spec.window.flip else 1], 1).flatten(), *[grad.sum((0, 2))] * spec.bias]
+    sums = [torch.stack(of_taps[:: -1 if spec.window.flip else 1], 1).reshape(-1), *[grad.sum((0, 2))] * spec.bias]
     extra = [in_layout(whole[:, :, kept - spec.prefix : kept], True).clone()] if with_extra else []
     return whole[:, :, kept:], *extra, torch.cat(sums).to(tensors["weight"].dtype)
 

@@ -103,7 +103,7 @@ def _tiles(problem: SequenceProblem) -> Iterator[_Tile]:
     (batch, channels, length), views = problem.y.shape, _activations(problem).values()
     vector = VECTOR_BYTES // problem.itemsize
     across = any(view.channels_last for view in views) or batch * length < min(channels, 32) * vector
-    least = max(power_of_two(problem.kept), 4 if across else vector)
+    least = max(power_of_two(problem.kept), 4, 0 if across else vector)
     for run in (one for one in (4, 8, 16) if least <= one <= max(least, power_of_two(length))):
         if not across:
             warps = min(power_of_two(cdiv(batch * cdiv(length, run), 32)), 4)

@@ -179,6 +179,46 @@ def test_repeated_steps_on_the_short_way_go_on_changing_the_state(plans):
     assert torch.equal(state, x[..., 3:]) and state._version >= 6 and [len(plan.launches) for plan in plans] == [1] * 6
 
 
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_step_under_autocast_changes_the_callers_state(dtype):
+    x, state = tensor(2, 4, 1), torch.zeros(2, 4, 2, device=DEVICE, dtype=dtype)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert convgen.conv(x, tensor(4, 1, 3), **SHORT, state=state).dtype == dtype
+    assert torch.equal(state[..., 1:], x.to(dtype))
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_step_on_a_pool_exports_for_any_batch():
+    class Step(torch.nn.Module):
+        def forward(self, x, weight, state, slots):
+            return convgen.conv(x, weight, **SHORT, state=state, state_slots=slots)
+
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # an export reads the older setting, which needs this
+    weight, state, rows = tensor(4, 1, 3), tensor(6, 4, 2), {0: torch.export.Dim("rows")}
+    given = (tensor(3, 4, 1), weight, state.clone(), integers(0, 1, 2))
+    program = torch.export.export(Step(), given, dynamic_shapes=(rows, None, None, rows)).module()
+    x, slots, other = tensor(2, 4, 1), integers(5, -1), state.clone()
+    torch.testing.assert_close((program(x, weight, state, slots), state), (Step()(x, weight, other, slots), other))
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_nan_in_an_operands_padding_reaches_no_gradient():
+    weight, skip, gate = tensor(4, 1, 3).requires_grad_(), tensor(2, 4, 4), tensor(4)
+    skip[..., 3] = gate[3] = torch.nan
+    keys = {"residual": skip, "epilogue": "y / gate", "operands": {"gate": gate}, "activation": "silu"}
+    convgen.conv(tensor(2, 4, 4), weight, **SHORT, **keys, sequence_ids=integers(*[[0, 0, 0, -1]] * 2)).sum().backward()
+    assert weight.grad.isfinite().all()
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_layer_whose_input_needs_no_gradient_still_has_its_one_backward_pass():
+    weight = tensor(2, 1, 3, dtype=torch.float64).requires_grad_()
+    with convgen.trace() as calls:
+        convgen.conv(tensor(4, 2, 2, dtype=torch.float64), weight, **SHORT, recompute=True).sum().backward()
+    assert [call.pass_name for call in calls] == ["forward", "grad_input"]
+
+
 def packed(x, weight, bias, prefix):
     ids = integers([0, 0, 1, 1, 1], [-1, 2, 2, 2, 3])
     return convgen.conv(
@@ -194,7 +234,7 @@ def small():
 def test_second_derivatives_and_transforms():
     given = small()
     assert torch.autograd.gradgradcheck(packed, given, fast_mode=True)
-    assert torch.autograd.gradcheck(packed, given, fast_mode=True, check_forward_ad=True)
+    assert torch.autograd.gradcheck(packed, given, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
     loss = lambda *tensors: sum(one.sin().sum() for one in packed(*tensors))  # noqa: E731
     expected = torch.autograd.grad(loss(*given), given)
     torch.testing.assert_close(torch.func.grad(loss, (0, 1, 2, 3))(*given), expected)
