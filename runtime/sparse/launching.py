@@ -1,23 +1,30 @@
 """Launches the kernels around the passes: those of sites, of tables and of batch norms."""
 
+import warnings
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.plan import Plan
-from convgen.runtime.base import scopes, torch_internals
+from convgen.runtime.base import scopes, settings, torch_internals
+from convgen.runtime.base.memo import Memo
 from convgen.runtime.base.tensors import have_memory, is_aligned
 from convgen.runtime.gpu import device
+
+Results = TypeVar("Results", bound=tuple[Any, ...])
+
+_seen: Memo[tuple[Hashable, torch.device], bool] = Memo(4096)
+_faulty: set[torch.device] = set()
 
 
 def kernels_serve(*tensors: Tensor) -> bool:
     """Whether generated kernels do the work on these tensors, under the current backend."""
     backend, place = scopes.backend_of_call(), tensors[0].device
-    if backend == "torch" or (backend == "auto" and not device.kernels_can_race(place)):
+    if backend == "torch" or (backend == "auto" and (place in _faulty or not device.kernels_can_race(place))):
         return False
     if torch_internals.is_transforming() or torch_internals.is_recording_a_graph() or not have_memory(tensors):
         return False
@@ -37,6 +44,33 @@ def launch(planning: Callable[..., Plan], arguments: tuple[Hashable, ...], **giv
     else:
         with gpu.guard():
             launcher(given)
+
+
+def vouched(what: Hashable, place: torch.device, ours: Results, theirs: Callable[[], Results]) -> Results:
+    """A kernel's results. Like a race, `auto` compares the first of each kind with those of PyTorch's operators.
+
+    A None among `theirs` stands for something that only the kernel gives.
+    """
+    if (what, place) in _seen or scopes.current_backend() != "auto":
+        return ours
+    gpu = device.device_for(place)
+    if not settings.tuning(gpu.tunes_by_default) or gpu.capturing():
+        return ours
+    expected: Results = theirs()
+    if all(map(_agree, ours, expected)):
+        _seen.keep((what, place), True)
+        return ours
+    _faulty.add(place)
+    warnings.warn(
+        f"a generated kernel found wrong sparse sites or neighbours on {place}, so PyTorch's operators will find them. "
+        "Please report this with the output of `convgen doctor`.",
+        stacklevel=2,
+    )
+    return expected
+
+
+def _agree(own: Any, expected: Any) -> bool:
+    return expected is None or (torch.equal(own, expected) if isinstance(own, Tensor) else own == expected)
 
 
 def prepared(tensor: Tensor) -> Tensor:

@@ -44,10 +44,23 @@ def _reached(sites: Sites, axes: tuple[Axis, ...], transposed: bool, shape: tupl
         if not (len(sites) and all(box.sizes)):
             return Sites(sites.cells.new_empty(len(low), 0), Box((0,) * len(low), (0,) * len(low)))
         own = tuple(axis if index in group else Axis() for index, axis in enumerate(axes, start=1))
-        keys = _keys_by_kernel(sites, own, transposed, box) if by_kernel else None
-        # One NO_KEY is always there, so that dropping it takes no look at the values.
-        sites = Sites((_keys(sites, own, group, transposed, box) if keys is None else keys).unique()[:-1], box)
+        sites = Sites(_spread(sites, own, group, transposed, box, by_kernel), box)
     return sites
+
+
+def _spread(
+    sites: Sites, axes: tuple[Axis, ...], group: list[int], transposed: bool, box: Box, by_kernel: bool
+) -> Tensor:
+    """The sorted keys. One NO_KEY is always among the candidates, so that dropping it takes no look at the values."""
+
+    def on_torch() -> tuple[Tensor]:
+        return (_keys(sites, axes, group, transposed, box).unique()[:-1],)
+
+    keys = _keys_by_kernel(sites, axes, transposed, box) if by_kernel else None
+    if keys is None:
+        return on_torch()[0]
+    ours: tuple[Tensor] = (keys.unique()[:-1],)
+    return launching.vouched((axes, transposed), sites.device, ours, on_torch)[0]
 
 
 def _keys(sites: Sites, axes: tuple[Axis, ...], group: list[int], transposed: bool, box: Box) -> Tensor:

@@ -35,15 +35,19 @@ def neighbours(x: Sites, y: Sites, axes: tuple[Axis, ...], taps: Taps = None) ->
         return torch.full(shape, -1, dtype=torch.int32, device=x.device), None
     box, numbers = _holding_every_window(x, y, axes), {**x.box.described("x"), **y.box.described("y")}
     box.check()  # on every backend, though a kernel could do without
-    if launching.fit_32_bits(*numbers.values(), *(axis.before or 0 for axis in axes)) and launching.kernels_serve(
-        x.keys
-    ):
-        found, ranks = (torch.empty(one, dtype=torch.int32, device=x.device) for one in (shape, shape[1:]))
-        keys = {"x_keys": x.keys, "y_keys": y.keys, "slots": _slots(taps, window, x.device)}
-        launching.launch(building.search, (axes,), **keys, found=found, ranks=ranks, **numbers)
-        return found, ranks
-    found = _on_torch(x, y, axes, box)
-    return found if taps is None else found.index_select(0, _on_device(taps, x.device)), None
+
+    def on_torch() -> tuple[Tensor, Tensor | None]:
+        every = _on_torch(x, y, axes, box)
+        return every if taps is None else every.index_select(0, _on_device(taps, x.device)), None
+
+    pads = (axis.before or 0 for axis in axes)
+    if not (launching.kernels_serve(x.keys) and launching.fit_32_bits(*numbers.values(), *pads)):
+        return on_torch()
+    found, ranks = (torch.empty(one, dtype=torch.int32, device=x.device) for one in (shape, shape[1:]))
+    keys = {"x_keys": x.keys, "y_keys": y.keys, "slots": _slots(taps, window, x.device)}
+    launching.launch(building.search, (axes,), **keys, found=found, ranks=ranks, **numbers)
+    ours: tuple[Tensor, Tensor | None] = found, ranks
+    return launching.vouched(axes, x.device, ours, on_torch)
 
 
 def is_centred(axes: tuple[Axis, ...]) -> bool:

@@ -159,7 +159,8 @@ def _sorted_by_kernels(coords: Tensor) -> tuple[Box, Tensor, Tensor, int, bool]:
     told = facts.tolist()
     box = Box(tuple(told[:axes]), tuple(told[axes : 2 * axes]))
     box.check()  # or the keys have wrapped
-    return box, keys, order, sum(told[2 * axes :: 2]), any(told[2 * axes + 1 :: 2])
+    found = box, keys, order, sum(told[2 * axes :: 2]), any(told[2 * axes + 1 :: 2])
+    return launching.vouched(kind, coords.device, found, lambda: _sorted(coords))
 
 
 def checked_coords(coords: Any, name: str = "coords") -> Tensor:

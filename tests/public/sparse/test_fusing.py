@@ -167,7 +167,7 @@ def test_the_drop_ins_containers_fuse_and_give_what_their_layers_give(make, laun
     assert (launched.count("sparse_norm"), launched.count("sparse_norm_grad")) == (2, 4)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.long)])
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)], ids=["PyTorch's", "spconv's", "MinkowskiEngine's"])
 def test_autocast_rounds_the_weight_once_and_gives_its_gradient_in_float32(order, dtype, launched):
     weight = tensor(24, 16, 3).permute(order).contiguous().permute(order).requires_grad_()

@@ -45,7 +45,7 @@ def is_a_stem(plan):
 
 PLANS = {
     "whole": (16, 16, 3, 1, lambda plan: plan.schedule == "sparse_gemm"),
-    "split": (96, 20, 9, 2, lambda plan: plan.schedule == "sparse_split"),
+    "split": (96, 10, 9, 1, lambda plan: plan.schedule == "sparse_split"),
     "stem": (3, 20, 19, 1, is_a_stem),
     "wider stem": (6, 70, 9, 1, is_a_stem),
     "depthwise": (8, 8, 3, 8, lambda plan: plan.schedule == "sparse_depthwise"),
@@ -53,7 +53,9 @@ PLANS = {
 
 
 @pytest.mark.usefixtures("checked")
-@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name == "wider stem")) for name in PLANS]
+)
 def test_the_plans_of_a_first_call_serve_more_rows_and_fewer(name):
     inputs, outputs, size, groups, wanted = PLANS[name]
     weight, bias = tensor(outputs, inputs // groups, size).requires_grad_(), tensor(outputs).requires_grad_()

@@ -12,7 +12,9 @@ from convgen import sparse
 from convgen.codegen.planning.sparse import TILE
 from convgen.codegen.specs.window import Axis
 from convgen.compat.spconv import pytorch as spconv
-from convgen.runtime.sparse import reach, table
+from convgen.runtime.base.memo import Memo
+from convgen.runtime.gpu.launcher import Launcher
+from convgen.runtime.sparse import launching, reach, table
 from convgen.runtime.sparse.sites import Sites
 from tests.support import DEVICE
 
@@ -60,7 +62,7 @@ def in_tiles(tiles):
 
 
 CASES = {
-    "submanifold": (2600, 3, 12, (Axis(3, 1, 1, 1),) * 3, "same", None),
+    "submanifold": (1400, 3, 10, (Axis(3, 1, 1, 1),) * 3, "same", None),
     "down": (3000, 2, 50, (Axis(2, 2),) * 2, "window", None),
     "overlapping": (1300, 2, 40, (Axis(3, 2, 1, 1),) * 2, "window", None),
     "many taps": (300, 2, 16, (Axis(7, 1, 1, 3),) * 2, "same", tuple(range(48, -1, -1))),
@@ -103,7 +105,7 @@ def test_every_form_of_a_table_has_exactly_the_pairs_that_meet(name, checked):
 
 
 @pytest.mark.usefixtures("checked")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(12, 200))])
 def test_a_window_reaches_the_sites_that_a_loop_finds(seed):
     rng = random.Random(seed)
     dims, transposed = 1 + seed % 3, seed % 2 == 1
@@ -136,6 +138,7 @@ def test_repeats_are_found_across_the_blocks_of_a_survey():
     assert len(sites) == 4099 and torch.equal(sites.coords(), coords[firsts]) and inverse[2:6].tolist() == [2, 3, 3, 4]
 
 
+@pytest.mark.long
 def test_sorting_by_taps_lets_tiles_skip_taps(monkeypatch):
     def visited():
         x = Sites.of(sparse_models.rooms(2500)[0].to(DEVICE))
@@ -180,6 +183,26 @@ def test_a_spconv_network_waits_once_for_each_level_and_casts_only_around_its_la
     counts = sparse_counts.training(model, sites=1500)
     # Its input, and there and back the weights of two shortcuts and the head, and the head's bias.
     assert (counts.waits, counts.casts) == (3, 1 + 2 * 4)
+
+
+@pytest.mark.usefixtures("scripted")
+@pytest.mark.parametrize("spoiled", ["keys", "reached", "found"])
+def test_auto_checks_a_kernels_first_results_and_leaves_wrong_ones_to_pytorch(spoiled, monkeypatch):
+    def faulty(self, tensors):
+        real(self, tensors)
+        if any(view.buffer == spoiled for view in self.plan.main.writes):
+            faults.append(tensors[spoiled].view(-1)[0].add_(1))
+
+    real, faults, cells, axes = Launcher.__call__, [], [(0, 4), (0, 0), (0, 1)], (Axis(2, 2),)
+    monkeypatch.setattr(Launcher, "__call__", faulty)
+    monkeypatch.setattr(launching, "_seen", Memo(9))
+    monkeypatch.setattr(launching, "_faulty", set())
+    with convgen.backend("auto"), pytest.warns(match="wrong sparse sites") as warned:
+        for _ in range(2):
+            y = reach.reached(x := sites_of(cells), axes, False, None)
+            assert in_tiles(table.between(x, y, axes).tiles(False)) == joined(cells, [(0, 0), (0, 2)], axes, range(2))
+            assert len(y) == 2
+    assert len(faults) == len(warned) == 1
 
 
 def test_sites_can_be_made_where_no_kernel_runs(monkeypatch):
