@@ -122,12 +122,17 @@ def _among(needs: Types, expression: Epilogue) -> Types:
 
 def _for_factors(one: Pass, needs: Types) -> list[str]:
     """What their gradients read. Each factor is needed only for the other's."""
+    key = (_for_factors, one.name, one.prologue is None, *needs)
+    kept: list[str] | None = one.call.memo.get(key)
+    if kept is not None:
+        return kept
     kept = []
     for factor, other in _pairs(one):
         if not needs.keys().isdisjoint(_parts(one, factor)):
             kept += _parts(one, other)
             if one.prologue and factor == one.call.spec.input_name:
                 kept += [factor if name == SAVED else name for name in one.prologue.derivative.reads]
+    one.call.memo[key] = kept
     return kept
 
 

@@ -140,9 +140,7 @@ class SparseOp:
     def _again(self, repeat: repeats.Repeat, sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
         shared = (repeat.memo, repeat.tuned_rows, repeat.weight_strides, repeat.casts)
         call = SparseCall(self.spec, self.package, sizes, found, tensors["x"], *shared)
-        one = call.own_pass(repeat.backend)
-        one.with_extra, one.ready = repeat.with_extra, repeat.ready(call)
-        return (conv.run if self._convolves else pool.run)(call, tensors, one)
+        return repeat.through_autograd(call, tensors)
 
     def _decide(self, sizes: Geometry, found: Table, tensors: Tensors, backend: str, casts: bool) -> tuple[Tensor, ...]:
         """Runs a call that is no repeat, and keeps it if the next one can run as it did."""

@@ -1,6 +1,6 @@
 """A sparse call that differs from an earlier one only in its sites. All of this is written for speed."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from convgen.runtime import repeats as dense
 from convgen.runtime.base import torch_internals
 from convgen.runtime.base.tensors import Tensors
 from convgen.runtime.calls.call import Pass, Results
-from convgen.runtime.passes import dispatch, routing
+from convgen.runtime.passes import conv, dispatch, pool, routing
 from convgen.runtime.sparse import casting
 from convgen.runtime.sparse.call import SparseCall
 from convgen.runtime.sparse.table import Table
@@ -30,10 +30,10 @@ class Repeat:
         self._fits = torch_internals.tensors_with_rows_like(tensors, have_rows)
         self._like_result = [name for name, has in zip(given, have_rows, strict=True) if has and name != "x"]
         self._given, self._state, self._transposed = [*given], state, spec.transposed
-        self.backend, self.with_extra, self.memo = one.backend, one.with_extra, call.memo
+        self.backend, self._tf32, self._with_extra, self.memo = one.backend, one.tf32, one.with_extra, call.memo
         self.casts, self.weight_strides, self.tuned_rows = call.casts, call.weight_strides, call.tuned_rows
         own = {"x": spec.input_name} | {name: operand.name for name, operand in spec.arguments.items()}
-        self._names = [own.get(name, name) for name in given]
+        self._names = tuple(own.get(name, name) for name in given)
         self._launcher, self._device, self._name = one.ready.launcher, call.kernel_device, one.name
         self._read = call.reading(one.name, getattr(self._launcher, "plan", None))
         self._layouts = [
@@ -41,7 +41,6 @@ class Repeat:
             for name, shape, _, dtype in call.layouts(one.name, call.dtype, one.with_extra, one.epilogue)
         ]
         self._totals = [name for name, has_rows, *_ in self._layouts if not has_rows]
-        # Else autograd, or a pool's own steps, must see it.
         self.is_direct = not (spec.pool or routing.needs_grad(given))
 
     def serves(self, found: Table, given: Tensors, backend: str, casts: bool) -> bool:
@@ -61,15 +60,19 @@ class Repeat:
         result = self._launch(found, buffers, given["x"])
         return (result, *map(buffers.__getitem__, self._totals)) if self._totals else (result,)
 
-    def ready(self, call: SparseCall) -> Callable[[Tensors], Results]:
-        """For that call's `Pass`."""
+    def through_autograd(self, call: SparseCall, given: Tensors) -> tuple[Tensor, ...]:
+        """The same for a call that autograd, or a pool's own steps, must see."""
+        one = Pass(call, self.backend, self._tf32, self._name, call.spec.epilogue, self._with_extra)
+        if call.spec.pool:
+            one.ready = partial(self._run, one.other(one.name))  # with itself, it would hold the table in a cycle
+            return pool.run(call, given, one)
+        results: tuple[Tensor, ...] = conv.Convolution.apply(one, self._run, self._names, *given.values())
+        return results[:1] + results[2:]
 
-        def run(tensors: Tensors) -> Results:
-            buffers = dict(call.with_narrow_weight(tensors))
-            result = self._launch(call.table, buffers, tensors[self._names[0]])
-            return result, buffers.get("extra"), *map(buffers.__getitem__, self._totals)
-
-        return run
+    def _run(self, one: Any, tensors: Tensors) -> Results:
+        buffers = dict(one.call.with_narrow_weight(tensors))
+        result = self._launch(one.call.table, buffers, tensors[self._names[0]])
+        return result, buffers.get("extra"), *map(buffers.__getitem__, self._totals)
 
     def _launch(self, found: Table, buffers: Tensors, like: Tensor) -> Tensor:
         rows = found.x_rows if self._transposed else found.y_rows

@@ -204,3 +204,18 @@ def test_a_race_under_autocast_shares_its_buckets_with_16_bit_weights(scripted):
             sparse.conv(x, *own).features.sum().backward()
         assert [(call.backend, call.choice) for call in calls] == [("triton", choice)] * 2
     assert len(scripted.timed) > 4
+
+
+@pytest.mark.usefixtures("checked")
+def test_repeated_pools_and_transposed_layers_give_new_values_and_gradients():
+    weight = tensor(4, 4, 2).requires_grad_()
+    for rows in (9, 150, 20):
+        dense = tensor(1, 4, rows).requires_grad_()
+        with mock.patch.object(SparseOp, "_decide", autospec=True, side_effect=SparseOp._decide) as decided:
+            up = sparse.conv_transpose(sparse.from_dense(dense), weight, stride=2, activation="gelu")
+            got = sparse.avg_pool(sparse.max_pool(up, 3, stride=1), 2).dense()
+        up = F.gelu(F.conv_transpose1d(dense.double(), weight.double(), stride=2))
+        assert_close(got, expected := F.avg_pool1d(F.max_pool1d(up, 3, 1), 2))
+        for one, other in zip(*(torch.autograd.grad(y.sum(), (dense, weight)) for y in (got, expected)), strict=True):
+            assert_close(one, other.double(), "gradient")
+        assert decided.call_count == 3 * (rows == 9)
