@@ -53,8 +53,7 @@ NORMED = {
     "operands": {"mean": ["batch", "channel"], "scale": ["batch", "channel"], "shift": "channel"},
 }
 
-# Between them, the plans of these schedules launch every template.
-COVER = [
+EVERY_PASS = [
     (
         "gemm_folded",
         layer((2, 24, 9, 9), 24, 3, stride=2, padding_mode=("reflect", "zeros"), bias=True, activation="gelu"),
@@ -72,6 +71,15 @@ COVER = [
     ("gemm", layer((2, 64, 4, 8), 64, 3, upsample=2, moments="instance", **NORMED)),
     ("matmul", layer((2, 64, 9, 9), 24, 1, padding=0, moments="batch", **NORMED)),
 ]
+# These add one template each, so only that pass is compiled for every target.
+ONE_PASS = [
+    ("sliding", "forward", layer((2, 16, 9, 9), 16, 5, groups=16, bias=True)),
+    ("banded_stacked", "grad_input", layer((8, 2, 16, 16), 2, 11, "channels_first", groups=2)),
+    ("banded_stacked", "grad_weight", layer((8, 2, 16, 16), 2, 11, "channels_first", groups=2)),
+    ("widening", "grad_input", layer((2, 16, 9, 9), 3, 3, padding_mode=("reflect", "replicate"))),
+]
+# Between them, the plans of these schedules launch every template.
+COVER = [*EVERY_PASS, *dict.fromkeys((schedule, step) for schedule, _, step in ONE_PASS)]
 
 
 POOLS = [
@@ -114,7 +122,9 @@ OTHERS = POOLS + SPARSE + SEQUENCES
 
 def covering_plans(target):
     yield from (planner.candidates(step.problem(name), target)[0] for step in OTHERS for name in step.spec.passes)
-    for schedule, step in COVER + SPARSE_COVER:
+    for schedule, name, step in ONE_PASS:
+        yield [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule][-1]
+    for schedule, step in EVERY_PASS + SPARSE_COVER:
         for name in PASSES:
             plans = [plan for plan in planner.plans(step.problem(name), target) if plan.schedule == schedule]
             # The first does all that it can inside its kernel, and the last leaves the most to helpers.

@@ -66,9 +66,9 @@ class Axis(Walk):
         """Unsigned, a negative cell is a huge one, so one comparison tests both ends."""
         return f"{self.fill(cell)}.to(UNSIGNED) < x_size_{self}"
 
-    def fold_in(self, cell: str = "cell_{a}") -> str:
+    def fold_in(self, cell: str = "cell_{a}", tensor: str = "x") -> str:
         """Brings `cell` from the padding back into the tensor, by the axis's mode, and then undoes the upsampling."""
-        cell, size = self.fill(cell), bracketed(linear((f"x_size_{self}", self.upsample)))
+        cell, size = self.fill(cell), bracketed(linear((f"{tensor}_size_{self}", self.upsample)))
         undone = f"{cell} = tl.where({cell} < 0, -1, {cell} // {self.upsample})" if self.upsample > 1 else ""
         folded = {
             "zeros": "",

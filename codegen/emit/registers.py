@@ -31,17 +31,31 @@ def join(values: str, count: str = "RUN", bits: str = "RUN_BITS", index: str = "
 
 
 def stack(tiles: str, first: str, count: int, bits: str) -> str:
-    """Stacks `1 << bits` of the `count` tiles, from `first` on, along a third axis of `parts[0]`. The last repeats."""
+    """Stacks `1 << bits` of the `count` tiles, from `first` on, along a third axis of `stacked`. The last repeats.
+
+    A tile that first got that axis by indexing would pass through shared memory on its own, between two barriers.
+    """
     return lines(
         "parts = ()",
         f"for j in tl.static_range({first}, {first} + (1 << {bits})):",
-        f"    parts += ({tiles}[j if j < {count} else {count - 1}][:, :, None],)",
+        f"    parts += ({tiles}[j if j < {count} else {count - 1}],)",
         f"for level in tl.static_range({bits}):",
         "    joined = ()",
         f"    for j in tl.static_range(1 << ({bits} - 1 - level)):",
-        f"        both = tl.join(parts[j], parts[j + (1 << ({bits} - 1 - level))])",
-        "        joined += (both.reshape(both.shape[0], both.shape[1], 2 << level),)",
+        f"        joined += (tl.join(parts[j], parts[j + (1 << ({bits} - 1 - level))]),)",
         "    parts = joined",
+        f"stacked = parts[0].reshape(parts[0].shape[0], parts[0].shape[1], 1 << {bits})",
+    )
+
+
+def sum_rows(rows: str, columns: str, bits: str) -> str:
+    """Sets `totals` to `stacked` summed over its first axis, which lies across the warps."""
+    return lines(
+        "# A gather passes through shared memory once, and leaves all that it must add up with one thread.",
+        f"at, apart = tl.arange(0, {rows} * {columns} << {bits}), {columns} << {bits}",
+        f"at = (at % apart // {columns} * {rows} + at // apart) * {columns} + at % {columns}",
+        f"totals = tl.gather(stacked.permute(2, 0, 1).reshape(at.shape), at, 0).reshape({rows}, {columns} << {bits})",
+        f"totals = tl.sum(totals, 0).reshape(1 << {bits}, {columns}).trans()",
     )
 
 

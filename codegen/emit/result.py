@@ -16,6 +16,7 @@ class Result(Access):
     by_sample: bool = False  # a tile lies within one sample, whose number is `sample`
     stores: bool = True  # else it only tallies
     boxes: Boxes | None = None  # with which it stores tiles by TMA
+    holds: bool = False  # `hold` has loaded the operands that vary only by channel
 
     @property
     def tallies(self) -> tally.Lanes:
@@ -35,6 +36,11 @@ class Result(Access):
     def widen(self, sums: str) -> str:
         """From the products' type to the epilogue's."""
         return f"{sums} = {sums}.to(SUM)" if self.epilogue.out_dtype else ""
+
+    def hold(self) -> str:
+        """The compiler would load them again after each store, which might have changed them."""
+        names = (one.name for one in self.epilogue.operands if one.per == "channel")
+        return lines(*(f"{name}_held = tl.load({_by_channel(name)}, channel_ok).to(SUM)" for name in names))
 
     def store(self, channel_ok: str | None = "channel_ok") -> str:
         """`n`, the positions, `channel` and `mask` must broadcast against `acc`."""
@@ -93,8 +99,10 @@ class Result(Access):
 
         def load(name: str) -> tuple[str, str]:
             finding, per, access = "", epilogue.operand(name).per, Access(name, self.axes)
+            if per == "channel" and self.holds:
+                return "", f"{name}_held"
             if per == "channel":
-                arguments = [f"{name}_ptr + channel * {name.upper()}_STRIDE", channel_ok]
+                arguments = [_by_channel(name), channel_ok]
             elif offsets:
                 arguments = [f"{name}_ptr + {offsets}", "mask"]
             elif per == "sample":
@@ -123,3 +131,7 @@ class Result(Access):
         if self.boxes:
             return self.boxes.store(name, "first_channel + part * WIDTH", value)
         return f"tl.store({name}_ptr + y_offsets, {value}, mask)"
+
+
+def _by_channel(name: str) -> str:
+    return f"{name}_ptr + channel * {name.upper()}_STRIDE"

@@ -95,6 +95,25 @@ class Run:
             ),
         )
 
+    def multiply_by_gradients(self) -> str:
+        """Adds the products of `cells` and `grads` to a weight gradient's `acc`, for each of the run's taps."""
+        first, gradient = (f"(tap_w - column) * {self.taps}", "r * COLUMNS + column") if self.across else (None, "r")
+        return lines(
+            "sums = ()",
+            block(
+                f"for j in tl.static_range({self.taps}):",
+                f"total = acc[{linear(first, 'j')}]",
+                block(
+                    "for r in tl.static_range(RUN):",
+                    "# Past the end the gradient is zero, but the cell may be NaN.",
+                    f"more = total + cells[{linear(('r', self.hop), 'j')}] * grads[{gradient}]",
+                    "total = tl.where(row_ok[r], more, total) if RAGGED else more",
+                ),
+                "sums += (total,)",
+            ),
+            f"acc = acc[: {first}] + sums + acc[{first} + {self.taps} :]" if first else "acc = sums",
+        )
+
     @property
     def _shifted(self) -> Axes:
         """The axis, if any, whose tap is a constant offset. That costs no instruction if it is added last."""

@@ -9,6 +9,7 @@ from convgen.codegen.emit.access import Access, Streamed, Weight
 from convgen.codegen.emit.axes import Axes
 from convgen.codegen.emit.axis import Axis
 from convgen.codegen.emit.boxes import Boxes
+from convgen.codegen.emit.edges import Edges
 from convgen.codegen.emit.entering import Entering
 from convgen.codegen.emit.gather import Gather
 from convgen.codegen.emit.gradient import Gradient
@@ -17,6 +18,7 @@ from convgen.codegen.emit.lines import Lines
 from convgen.codegen.emit.reduction import Reduction
 from convgen.codegen.emit.result import Result
 from convgen.codegen.emit.runs import Run
+from convgen.codegen.emit.slide import Slide
 from convgen.codegen.emit.tokens import Tokens
 from convgen.codegen.emit.windows import Windows
 from convgen.codegen.specs.epilogue import Epilogue
@@ -29,7 +31,7 @@ _FUNCTIONS = {
     "divided": text.divided,
     "bracketed": text.bracketed,
 }
-_FLAGS = ("tma_store", "persistent", "thirds")  # a context has them only where they are set
+_FLAGS = ("tma_store", "persistent", "thirds", "tail", "y_modes")  # a context has them only where they are set
 _MODULES = {"registers": registers, "table": table}
 
 
@@ -64,8 +66,12 @@ def names(context: dict[str, Any]) -> dict[str, Any]:
         "lanes": Lanes(axes),
         "tokens": Tokens(axes, epilogue),
     }
+    if "y_modes" in context:
+        moded = (replace(a, mode=mode) for a, mode in zip(axes, context["y_modes"], strict=True))
+        hooks["edges"] = Edges(Axes(tuple(moded)))
     if "run" in context:
-        hooks["run"] = Run(x, entering, context.get("across"), **vars(context["run"]))
+        run = Run(x, entering, context.get("across"), **vars(context["run"]))
+        hooks |= {"run": run, "slide": Slide(run)}
     if "pool" in context:
         hooks["pool"] = Reduction(**vars(context["pool"]), axes=axes)
     elif "kind" in context:  # of a sparse pool

@@ -6,7 +6,7 @@ channels, from LEAD on, and is rounded out to RUN places so that it is made of w
 
 from dataclasses import dataclass
 
-from convgen.codegen.emit.access import Access
+from convgen.codegen.emit.access import Access, Weight
 from convgen.codegen.emit.text import accumulate, block, linear, lines
 
 
@@ -34,12 +34,27 @@ class Windows:
             *reversed(taps),
         )
 
-    def begin(self) -> str:
-        """From the positions, with `row_ok` for those that exist."""
+    def weights(self) -> str:
+        """Sets the tuple `weights` to the right operand of each part."""
+        axes = self.x.axes
+        weight = Weight("weight", axes)
+        return lines(
+            "weights, columns = (), first_column + tl.arange(0, BLOCK_N)[None, :]",
+            block(
+                "for piece in tl.static_range(PARTS):",
+                "entry = piece * BLOCK_K + tl.arange(0, BLOCK_K).to(INDEX)[:, None]",
+                self.entries("entry", "entry_"),
+                weight.offset("entries", axes.entries("entry_{a}"), IN="entry_c", OUT="columns"),
+                f"weights += ({weight.load('weight_ptr + entries', 'entry_ok & (columns < OUT)')},)",
+            ),
+        )
+
+    def begin(self, position: str = "{a}", exists: str = "row_ok") -> str:
+        """From the positions, with a mask for those that exist."""
         axes = self.x.axes
         return lines(
-            *(f"first_{a} = {_along(a.first_cell())}" for a in axes),
-            f"limit = tl.where(row_ok, x_size_{axes.last}, 0)  # an empty range masks the whole window",
+            *(f"first_{a} = {_along(a.first_cell(position))}" for a in axes),
+            f"limit = tl.where({exists}, x_size_{axes.last}, 0)  # an empty range masks the whole window",
             f"limit = {_along('limit')}",
             f"x_sample = {_along('n')} * {self.x.stride('n')}",
         )

@@ -2,8 +2,9 @@
 
 from convgen.codegen.planning.problem import ConvProblem, Problem, Task
 from convgen.codegen.planning.target import Target
-from convgen.codegen.schedules.depthwise import banded, direct, rolling
+from convgen.codegen.schedules.depthwise import banded, direct, rolling, sliding, stacked
 from convgen.codegen.schedules.gemm import (
+    edges,
     narrowing,
     pointers,
     pointers_weight,
@@ -30,11 +31,13 @@ SCHEDULES = (
     rewrites.single_window(any_of(*_PRODUCTS, direct.SCHEDULE)),
     *_PRODUCTS,
     direct.SCHEDULE,
+    sliding.SCHEDULE,
     rewrites.grouped(any_of(*_PRODUCTS)),
     widening.SCHEDULE,
     narrowing.SCHEDULE,
     _SHIFTED,
     banded.SCHEDULE,
+    stacked.SCHEDULE,
     rolling.SCHEDULE,
     runs.SCHEDULE,
     decoding.SCHEDULE,
@@ -64,7 +67,7 @@ def _around_any(task: Task) -> Schedule:
     """Turns go where scratch can be large."""
     every = any_of(*SCHEDULES)
     if folding.is_needed(task):
-        return turns.in_turns(folding.with_fold(every))
+        return any_of(turns.in_turns(folding.with_fold(every)), edges.SCHEDULE)
     if task.pass_name == "grad_weight":
         return epilogue_grad.with_bias_sum(every)
     return turns.in_turns(every) if _SHIFTED.takes(task) else every

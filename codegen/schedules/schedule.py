@@ -17,6 +17,8 @@ FUSIBLE = {
 }
 # For a schedule that rounds anything to the factors' type, or adds up products in it.
 WIDE_FACTORS = {"factors of 16 bits or more": lambda problem, _: problem.itemsize > 1}
+# For one that keeps so much in registers that wider numbers would spill.
+AT_MOST_32_BITS = {"a type of 32 bits at most": lambda problem, _: problem.itemsize <= 4}
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ def best(layer, pass_name, target=H100):
         ("thin_vit_patch_embed", ("patches",) * 3),
         ("thin_consensus_4d", ("gemm_folded",) * 3),
         ("thin_resnext_32x4d", ("grouped",) * 3),
-        ("depthwise_convnext_dw7", ("depthwise",) * 3),
-        ("depthwise_replknet_dw31", ("banded",) * 3),
+        ("depthwise_convnext_dw7", ("sliding", "sliding", "depthwise")),
+        ("depthwise_replknet_dw31", ("banded_stacked",) * 3),
     ],
 )
 def test_each_kind_of_layer_gets_its_schedule(name, schedules):
@@ -73,9 +73,9 @@ def test_a_padded_gradient_stays_within_its_scratch(shape, keys, layout):
 def test_a_choice_in_turns_serves_a_batch_that_divides_otherwise(batch):
     spec = Spec(dims=2, kernel_size=7, padding=3, padding_mode="reflect", out_channels=1, dtype="bfloat16")
     tuned, other = (Step(spec, (size, 64, 256, 256)).problem("grad_input") for size in (16, batch))
-    plan = planner.candidates(tuned, H100)[0]
+    plan = next(plan for plan in planner.candidates(tuned, H100) if plan.parts)
     like = planner.plan_like(other, H100, plan.schedule, plan.config)
-    assert plan.parts and like.config.get("turns") != plan.config["turns"]
+    assert like.config.get("turns") != plan.config["turns"]
     assert like.scratch_bytes <= cost.scratch_room(other)
 
 

@@ -60,11 +60,13 @@ def test_the_kernels_of_sites_tables_and_norms_compile(compiler, target):
 
 def test_no_template_with_a_product_has_a_register_hazard(compiler):
     target = TARGETS["sm_90"]
-    plans = {plan.main.kernel.template: plan for plan in covering_plans(target) if plan.main.work.unit == "tensor"}
+    launches = ((plan, index, one) for plan in covering_plans(target) for index, one in enumerate(plan.launches))
+    found = {one.kernel.template: (plan, index) for plan, index, one in launches if one.work.unit == "tensor"}
     with_product = {path for path in kernel.TEMPLATES.glob("*/*.jinja") if ".dot(" in path.read_text()}
-    assert plans.keys() == {path.name.partition(".")[0] for path in with_product}
-    for plan, binaries in zip(plans.values(), assert_compile(compiler, list(plans.values()), target), strict=True):
-        assert hazards.read(binaries[plan.launches.index(plan.main)].code) == [], plan.main.kernel.name
+    assert found.keys() == {path.name.partition(".")[0] for path in with_product}
+    for template, (plan, index) in found.items():
+        (binaries,) = assert_compile(compiler, [plan], target)
+        assert hazards.read(binaries[index].code) == [], template
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)

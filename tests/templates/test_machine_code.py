@@ -7,6 +7,7 @@ from convgen.codegen import planner
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.step import steps
+from convgen.runtime.gpu import triton_internals
 from convgen.tools import machine_code
 from convgen.tools.gauge import H100, gauge
 from tests.support import WORKLOADS
@@ -37,7 +38,7 @@ def test_dense_layers_keep_the_tensor_cores_fed(name, ceiling):
 
 
 @pytest.mark.parametrize(
-    ("name", "over_roofline"), [("dense_resnet50_3x3_default_layout", 1.8), ("depthwise_replknet_dw31", 4.3)]
+    ("name", "over_roofline"), [("dense_resnet50_3x3_default_layout", 1.8), ("depthwise_replknet_dw31", 1.8)]
 )
 def test_awkward_layers_still_reach_the_warpgroup_tensor_cores(name, over_roofline):
     assert all(
@@ -51,11 +52,35 @@ def test_a_large_window_on_few_channels_is_close_to_its_roofline(name):
     assert all(row.schedule in ("widening", "narrowing") and row.loop.warpgroups for row in rows)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "over_roofline"), [("thin_cyclegan_out", 1.35), ("thin_video_vae_out", 1.6)])
+def test_a_last_layer_with_a_padding_mode_writes_no_padded_gradient(name, over_roofline):
+    rows = figures(name, WORKLOADS.with_name("narrow_workloads.toml"), over_roofline)
+    assert [row.schedule for row in rows.values()] == ["narrowing", "widening", "widening"]
+    assert rows["grad_input"].scratch_bytes == 0
+
+
 def test_a_depthwise_loop_is_mostly_multiply_adds():
-    rows = figures("depthwise_convnext_dw7")
-    assert all(
-        rows[name].loop.multiply_adds >= 0.5 and rows[name].loop.narrow_loads == 0 for name in ("forward", "grad_input")
-    )
+    for name, row in figures("depthwise_convnext_dw7", over_roofline=1.65).items():
+        assert row.loop.multiply_adds >= (0.6 if name == "grad_weight" else 0.75), name
+
+
+def direct_code(compiler, pass_name):
+    """Of ConvNeXt's best candidate by the `depthwise` schedule."""
+    (step,) = steps(*specfile.load(WORKLOADS, ["depthwise_convnext_dw7"]))
+    plan = next(plan for plan in planner.candidates(step.problem(pass_name), H100) if plan.schedule == "depthwise")
+    (binaries,) = compiler.compile([plan], H100)
+    return triton_internals.cuobjdump("-sass", binaries[plan.launches.index(plan.main)].code)
+
+
+@pytest.mark.parametrize("pass_name", ["forward", "grad_input"])
+def test_the_direct_depthwise_kernel_loads_vectors(compiler, pass_name):
+    loop = machine_code.measure(direct_code(compiler, pass_name))
+    assert loop.multiply_adds >= 0.5 and loop.narrow_loads == 0
+
+
+def test_a_depthwise_weight_gradient_adds_up_its_warps_with_few_barriers(compiler):
+    assert sum(line.family == "BAR" for line in machine_code.parse(direct_code(compiler, "grad_weight"))) <= 24
 
 
 def test_a_wide_channels_last_depthwise_window_needs_no_repacking():

@@ -52,6 +52,7 @@ VARIANTS = {
     "to RGB": (layer((2, 24, 7, 70), 3, 3, bias=True, activation="tanh"), OWN, "narrowing", set()),
     "from RGB's gradient": (layer((2, 24, 7, 19), 3, 3, flip=True), PASSES[1:], "widening", set()),
     "video to RGB": (layer((1, 16, 3, 4, 9), 3, 3, padding_mode="replicate", **CAUSAL), OWN, "narrowing", set()),
+    "sliding": (layer((1, 8, 4, 7), 8, 5, groups=8, bias=True), OWN, "sliding", set()),
 }
 
 
@@ -109,7 +110,17 @@ def in_8_bits(name, dtype):
     )
 
 
-QUANTISED = ["persistent", "TMA at stride 2", "matmul", "patches", "grouped", "depthwise", "a stem", "to RGB"]
+QUANTISED = [
+    "persistent",
+    "TMA at stride 2",
+    "matmul",
+    "patches",
+    "grouped",
+    "depthwise",
+    "a stem",
+    "to RGB",
+    "sliding",
+]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])

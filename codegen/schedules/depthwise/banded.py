@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from convgen.codegen.emit.kernel import Kernel
@@ -35,9 +35,16 @@ def kernels(task: Task) -> Iterator[Kernel]:
 
 
 def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
+    return on_planes(_weight_plans if problem.pass_name == "grad_weight" else _window_plans, problem, target)
+
+
+def on_planes(
+    planar: Callable[[ConvProblem, Target], Iterator[Plan]], problem: ConvProblem, target: Target
+) -> Iterator[Plan]:
+    """The plans of a banded product, which takes tensors with their channels first."""
     if staged := _channels_first(problem):
         inner, before, after = staged
-        for plan in (_weight_plans if problem.pass_name == "grad_weight" else _window_plans)(inner, target):
+        for plan in planar(inner, target):
             yield replace(plan, launches=(*before, *plan.launches, *after), multiplies_zeros=True)
 
 

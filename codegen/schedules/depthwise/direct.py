@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import product
 
 from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.emit.walk import axis_names, label, walks
@@ -20,10 +21,12 @@ from convgen.codegen.schedules.schedule import FUSIBLE, Schedule
 from convgen.codegen.specs.window import Window
 
 MAX_GROUP = 16  # channels on one side of a group that has a single one on the other
+BUSY_TAPS = 25  # a smaller window is bound by memory, not by its instructions
 _MAX_UNROLLED = 64  # taps along the run; more would make the source's compile time grow with the window
 _MAX_HELD = 49  # taps whose sums a weight gradient holds across two axes
 _REGISTERS = 160  # per thread for sums, weights and cells; addresses need the rest
-_THREADS = 128
+_MOST_LOADS = 128  # in a step of several runs. The compiler's time grows with their square
+THREADS = 128
 _MOST_EXACT = 1024  # products of int8 whose sum float32 always holds
 
 
@@ -49,20 +52,18 @@ def choose_run(window: Window, backwards: bool) -> Run | None:
     """Along the last axis but one if it has taps, which leaves the last to the lanes in channels-first memory."""
     dims = len(window.axes)
     order = sorted(range(dims), key=lambda index: (window.axes[index].size == 1, index != dims - 2, -index))
-    for index in order:
-        axis, name = window.axes[index], axis_names(dims)[index]
-        shared = math.gcd(axis.stride, axis.dilation)
-        if (
-            axis.size > _MAX_UNROLLED
-            or axis.stride > _MAX_UNROLLED
-            or (backwards and min(axis.stride, axis.dilation) > 1)
-        ):
-            continue
-        if backwards:
-            reach = (axis.size - 1) // axis.stride
-            return Run(index, name, axis.size, axis.dilation, axis.dilation, 1, reach, axis.stride)
-        return Run(index, name, axis.size, axis.dilation // shared, axis.dilation, axis.stride // shared, 0, 1)
-    return None
+    return next(filter(None, (run_along(window, index, backwards) for index in order)), None)
+
+
+def run_along(window: Window, index: int, backwards: bool) -> Run | None:
+    axis, name = window.axes[index], axis_names(len(window.axes))[index]
+    if max(axis.size, axis.stride) > _MAX_UNROLLED or (backwards and min(axis.stride, axis.dilation) > 1):
+        return None
+    if backwards:
+        reach = (axis.size - 1) // axis.stride
+        return Run(index, name, axis.size, axis.dilation, axis.dilation, 1, reach, axis.stride)
+    shared = math.gcd(axis.stride, axis.dilation)
+    return Run(index, name, axis.size, axis.dilation // shared, axis.dilation, axis.stride // shared, 0, 1)
 
 
 def is_depthwise(task: Task) -> bool:
@@ -119,23 +120,23 @@ def _lengths(problem: ConvProblem, run: Run, channels_last: bool) -> list[int]:
     return sorted(length for length in lengths if length * run.taps <= 512 * run.phases)
 
 
-def _run_count(problem: ConvProblem, run: Run, length: int) -> int:
+def run_count(problem: ConvProblem, run: Run, length: int) -> int:
     size = (problem.x if problem.transposed else problem.y).shape[run.index + 2]
     return cdiv(size + problem.pads[run.index][0] % run.phases, length * run.spacing) * run.spacing
 
 
-def _vector(problem: ConvProblem, *views: View) -> int:
+def channel_vector(problem: ConvProblem, *views: View) -> int:
     """Channels per load. A group with several channels on one side breaks the other side's contiguity."""
     views += (problem.prefix,) if problem.prefix else ()
     return min(view.vector(1) for view in views) if problem.weight.shape[:2] == (problem.groups, 1) else 1
 
 
-def _load_instructions(view: View, lanes: int, vector: int) -> float:
+def load_instructions(view: View, lanes: int, vector: int) -> float:
     """To load and widen one cell for each of a thread's lanes, under a mask."""
     return lanes / min(vector, lanes) * 5 + lanes * {1: 2, 2: 1}.get(view.itemsize, 0)
 
 
-def _on_the_way(problem: ConvProblem, lanes: int) -> float:
+def on_the_way(problem: ConvProblem, lanes: int) -> float:
     """The instructions that the prologue and the upsampling add to each such load."""
     return lanes * base.prologue_instructions(problem) + 6 * problem.window.upsamples
 
@@ -144,7 +145,7 @@ def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[
     problem = staged.problem
     source, result = problem.source, problem.result
     channels, summed = result.shape[1], source.shape[1] // problem.groups
-    vector = _vector(problem, source, result, *problem.like_result.values())
+    vector = channel_vector(problem, source, result, *problem.like_result.values())
     weight_vector = min(vector, problem.weight.vector(0))
     others = [index for index in range(len(problem.window.axes)) if index != run.index]
     phases = math.prod(base.phases(problem)[index] for index in others)
@@ -164,21 +165,21 @@ def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[
     scatter = 1 if source.channels_last == result.channels_last or source.shape[1] == 1 else 8
 
     for length in _lengths(problem, run, result.channels_last):
-        runs, cells = _run_count(problem, run, length), run.cells(length)
+        runs, cells = run_count(problem, run, length), run.cells(length)
         for lanes in (8, 4, 2, 1):
             if lanes > max(vector, 2) or _registers(problem, lanes, length + run.taps, cells) > _REGISTERS:
                 continue
-            block, places = lanes * _THREADS, positions // result.shape[0] * runs
+            block, places = lanes * THREADS, positions // result.shape[0] * runs
             together = min(power_of_two(places), block // slab) if problem.totals else 1
             places = cdiv(places, together) * together
             lane_count = result.shape[0] * places * channels
             multiply_adds = lanes * length * run.taps / run.phases
-            loads = cells * (_load_instructions(source, lanes, vector) + _on_the_way(problem, lanes))
+            loads = cells * (load_instructions(source, lanes, vector) + on_the_way(problem, lanes))
             loads += run.taps * (
-                _load_instructions(problem.weight, lanes, weight_vector) - 3 * lanes / min(weight_vector, lanes)
+                load_instructions(problem.weight, lanes, weight_vector) - 3 * lanes / min(weight_vector, lanes)
             )
             # Finding the lanes' positions and storing their results happen once, however short the loop.
-            once = (60 + 25 * len(others)) * lanes / min(vector, lanes) + length * _load_instructions(
+            once = (60 + 25 * len(others)) * lanes / min(vector, lanes) + length * load_instructions(
                 result, lanes, vector
             )
             once += lanes * problem.epilogue.planes * (3 * length + 12)
@@ -188,7 +189,7 @@ def _window_plans(staged: staging.Staged, target: Target, run: Run) -> Iterator[
             work = Work(
                 nbytes=base.traffic(problem),
                 flops=problem.flops,
-                issued_flops=round(2 * programs * _THREADS * steps * multiply_adds),
+                issued_flops=round(2 * programs * THREADS * steps * multiply_adds),
                 unit=problem.sum_dtype,
                 issue=1 + (loads + 15 + once * phases / steps) / multiply_adds,
                 fed_bytes=lane_count * steps * (cells * source.itemsize + run.taps * problem.weight.itemsize)
@@ -232,36 +233,46 @@ def _registers(problem: ConvProblem, lanes: int, held: int, cells: int) -> float
     return lanes * (held * max(itemsize // 4, 1) + cells * (1 / 3 if itemsize == 2 else itemsize / 4))
 
 
+def _widths(problem: ConvProblem, run: Run, channels_first: bool) -> list[int]:
+    """How many runs of a weight gradient may lie side by side. Channels first, neighbouring threads have those."""
+    last = problem.window.axes[-1]
+    can_share = _across(problem.window, run) and last.stride == last.dilation == 1 and not channels_first
+    if not can_share or (problem.window.taps < BUSY_TAPS and not problem.prologue):
+        return [1]
+    return [width for width in (1, 2, 4, 7) if problem.y.shape[-1] % width == 0]
+
+
 def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Plan]:
     x, y, window = problem.x, problem.y, problem.window
-    pairs, vector = math.prod(problem.weight.shape[:2]), _vector(problem, x, y)
-    columns = window.axes[-1].size if _across(window, run) else 1
-    held, channels_first = run.taps * columns, not (x.channels_last or y.channels_last)
-    positions = math.prod(y.shape) // y.shape[1] // y.shape[run.index + 2]
+    pairs, vector = math.prod(problem.weight.shape[:2]), channel_vector(problem, x, y)
+    across = window.axes[-1].size if _across(window, run) else 1
+    held, channels_first = run.taps * across, not (x.channels_last or y.channels_last)
     kernel = _kernel(problem.task, run)
     tensors = {**base.strided("x", x), **base.strided("y", y), "IN": problem.in_per_group, "OUT": problem.out_per_group}
     tensors |= base.input_arguments(problem, target)
     scatter = 1 if x.channels_last == y.channels_last or x.shape[1] == 1 else 4
 
-    for length in _lengths(problem, run, not channels_first):
-        runs, cells = _run_count(problem, run, length), run.cells(length)
-        ragged = runs * length != y.shape[run.index + 2]
+    for length, width in product(_lengths(problem, run, not channels_first), _widths(problem, run, channels_first)):
+        counts, cells, columns = list(y.shape[2:]), run.cells(length), across + width - 1
+        counts[-1] //= width
+        counts[run.index] = run_count(problem, run, length)
+        ragged, places = counts[run.index] * length != y.shape[run.index + 2], y.shape[0] * math.prod(counts)
+        read = cells * columns + length * width  # cells and gradients, in a step
+        if length * held > 512 or (width > 1 and (ragged or length < 4 or read > _MOST_LOADS)):
+            continue
         for lanes in (8, 4, 2, 1):
-            if (
-                lanes > vector
-                or _registers(problem, lanes, held + length, cells * min(columns, 2)) > _REGISTERS
-                or length * held > 512
-            ):
+            if lanes > vector or _registers(problem, lanes, held + length * width, cells * min(across, 2)) > _REGISTERS:
                 continue
             block_c = 1 if channels_first else _pair_block(pairs, lanes)
-            block_p = lanes * _THREADS // block_c
-            steps, blocks = cdiv(positions * runs, block_p), cdiv(pairs, block_c) * window.taps // held
-            multiply_adds = lanes * length * held
-            loads = (cells * columns + length) * _load_instructions(x, lanes, vector) + 25 * len(window.axes)
-            loads += cells * columns * _on_the_way(problem, lanes)
-            loads -= 2 * cells * (columns - 1)  # neighbouring taps share an address
+            block_p = lanes * THREADS // block_c
+            steps, blocks = cdiv(places, block_p), cdiv(pairs, block_c) * window.taps // held
+            multiply_adds = lanes * length * width * held
+            loads = read * load_instructions(x, lanes, vector) + 25 * len(window.axes)
+            loads += cells * columns * on_the_way(problem, lanes)
+            loads -= 2 * (read - cells - length)  # neighbouring columns share an address
             # The binary logarithm of how many taps are added up at once. The last group is filled out with repeats.
-            finishes = [cdiv(held, 1 << bits) * ((lanes * 8 << bits) + 100) for bits in range(5)]
+            each, most = (8, 16) if channels_first else (4, min(16, 32 // lanes))
+            finishes = [cdiv(held, 1 << bits) * ((lanes * each << bits) + 100) for bits in range(most.bit_length())]
             together = finishes.index(min(finishes))
             for split in splits(problem, target, blocks, steps, waves=(3, 6, 12)):
                 bias_sums, bias_finish = partials.bias_sums(split.count, problem.extra)
@@ -271,13 +282,15 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
                         problem, split.sums, split.count * split.steps * block_p, overhang=2 * length
                     ),
                     **tensors,
+                    **base.per_axis("blocks_{}", counts),
                     "sums_ptr": split.sums,
                     "bias_sums_ptr": bias_sums,
-                    "runs": runs,
                     "steps": split.steps,
                     "CHANNELS_FIRST": channels_first,
                     "RUN": length,
+                    "COLUMNS": width,
                     "TAP_STEP": x.strides[-1] * window.axes[-1].dilation,
+                    "Y_STEP": y.strides[-1] * (width > 1),
                     "RAGGED": ragged,
                     "BLOCK_P": block_p,
                     "BLOCK_C": block_c,
@@ -287,14 +300,15 @@ def _weight_plans(problem: ConvProblem, target: Target, run: Run) -> Iterator[Pl
                 work = Work(
                     nbytes=x.nbytes + y.nbytes + split.sums.nbytes,
                     flops=problem.flops,
-                    issued_flops=2 * trips * _THREADS * multiply_adds,
+                    issued_flops=2 * trips * THREADS * multiply_adds,
                     unit=problem.sum_dtype,
                     issue=1 + ragged + (loads + finishes[together] / split.steps) / multiply_adds,
-                    fed_bytes=pairs * window.taps // held * positions * runs * (cells * columns + length) * x.itemsize,
-                    l2_bytes=trips * block_p * block_c * (cells + length) * x.itemsize * scatter,
+                    fed_bytes=pairs * window.taps // held * places * read * x.itemsize,
+                    l2_bytes=trips * block_p * block_c * width * (cells + length) * x.itemsize * scatter,
                 )
                 main = Launch(kernel, blocks * split.count, arguments, writes, work, role="main")
                 config = {"RUN": length, "BLOCK_P": block_p, "BLOCK_C": block_c, "waves": split.waves}
+                config |= {"COLUMNS": width} if width > 1 else {}
                 yield Plan("depthwise", (main, *split.finish, *bias_finish), config)
 
 
@@ -315,6 +329,7 @@ def _has_steady_prologue(task: Task) -> bool:
 
 NARROW_GROUPS = {f"groups with 1 channel on one side, and at most {MAX_GROUP} on the other": is_depthwise}
 _NEEDS = {**NARROW_GROUPS, f"an axis of at most {_MAX_UNROLLED} taps, not both strided and dilated": _run_of}
-_NEEDS |= {**GATHERING, "a prologue that is the same at every position": _has_steady_prologue}
+STEADY_PROLOGUE = {**GATHERING, "a prologue that is the same at every position": _has_steady_prologue}
+_NEEDS |= STEADY_PROLOGUE
 _EXACT = {f"at most {_MOST_EXACT} int8 products in a sum": _adds_exactly}
 SCHEDULE = Schedule(plans, kernels, "depthwise", reads_prefix=True, needs=_NEEDS, problem_needs=_EXACT, fuses=FUSIBLE)

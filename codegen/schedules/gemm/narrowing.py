@@ -24,6 +24,7 @@ from convgen.codegen.specs.window import Axis, Window
 
 _LEAST_WIDE = 16  # channels
 _MOST_COLUMNS = 64  # for one tap on h
+_LEAST_COLUMNS = 16  # of a product
 _MOST_HALO = 24
 _MOST_SUMS = {16: 164, 32: 128}  # of a thread, by a warp's rows. Past 128 a few spill, but 16 rows are the fewest
 _MOST_PRODUCTS = 48  # in a step, which is unrolled
@@ -96,9 +97,11 @@ def _in_two_axes(problem: ConvProblem) -> ConvProblem:
     return problem.replacing(window=window, pads=((0, 0), *problem.pads), **views)
 
 
-def _pairs(problem: ConvProblem) -> int:
+def _taps(problem: ConvProblem, columns: int) -> int:
+    """On h, as they are multiplied: in twos, but for an odd one that has the columns for a product of its own."""
     down = problem.window.axes[-2]
-    return cdiv(max(down.size, down.stride), 2)
+    taps = max(down.size, down.stride)
+    return taps if columns >= _LEAST_COLUMNS else taps + taps % 2
 
 
 def _pieces(problem: ConvProblem, depth: int) -> int:
@@ -112,13 +115,13 @@ def _tiles(problem: ConvProblem, target: Target) -> Iterator[Tile]:
     size, channels = problem.itemsize, problem.source.shape[1]
     columns = max(power_of_two(problem.window.sizes[-1] * problem.result.shape[1]), 8)
     depth = max(math.gcd(channels, 128 // size), least_depth(size))
-    pieces, pairs = _pieces(problem, depth), _pairs(problem)
+    pieces, taps = _pieces(problem, depth), _taps(problem, columns)
     for rows, warps in ((128, 4), (128, 8), (64, 4)):
-        if target.only_tile not in (None, (rows, columns)) or pieces * pairs > _MOST_PRODUCTS:
+        if target.only_tile not in (None, (rows, columns)) or pieces * cdiv(taps, 2) > _MOST_PRODUCTS:
             continue
         # A prologue leaves all of a step's tiles in registers.
-        held = (2 * pairs * columns + pieces * depth * size / 4 * bool(problem.prologue)) * rows / (32 * warps)
-        room = target.shared_bytes - 4096 - 2 * pairs * columns * pieces * depth * size - 4 * rows * columns
+        held = (taps * columns + pieces * depth * size / 4 * bool(problem.prologue)) * rows / (32 * warps)
+        room = target.shared_bytes - 4096 - taps * columns * pieces * depth * size - 4 * rows * columns
         stage = pieces * rows * depth * (size + 4 * base.prologue_tiles(problem))
         stages = max(min((room - target.shared_bytes // 2) // stage, 4), min(room // stage, 3))
         if held <= _MOST_SUMS[rows // warps] and stages >= 2:
@@ -128,19 +131,19 @@ def _tiles(problem: ConvProblem, target: Target) -> Iterator[Tile]:
 def _launch(problem: ConvProblem, target: Target, tile: Tile, waves: int) -> Launch:
     source, result, across = problem.source, problem.result, problem.window.axes[-1]
     down, along = _reach(problem, -2), _reach(problem, -1)
-    batch, pieces, pairs = result.shape[0], _pieces(problem, tile.k), _pairs(problem)
+    batch, pieces, taps = result.shape[0], _pieces(problem, tile.k), _taps(problem, tile.n)
     samples, phases = batch if problem.task.tiles_by_sample else 1, math.prod(base.phases(problem)[:-2])
     slots, lines = along.halo + along.count, batch * math.prod(base.positions_per_phase(problem)[:-2])
     tiles = samples * cdiv(lines // samples * slots - along.halo, tile.m - along.halo)
     # Each cut between programs loads the window's height again.
     length = cdiv(down.count, max(waves * target.multiprocessors * 8 // tile.warps // (tiles * phases), 1))
     segments, steps = cdiv(down.count, length), length + down.halo
-    programs, flops = tiles * segments * phases, 4 * pairs * pieces * tile.m * tile.n * tile.k
+    programs, flops = tiles * segments * phases, 2 * taps * pieces * tile.m * tile.n * tile.k
 
     block_c = power_of_two(result.shape[1])
     finished = block_c * tile.m * math.prod(axis.stride for axis in problem.window.axes[-2:]) / (32 * tile.warps)
     loads = pieces * tile.loads(tile.m, VECTOR_BYTES // source.itemsize)
-    instructions = 100 + 8 * loads + 3 * pairs * tile.sums + pairs * pieces * tile.m * tile.k / tile.warps / 50
+    instructions = 100 + 8 * loads + 1.5 * taps * tile.sums + taps * pieces * tile.m * tile.k / tile.warps / 100
     instructions += finished * (2 * cdiv(across.size, across.stride) + 8 + base.epilogue_instructions(problem))
     instructions += pieces * tile.loads(tile.m, 1) * base.prologue_instructions(problem)
     # Only the rows and lines that lie in x, or fold into it, are loaded.
@@ -160,7 +163,7 @@ def _launch(problem: ConvProblem, target: Target, tile: Tile, waves: int) -> Lau
         issue=0.5 + instructions / (flops / tile.warps / (1024 * TENSOR_UNITS[problem.matrix_unit])),
         fed_bytes=round(loaded * source.itemsize + programs * problem.weight.nbytes / phases)
         + base.operand_bytes(problem),
-        once=400 + 8 * 2 * pairs * pieces * tile.n * tile.k / (32 * tile.warps),
+        once=400 + 8 * taps * pieces * tile.n * tile.k / (32 * tile.warps),
     )
     arguments = {
         **base.window_arguments(problem, (tiles + 1) * tile.m, overhang=tile.m + 2 * steps),
@@ -169,6 +172,7 @@ def _launch(problem: ConvProblem, target: Target, tile: Tile, waves: int) -> Lau
         **base.input_arguments(problem, target),
         **tile.arguments,
         "BLOCK_C": block_c,
+        "PAIRED": taps // 2 * 2,
         "slots": slots,
         "segments": segments,
         "length": length,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 from convgen.codegen.emit.kernel import Kernel
 from convgen.codegen.planning.plan import SCRATCH, Launch, Plan, Type, Work
@@ -16,16 +17,17 @@ from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.specs.padding import Pair
 from convgen.codegen.specs.window import Window
 
+P = TypeVar("P", bound=Problem)
+
 
 def with_fold(inner: Schedule) -> Schedule:
     def kernels(task: Task) -> Iterator[Kernel]:
-        yield _fold_kernel(_modes(task.window))
-        yield from inner.kernels(replace(task, window=_without_modes(task.window)))
+        yield _fold_kernel(modes_of(task.window))
+        yield from inner.kernels(replace(task, window=without_modes(task.window)))
 
     def plans(problem: ConvProblem, target: Target) -> Iterator[Plan]:
-        padded, modes = unfolded(problem), _modes(problem.window)
-        pads = tuple(pad if mode != "zeros" else (0, 0) for pad, mode in zip(problem.pads, modes, strict=True))
-        fold = _fold(padded.x, problem.x, modes, pads)
+        padded = unfolded(problem)
+        fold = _fold(padded.x, problem.x, modes_of(problem.window), copying_pads(problem))
         for plan in inner.plans(padded, target):
             yield replace(plan, launches=(*plan.launches, fold))
 
@@ -37,13 +39,23 @@ def is_needed(task: Task) -> bool:
     return task.pass_name == "grad_input" and task.window.has_modes
 
 
-def unfolded(problem: Problem) -> Problem:
+def copying_pads(problem: Problem) -> tuple[Pair, ...]:
+    """The padding that is not zeros."""
+    axes = zip(problem.window.axes, problem.pads, strict=True)
+    return tuple((0, 0) if axis.mode == "zeros" else pad for axis, pad in axes)
+
+
+def pad_arguments(pads: tuple[Pair, ...]) -> Arguments:
+    return per_axis("before_{}", (before for before, _ in pads)) | per_axis("after_{}", (after for _, after in pads))
+
+
+def unfolded(problem: P) -> P:
     """The gradient of the input with the modes' padding around it."""
-    x, modes = problem.x, _modes(problem.window)
+    x, modes = problem.x, modes_of(problem.window)
     rest = tuple(pad if mode == "zeros" else (0, 0) for pad, mode in zip(problem.pads, modes, strict=True))
     sizes = (size + sum(pad) - sum(kept) for size, pad, kept in zip(x.shape[2:], problem.pads, rest, strict=True))
     padded = View.dense(SCRATCH + "padded", (*x.shape[:2], *sizes), x.dtype, x.channels_last)
-    return replace(problem, x=padded, window=_without_modes(problem.window), pads=rest)
+    return replace(problem, x=padded, window=without_modes(problem.window), pads=rest)
 
 
 def _fold_kernel(modes: tuple[str, ...]) -> Kernel:
@@ -59,8 +71,7 @@ def _fold(padded: View, result: View, modes: tuple[str, ...], pads: tuple[Pair, 
         **strided("x", padded),
         **strided("y", result),
         **per_axis("size_{}", sizes),
-        **per_axis("before_{}", (before for before, _ in pads)),
-        **per_axis("after_{}", (after for _, after in pads)),
+        **pad_arguments(pads),
         "row_count": rows,
         "CHANNELS": channels,
         "BLOCK_ROWS": block_rows,
@@ -72,10 +83,10 @@ def _fold(padded: View, result: View, modes: tuple[str, ...], pads: tuple[Pair, 
     return Launch(_fold_kernel(modes), programs, arguments, (result,), Work(padded.nbytes + result.nbytes))
 
 
-def _modes(window: Window) -> tuple[str, ...]:
+def modes_of(window: Window) -> tuple[str, ...]:
     return tuple(axis.mode for axis in window.axes)
 
 
-def _without_modes(window: Window) -> Window:
+def without_modes(window: Window) -> Window:
     axes = (axis if axis.mode == "zeros" else replace(axis, before=0, after=0, mode="zeros") for axis in window.axes)
     return replace(window, axes=tuple(axes))

@@ -17,11 +17,12 @@ COPIES = {
     *("acc = results", "acc = sums", "taps = winners", "parts = halves", "parts = pairs"),
     *("sums = updated", "sums = younger", "x = ahead", "x = x_ahead", "y = y_ahead", "ys = latest"),
     *("x_ok = tap_ok", "weight_ok = channel_ok", "offsets = index", "x_stride_w = 1", "y_stride_w = 1"),
-    *("parts = joined", "last_parts = parts", "w = rows", "past = younger"),
+    *("parts = joined", "last_parts = parts", "w = rows", "past = younger", "totals = updated", "tile = program"),
     *(f"{name}_stride_w = 1" for name in ("ids", "result", "state", "weight")),
 }
 # Counters and searches start from these.
 STARTS = {"tma": r"(c|tap_\w) = 0", "gemm": r"first_tap = \d", "rolling_weight": "row = top"}
+STARTS |= {"sliding": r"tap_h = \d+", "widening_edges": "index = 0"}
 
 
 def assignments(statement):
@@ -53,6 +54,10 @@ def live_before(body, live, useful):
             while more := live_before(statement.body, live, useful) - names(statement.target) - live:
                 live = live | more
             live = live | names(statement.iter)
+        elif isinstance(statement, ast.While):
+            live = live | names(statement.test)
+            while more := live_before(statement.body, live, useful) - live:
+                live = live | more
         else:
             live = live | names(statement)
     return live
