@@ -1,12 +1,15 @@
 """What convgen's own Python costs per call. Needs no GPU: `make overhead`."""
 
+import importlib
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -16,6 +19,7 @@ import convgen
 from convgen.codegen.planning.target import TARGETS
 from convgen.compat.causal_conv1d import causal_conv1d_update
 from convgen.runtime.gpu import device, launcher, triton_internals
+from convgen.tools import build
 
 ROUNDS, CALLS = 301, 50
 
@@ -71,6 +75,30 @@ def through_the_stand_in(name: str, call: Callable[[], torch.Tensor]) -> None:
     print(f"convgen's own Python, with {descriptors} TMA descriptors, {own:.1f} us: {share:.2f} times Triton's launch")
 
 
+def standing_alone(x: torch.Tensor, weight: torch.Tensor) -> None:
+    """One layer through a standalone package, and through a built package that imports convgen."""
+    stand_in, spec = (
+        device.Device(),
+        convgen.Spec(name="layer", dims=2, kernel_size=3, out_channels=4, shapes=[x.shape]),
+    )
+    stand_in.target = TARGETS["sm_90"]
+    with tempfile.TemporaryDirectory() as folder:
+        build.build([spec], Path(folder, "alone"), targets=[stand_in.target])
+        build.build([spec], Path(folder, "beside"))
+        sys.path.append(folder)
+        alone, beside = map(importlib.import_module, ("alone", "beside"))
+        with (
+            mock.patch.object(device, "device_for", lambda _: stand_in),
+            mock.patch.object(alone._launching.Stage, "_target", lambda *_: "sm_90"),
+            convgen.backend("triton"),
+        ):
+            times = side_by_side({one.__name__: partial(one.layer, x, weight) for one in (alone, beside)})
+        code = "import time, torch, triton; t = time.perf_counter(); import alone; print(time.perf_counter() - t)"
+        seconds = float(subprocess.check_output([sys.executable, "-c", code], cwd=folder))
+    print(f"A built package {times['beside']:.1f} us, a standalone one {times['alone']:.1f} us")
+    print(f"Importing that, after torch and triton: {seconds * 1e3:.0f} ms")
+
+
 def imports() -> None:
     code = """
 import sys, time, torch
@@ -97,6 +125,7 @@ def main() -> None:
     step = (torch.randn(shape).bfloat16() for shape in ((8, 4096), (8, 4096, 4), (4096, 4), (4096,)))
     with torch.inference_mode():
         through_the_stand_in("causal_conv1d_update", partial(causal_conv1d_update, *step, "silu"))
+    standing_alone(x, weight)
     imports()
 
 

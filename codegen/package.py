@@ -43,13 +43,17 @@ def differences(folder: Path, wanted: dict[str, str]) -> list[str]:
     changed, good = _changes(folder, wanted), set()
     if files.sealed(_read(folder / _INIT) or "") == wanted[_INIT]:  # convgen 0.1.0 did not seal it
         good.add(_INIT)
-    for name in wanted.keys() & set(changed) - {_INIT}:
+    for name in (name for name in changed if is_a_kernel(wanted.get(name, ""))):
         for other in (other for other in changed if _lasting(other) == _lasting(name)):
             text = _read(folder / other) or ""
             if files.is_sealed(text) and code.digest(text) == code.digest(wanted[name]):
                 good |= {name, other}
                 break
     return [name for name in changed if name not in good]
+
+
+def is_a_kernel(text: str) -> bool:
+    return text.partition("\n")[2].startswith("# key: ")
 
 
 def _lasting(file: str) -> tuple[str, str]:
@@ -121,10 +125,11 @@ def _is_as_built(path: Path, text: str, wanted: dict[str, str]) -> bool:
 
 
 def _leftovers(folder: Path, wanted: dict[str, str]) -> list[Path]:
-    """Kernels of an earlier build. A copy that someone made under another name is theirs."""
+    """Files of an earlier build. A copy that someone made under another name is theirs."""
     found = folder.glob("*.py") if os.path.isdir(folder) else ()
     paths = (path for path in found if path.name not in wanted and _ours(path))
-    return [path for path in paths if f"\ndef {path.stem}(" in (_read(path) or "")]
+    marks = ("\ndef {0.stem}(", MARK + " as {0.name}. ")  # of a kernel, and of a standalone package's other files
+    return [path for path in paths if any(mark.format(path) in (_read(path) or "") for mark in marks)]
 
 
 def _ours(path: Path) -> bool:

@@ -133,15 +133,21 @@ class Step:
             return None
         if epilogue.narrows or spec.quantised:
             return None
+        given, written = self.epilogue_views()
+        has_work = any(view != given[GRAD] for view in written.values())
+        return epilogue_grad.plan_for(epilogue, given, written, target) if has_work else None
+
+    def epilogue_views(self) -> tuple[dict[str, View], dict[str, View]]:
+        """What that helper reads, and where the gradients of the sum and of the operands go."""
+        epilogue, forward = self.spec.of_kernels.epilogue, self.problem("forward")
+        assert isinstance(forward, ConvProblem)
         result, reads = forward.result, epilogue.derivative.reads
         tensors = {GRAD: result, SAVED: forward.extra or result, **forward.named_operands}
         for one in (epilogue.operand(name) for name in reads if name not in tensors):  # for the moments
             tensors[one.name] = View.dense("", one.shape(result.shape), forward.sum_dtype) if one.is_summed else result
         given = {name: tensors[name].renamed(name) for name in (GRAD, *reads)}
         wanted = dict.fromkeys((SUM, *(one.name for one in epilogue.operands)), self.dtype)
-        written = epilogue_grad.results(epilogue, given, wanted)
-        has_work = any(view != given[GRAD] for view in written.values())
-        return epilogue_grad.plan_for(epilogue, given, written, target) if has_work else None
+        return given, epilogue_grad.results(epilogue, given, wanted)
 
 
 @dataclass(frozen=True)

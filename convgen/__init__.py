@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     )
     from convgen.rerouting import override
     from convgen.runtime.base.scopes import backend
+    from convgen.runtime.pytorch.exporting import decompositions
     from convgen.runtime.streams import Stream
     from convgen.runtime.tracing import trace
 
@@ -42,6 +43,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "convert",
+    "decompositions",
     "functional",
     "fusing",
     "lp_pool",
@@ -65,6 +67,7 @@ _HOMES = {
     "conv": "convolutions",
     "conv_transpose": "convolutions",
     "convert": "conversion",
+    "decompositions": "runtime.pytorch.exporting",
     "fusing": "fusion",
     "override": "rerouting",
     "revert": "conversion",
@@ -87,5 +90,5 @@ def __dir__() -> list[str]:
 
 
 if sys.modules.get("torch"):  # so that an exported or scripted program finds its operators
-    import_module("convgen.runtime.pytorch.operators")
+    import_module("convgen.runtime.pytorch.exporting")
     import_module("convgen.layer_calls")

@@ -53,6 +53,8 @@ def _run_on_layers(arguments: argparse.Namespace) -> Report:
     passes = _passes(arguments) if "passes" in arguments else list(PASSES)
     if getattr(arguments, "output", None) and is_a_model(arguments.spec):
         arguments.output = arguments.output.absolute()  # the user's code may change the working folder
+    if command == "build" and arguments.target and not arguments.standalone:
+        raise SpecError("--target needs --standalone. Any other built package serves every GPU.")
     if command == "spec" and arguments.output:
         from convgen.tools.spec import check_output
 
@@ -67,7 +69,10 @@ def _run_on_layers(arguments: argparse.Namespace) -> Report:
         case "build":
             from convgen.tools.build import build
 
-            return build(layers.specs, arguments.output, arguments.check, arguments.kernels_only)
+            targets = [
+                NAMED_TARGETS[name] for name in dict.fromkeys(arguments.target or ["sm_90"] * arguments.standalone)
+            ]
+            return build(layers.specs, arguments.output, arguments.check, arguments.kernels_only, targets)
         case "explain":
             from convgen.tools.explain import explain
 
@@ -166,7 +171,16 @@ def _parser() -> argparse.ArgumentParser:
     build = command("build", "write an importable package of ops and their kernels")
     build.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
     build.add_argument("--check", action="store_true", help="write nothing, and fail if DIR is out of date")
-    build.add_argument("--kernels-only", action="store_true", help="leave out the ops, so that DIR imports only triton")
+    kind = build.add_mutually_exclusive_group()
+    kind.add_argument("--kernels-only", action="store_true", help="leave out the ops, so that DIR imports only triton")
+    kind.add_argument("--standalone", action="store_true", help="write ops that import only torch and triton")
+    build.add_argument(
+        "--target",
+        action="append",
+        type=str.lower,
+        choices=list(NAMED_TARGETS),
+        help="a GPU for --standalone; may be repeated (default: sm_90, an H100)",
+    )
 
     explain = command("explain", "rank the layers by modelled time, and show their work and schedules", passes=True)
     compiler = command("compile", "compile for a GPU, with or without one, and fill Triton's cache", passes=True)

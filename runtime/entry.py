@@ -25,7 +25,7 @@ from convgen.runtime.calls.sequence import SequenceCall
 from convgen.runtime.passes import conv, dispatch, operator_format, pool, routing, sequence
 from convgen.runtime.pytorch import (
     distributed,
-    operators,  # noqa: F401 - a pass that is watched runs as one of them
+    exporting,  # noqa: F401 - with it come the operators, as one of which a pass runs when it is watched
     sequence_operators,
 )
 
@@ -72,6 +72,9 @@ def _decide(
     subject: str, resolve: Resolver, arguments: tuple[Any, ...], given: Tensors, backend: str, brief: Any
 ) -> Any:
     """Runs a call that is no repeat, and keeps it under `brief` if the next one can run as it did."""
+    if backend != "torch" and torch_internals.is_exporting_to_onnx():  # it has standard operators alone
+        with scopes.backend("torch"):
+            return _decide(subject, resolve, arguments, given, "torch", brief)
     key: Any = (resolve, brief and brief[1])
     try:
         for name, each in given.items():

@@ -20,7 +20,7 @@ ALLOWED = {
 # Lowest first. Each of these imports only itself and those before it.
 LAYERS = [
     *(f"codegen.{name}" for name in ("errors", "files", "specs", "emit", "planning", "schedules")),
-    *(f"codegen.{name}" for name in ("planner", "bucket", "step", "package")),
+    *(f"codegen.{name}" for name in ("planner", "bucket", "step", "package", "any_size", "standalone")),
     *(f"runtime.{name}" for name in ("base", "tracing", "gpu", "torch_backend", "calls", "tuning", "passes")),
     *(
         f"runtime.{name}"

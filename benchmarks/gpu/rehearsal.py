@@ -61,7 +61,7 @@ def rehearse(cores: int, slowdown: float) -> list[tuple[str, int, int, float]]:
                 if (key := plan.variant) not in built:
                     built[key] = heapq.heappop(free) + compile_times.seconds(plan) * slowdown
                     heapq.heappush(free, built[key])
-            ready[item] = max(built[plan.variant] for plan in plans[item])
+            ready[item] = max((built[plan.variant] for plan in plans[item]), default=0)
         start = max(now, *free) if stage.times_the_host else now
         workers = [start + START] * (1 if stage.is_timed else min(cores, GPU_WORKERS))
         for item in stage.items if stage.is_timed else (*warming, *stage.items):

@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MODELS = ("resnet50", "convnext", "efficientnet", "decoder")  # of examples/models.py
 # Those that `make traffic` counts, and a decoder that needs no other library.
 FUSED_MODELS = ("resnet50", "decoder", "efficientnet", "convnext", "stable_diffusion_decoder", "video_decoder")
+_UNTRIED = ("test_leaving", "test_standalone", "test_causal_conv1d")  # these have parts that only a GPU can run
 SEEDS_PER_KIND = 2
 SANITIZER_ITEMS = 4
 
@@ -45,6 +46,7 @@ def stages(on_gpu: bool) -> list[Stage]:
     tests = [path.relative_to(ROOT) for path in sorted(ROOT.glob("tests/**/test_*.py"))]
     tests = [path for path in tests if path.parts[1] not in ("install", "models")]
     whole = [*(f"step/{name}" for name in MODELS), "sparse/minkunet"] if on_gpu else ["step/small"]
+    tests.sort(key=lambda path: path.stem not in _UNTRIED)
     return [
         Stage("limits", ["limits"], 120, is_timed=True, times_the_host=True),
         Stage("values", values, 240),

@@ -47,6 +47,12 @@ class View:
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     @property
+    def cells(self) -> int:
+        """`span`. Where there are no gaps it is a product, which for sizes that vary is the shorter formula."""
+        count = math.prod(self.shape)
+        return count if float(count) == float(self.span) else self.span
+
+    @property
     def nbytes(self) -> int:
         """What reading all of it moves."""
         return min(math.prod(self.shape), self.span) * self.itemsize

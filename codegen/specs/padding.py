@@ -4,6 +4,7 @@ from typing import Any
 
 from convgen.codegen.errors import SpecError
 from convgen.codegen.specs import values
+from convgen.codegen.specs.sizes import at_least
 
 Pair = tuple[int, int]
 Padding = Pair | str
@@ -47,7 +48,7 @@ def fixed(padding: Padding, extent: int, stride: int) -> Pair | None:
 def same(word: Padding, size: int, extent: int, stride: int) -> Pair:
     """What gives ceil(size / stride) outputs."""
     total = (size - 1) // stride * stride + extent - size
-    total = total if extent >= stride else max(total, 0)  # a symbolic size is compared only where it must be
+    total = total if extent >= stride else at_least(total, 0)  # a symbolic size is compared only where it must be
     return _split(word, total // 2, total)
 
 

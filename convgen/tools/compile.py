@@ -97,9 +97,9 @@ def compilations(
             if helper := step.epilogue_grad(pass_name, gpu):
                 yield Compilation(step, pass_name, helper, listed=index == 0)
         with blame(step.spec.subject):
-            forms = [_chosen(problem, target, tuned or {}) for problem in step.problems(pass_name, training)]
-        is_settled = all(any(settled for _, _, settled in chosen) for chosen in forms)
-        for index, (plan, choice, _) in enumerate(one for chosen in forms for one in chosen):
+            forms = [chosen(problem, target, tuned or {}) for problem in step.problems(pass_name, training)]
+        is_settled = all(any(settled for _, _, settled in found) for found in forms)
+        for index, (plan, choice, _) in enumerate(one for found in forms for one in found):
             yield Compilation(step, pass_name, plan, choice, listed=index == 0, is_settled=is_settled)
 
 
@@ -109,15 +109,15 @@ def compiled(wanted: Sequence[Compilation], target: Target) -> Iterator[tuple[Co
         yield from report.progress(zip(wanted, results, strict=True), f"Compiling for {target.name}", len(wanted))
 
 
-def _chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> list[tuple[Plan, str, bool]]:
+def chosen(problem: Problem, target: Target, tuned: Mapping[str, Target]) -> list[tuple[Plan, str, bool]]:
     """What each tuned model of GPU would launch, or else the heuristic; and whether a call would race no more."""
-    chosen = []
+    found = []
     for model, gpu in tuned.items():
         if entry := cache.find(cache.Keys(problem, gpu.name), model, gpu):
             plans = (planner.plan_like(problem, gpu, one.schedule, one.config) for one in entry.ranking)
             place, plan = next(((place, plan) for place, plan in enumerate(plans) if plan), (0, None))
-            chosen += [(plan, "cache", place == 0 and entry.complete and bool(entry.torch_seconds))] if plan else []
-    return chosen or [(planner.candidates(problem, target)[0], "heuristic", False)]
+            found += [(plan, "cache", place == 0 and entry.complete and bool(entry.torch_seconds))] if plan else []
+    return found or [(planner.candidates(problem, target)[0], "heuristic", False)]
 
 
 def _refusal(untuned: Sequence[Compilation], target: Target) -> Report:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -13,6 +14,7 @@ from torch import _C
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
 from torch.utils import _python_dispatch
 
@@ -125,6 +127,17 @@ def has_dispatch_mode() -> bool:
 def is_recording_a_graph() -> bool:
     key = _C._TorchDispatchModeKey.PROXY
     return _C._get_dispatch_mode(key) is not None or torch._ops._get_dispatch_mode_pre_dispatch(key) is not None
+
+
+def is_compiling_ahead_of_time() -> bool:
+    """Whether AOTInductor is at work. It cannot be before its module has loaded."""
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    return inductor is not None and inductor.V.aot_compilation is True
+
+
+def is_exporting_to_onnx() -> bool:
+    """The public question would load all of `torch.onnx`."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def is_profiling() -> bool:

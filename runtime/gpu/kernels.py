@@ -34,13 +34,15 @@ def load(kernel: Kernel, package: Path | None = None) -> Loaded:
 @lru_cache(maxsize=1024)
 def _load(kernel: Kernel, package: Path | None, _: Path) -> Loaded:
     path, text, origin = _find(kernel, package)
-    # Triton reads a kernel's source through linecache. So the text that was checked is the text that runs, whatever
-    # becomes of the file.
-    linecache.cache[str(path)] = (len(text), None, text.splitlines(keepends=True), str(path))
-    namespace: dict[str, Any] = {"__name__": f"convgen.generated.{kernel.name}"}
-    exec(compile(text, str(path), "exec"), namespace)
-    function = namespace[_name(path)]
+    function = define(text, str(path), _name(path), {"__name__": f"convgen.generated.{kernel.name}"})
     return Loaded(function, triton_internals.parameter_names(function), origin)
+
+
+def define(text: str, path: str, name: str, namespace: dict[str, Any]) -> Any:
+    """Triton reads source through linecache. So the text that was checked runs, whatever becomes of the file."""
+    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+    exec(compile(text, path, "exec"), namespace)
+    return namespace[name]
 
 
 def _find(kernel: Kernel, package: Path | None) -> tuple[Path, str, str]:

@@ -33,7 +33,7 @@ Outputs = tuple[Tensor, ...]  # as a pass's results, with no element in those th
 
 def read(operator: Any, given: tuple[Any, ...]) -> tuple[Pass, Tensors]:
     """The pass that a call of one of these operators stands for."""
-    return _read(*_passes[operator], given)
+    return _read(*PASSES_OF[operator], given)
 
 
 def _read(op: str, own_name: str, given: tuple[Any, ...]) -> tuple[Pass, Tensors]:
@@ -77,10 +77,16 @@ def _run(op: str, own_name: str, *given: Any) -> Outputs:
     if one.backend == "auto" and not call.can_race:
         one.backend = "torch"
     call.check_values(tensors)
-    result, extra, *totals = dispatch.run_pass(one, tensors)
-    if isinstance(call, PoolCall) and extra is not None and extra.dtype != _extra_dtype(one, result):
-        extra = as_taps(call.geometry, extra)
-    return _outputs((_as_promised(one, result), None if extra is None else _as_promised(one, extra), *totals), given)
+    result, extra, *others = as_outputs(one, dispatch.run_pass(one, tensors), given)
+    return _as_promised(one, result), _as_promised(one, extra) if one.with_extra else extra, *others
+
+
+def as_outputs(one: Pass, results: Results, given: tuple[Any, ...]) -> Outputs:
+    """Of kernels or of PyTorch's operators, whose choices are always indices."""
+    result, extra, *totals = results
+    if isinstance(one.call, PoolCall) and extra is not None and extra.dtype != _extra_dtype(one, result):
+        extra = as_taps(one.call.geometry, extra)
+    return _outputs((result, extra, *totals), given)
 
 
 def _as_promised(one: Pass, tensor: Tensor) -> Tensor:
@@ -198,7 +204,7 @@ def _register(op: str, own_name: str, overload: str = "", schema: str = operator
     name = f"{packet}.{overload}" if overload else packet
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(getattr(torch.ops.convgen, packet), overload or "default")
-    _passes[operator] = op, own_name
+    PASSES_OF[operator] = op, own_name
     _library.impl(name, partial(_run, op, own_name), "CompositeExplicitAutograd")
     _library.impl(name, partial(_differentiate, op, own_name), "Autograd")
     torch.library.register_fake(operator, partial(_fake, op, own_name), lib=_library)
@@ -208,7 +214,7 @@ def _register(op: str, own_name: str, overload: str = "", schema: str = operator
         _library.impl(name, partial(_cast, operator, "cuda"), "AutocastCUDA")
 
 
-_passes: dict[Any, tuple[str, str]] = {}
+PASSES_OF: dict[Any, tuple[str, str]] = {}
 _library = torch.library.Library("convgen", "DEF")
 for _op in DENSE_OPS:
     for _name in PASSES if _op.startswith("conv") else PASSES[:2]:

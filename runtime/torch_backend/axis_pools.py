@@ -66,6 +66,12 @@ def norm(geometry: Geometry, pool: Pool, x: Tensor, power: float) -> Tensor:
     return norms.unscaled(total, peaks, power)
 
 
+def largest(geometry: Geometry, pool: Pool, x: Tensor) -> Tensor:
+    for dim in range(len(geometry.window.axes)):
+        x = _windows(x, dim + 2, _table(geometry, pool, dim, x)[0], -math.inf).amax(-1).movedim(-1, dim + 2)
+    return x
+
+
 def argmax(geometry: Geometry, pool: Pool, best: Tensor) -> Tensor:
     """From the last axis to the first, which keeps the first of equals and the last NaN in flat order.
 

@@ -59,6 +59,11 @@ class NativePools:
         """Whether PyTorch's operator runs. Its 3-D and adaptive gradients cannot be deterministic."""
         return self._agrees and not (self._uses_atomics and torch.are_deterministic_algorithms_enabled())
 
+    @property
+    def has_onnx_form(self) -> bool:
+        """For a mean. The exporter drops a divisor without a word, and lacks the adaptive pool of three axes."""
+        return not self._override and not (self.pool.adaptive and len(self.geometry.pads) > 2)
+
     def average(self, x: Tensor) -> Tensor:
         y: Tensor = self._operator("avg", x.contiguous() if self._needs_contiguous else x)
         return y

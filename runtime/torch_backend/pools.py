@@ -7,7 +7,7 @@ from torch import Tensor
 
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.pooling import Pool
-from convgen.runtime.base import subclasses
+from convgen.runtime.base import subclasses, torch_internals
 from convgen.runtime.base.tensors import may_need_grad, widened
 from convgen.runtime.torch_backend import axis_pools, inductor, precision
 from convgen.runtime.torch_backend.choices import as_indices, gather, scatter
@@ -34,6 +34,9 @@ class TorchPools:
             return (scatter(x, choices, self.geometry.y),)
         if not self.pool.selects:
             return (native.average(x) if self._is_native(x) else axis_pools.summed(self.geometry, self.pool, x),)
+        if is_max and self.pool.adaptive and torch_internals.is_exporting_to_onnx():  # it has no such operator
+            values = axis_pools.largest(self.geometry, self.pool, x)
+            return (values, axis_pools.argmax(self.geometry, self.pool, x)) if with_indices else (values,)
         if is_max and native.applies and not inductor.may_get(x):
             return native.max(x, with_indices)
         # An exported program is for other runtimes too, which know the operator and want only its values.
@@ -61,6 +64,8 @@ class TorchPools:
         return total[..., :cells].reshape(self.geometry.x).to(y.dtype)
 
     def _is_native(self, operand: Tensor) -> bool:
+        if torch_internals.is_exporting_to_onnx() and not self.native.has_onnx_form:
+            return False
         return self.native.applies and (self.native.compiles or not inductor.may_get(operand))
 
     def _argmax(self, x: Tensor) -> Tensor:

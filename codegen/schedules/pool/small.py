@@ -15,6 +15,7 @@ from convgen.codegen.schedules.base import Arguments, cdiv
 from convgen.codegen.schedules.depthwise.direct import slab_size
 from convgen.codegen.schedules.schedule import Schedule
 from convgen.codegen.specs.pooling import Pool
+from convgen.codegen.specs.sizes import at_least
 from convgen.codegen.specs.window import Window
 
 _THREADS = 128
@@ -41,7 +42,10 @@ def pool_arguments(problem: PoolProblem, *counts: int) -> Arguments:
     """What every pooling kernel takes. Each calls the tensor that it reads x, and the one that it writes y."""
     sizes = problem.x.shape[2:]
     # Cells that negative padding cropped away stay out of a window that hangs over the end.
-    limits = [max(size + min(after, 0), 0) for size, (_, after) in zip(sizes, problem.pads, strict=True)]
+    limits = [
+        at_least(size + min(after, 0), 0) if after < 0 else size
+        for size, (_, after) in zip(sizes, problem.pads, strict=True)
+    ]
     padded = [size + after for size, (_, after) in zip(sizes, problem.pads, strict=True)]
     return {
         **base.window_arguments(problem, *counts, math.prod(sizes), overhang=64),

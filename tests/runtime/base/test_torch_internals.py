@@ -7,6 +7,7 @@ import os
 
 import pytest
 import torch
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
@@ -38,6 +39,7 @@ def inside(context):
         ("is_recording_a_graph", lambda f: make_fx(f, pre_dispatch=True)(X)),
         ("is_profiling", inside(lambda: torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]))),
         ("is_any_autocast_enabled", inside(lambda: torch.autocast("cpu"))),
+        ("is_compiling_ahead_of_time", inside(lambda: V.set_aot_compilation(True))),
         ("saved_tensor_hook", inside(torch.autograd.graph.save_on_cpu)),
     ],
 )

@@ -1,0 +1,1 @@
+"""Packages that import only torch and triton."""

@@ -1,0 +1,224 @@
+"""Programs that run without convgen: decomposed, as ONNX, and through AOTInductor."""
+
+import json
+import warnings
+from importlib.util import find_spec
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import convgen
+from convgen.runtime.pytorch import carrying, operators
+from convgen.tools import reference
+from tests.support import DEVICE, assert_close, python, tensor
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+# The suite installs it. `make gpu` installs nothing, and must still reach the tests of AOTInductor.
+needs_onnx = pytest.mark.skipif(DEVICE.type == "cuda" and not find_spec("onnxruntime"), reason="it needs onnxruntime")
+# It makes `import convgen` fail, as where that is not installed.
+WITHOUT = "import sys; sys.modules['convgen'] = None\nimport torch\n"
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, padding_mode="reflect"), nn.BatchNorm2d(8), nn.ReLU())
+        self.deep = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.SiLU())
+        self.up, self.last = nn.ConvTranspose2d(8, 4, 2, stride=2), nn.Conv2d(12, 2, 1)
+
+    def forward(self, x):
+        skip = self.first(x)
+        return self.last(torch.cat([skip, self.up(self.deep(skip))], 1)) + nn.functional.adaptive_avg_pool2d(x, 1).sum()
+
+
+def unet():
+    """Converted, and a copy that is not."""
+    model, plain = (torch.manual_seed(0) and UNet().to(DEVICE).eval() for _ in range(2))
+    return convgen.convert(model), plain.double()
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def in_onnxruntime(program, *tensors):
+    import onnxruntime
+
+    model = program.model_proto
+    assert {node.domain for node in model.graph.node} == {""}
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    feeds = {one.name: given.cpu().numpy() for one, given in zip(session.get_inputs(), tensors, strict=True)}
+    return [torch.from_numpy(one).to(DEVICE) for one in session.run(None, feeds)]
+
+
+@needs_onnx
+@pytest.mark.parametrize("exported_before", [False, True])
+def test_a_converted_unet_gives_the_same_values_in_onnxruntime(exported_before):
+    (model, plain), given, sizes = unet(), (tensor(2, 3, 8, 12),), ({0: Dim.DYNAMIC},)
+    if exported_before:
+        model = torch.export.export(model, given, dynamic_shapes=sizes)
+        assert "ops.convgen.conv" in model.graph_module.code
+    program = torch.onnx.export(model, given, dynamic_shapes=sizes, verbose=False)
+    kinds = [node.op_type for node in program.model_proto.graph.node]
+    assert [kinds.count(kind) for kind in ("Conv", "ConvTranspose", "MaxPool")] == [3, 1, 1]
+    x = tensor(3, 3, 8, 12)
+    assert_close(*in_onnxruntime(program, x), plain(x.double()))
+
+
+NORMED = {"prologue": "silu(x * scale)", "epilogue": "mish(y) * scale + sin(y)", "moments": "instance"}
+OPS = {
+    "fused": (
+        "conv",
+        [(2, 4, 6, 7), (4, 2, 3, 3), (4,)],
+        {"groups": 2, "padding": "same", "stride": 2, "activation": "gelu"},
+    ),
+    "normed": ("conv", [(2, 4, 5, 5), (4, 4, 3, 3)], {"padding": 1, "upsample": 2, **NORMED}),
+    "folded": (
+        "conv",
+        [(1, 2, 5, 4, 4), (3, 2, 3, 2, 3)],
+        {"padding": ("causal", 1, 1), "padding_mode": ("replicate", "circular", "reflect"), "flip": True},
+    ),
+    "four axes": ("conv", [(1, 2, 3, 3, 4, 4), (2, 2, 2, 2, 2, 2)], {"activation": "hardswish"}),
+    "transposed": (
+        "conv_transpose",
+        [(2, 4, 5), (4, 3, 4), (3,)],
+        {"stride": 2, "padding": "causal", "activation": "elu"},
+    ),
+    "max": ("max_pool", [(2, 3, 7, 8)], {"kernel_size": 3, "stride": 2, "padding": "same", "return_indices": True}),
+    "divided": ("avg_pool", [(2, 3, 7, 8)], {"kernel_size": 3, "divisor_override": 2}),
+    "min": ("min_pool", [(2, 3, 7)], {"kernel_size": 2, "dilation": 2}),
+    "mean": (
+        "avg_pool",
+        [(2, 3, 7, 8)],
+        {"kernel_size": 3, "padding": 1, "ceil_mode": True, "count_include_pad": False},
+    ),
+    "sum": ("sum_pool", [(2, 3, 4, 5, 6)], {"kernel_size": 2, "padding": "causal"}),
+    "norm": ("lp_pool", [(2, 3, 7, 8)], {"kernel_size": 2, "p": 2}),
+    "adaptive mean": ("adaptive_avg_pool", [(2, 3, 7, 8, 5)], {"output_size": 3}),
+    "adaptive max": ("adaptive_max_pool", [(2, 3, 7, 8)], {"output_size": (3, 4)}),
+}
+
+
+def case(name):
+    """The module, its tensors, and the reference's results."""
+    op, shapes, keys = OPS[name]
+    scaled = "prologue" in keys
+    given = [tensor(*shape) for shape in shapes] + [tensor(4, 1, 1)] * scaled
+
+    def run(function, *tensors):
+        found = function(*tensors[: len(shapes)], **keys, **({"operands": {"scale": tensors[-1]}} if scaled else {}))
+        return found if isinstance(found, tuple) else (found,)
+
+    expected = run(lambda *tensors, **named: reference.evaluate(op, *tensors, **named), *given)
+    return Calling(lambda *tensors: run(getattr(convgen, op), *tensors)).eval(), tuple(given), expected
+
+
+def assert_all_close(got, expected):
+    for one, wanted in zip(got, expected, strict=True):
+        if one.is_floating_point():
+            assert_close(one, wanted, tf32=one.is_cuda)
+        else:
+            assert torch.equal(one, wanted)
+
+
+@needs_onnx
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (name not in ("normed", "divided", "adaptive max")))
+        for name in OPS
+    ],
+)
+def test_each_kind_of_op_becomes_standard_onnx(name):
+    module, given, expected = case(name)
+    assert_all_close(in_onnxruntime(torch.onnx.export(module, given, verbose=False), *given), expected)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_each_kind_of_op_decomposes(name):
+    module, given, expected = case(name)
+    program = torch.export.export(module, given)
+    assert "ops.convgen" in program.graph_module.code
+    program = program.run_decompositions(convgen.decompositions())
+    assert "ops.convgen" not in program.graph_module.code
+    assert_all_close(program.module()(*given), expected)
+
+
+def test_a_decomposed_program_loads_and_runs_without_convgen(tmp_path):
+    (model, plain), x = unet(), tensor(3, 3, 4, 6)
+    program = torch.export.export(model, (tensor(2, 3, 4, 6),), dynamic_shapes=({0: Dim("batch")},))
+    torch.export.save(program.run_decompositions(convgen.decompositions()), tmp_path / "unet.pt2")
+    torch.save((x, plain(x.double()).float()), tmp_path / "pair.pt")
+    code = "x, y = torch.load(sys.argv[1] + '/pair.pt')\n"
+    code += (
+        "torch.testing.assert_close(torch.export.load(sys.argv[1] + '/unet.pt2').module()(x), y, atol=1e-3, rtol=1e-3)"
+    )
+    assert (done := python("-c", WITHOUT + code, tmp_path)).returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("varies", [False, True])
+@pytest.mark.parametrize("name", [name for name in OPS if name not in ("norm", "four axes")])
+def test_the_kernels_that_a_package_would_carry_give_the_ops_values(name, varies, monkeypatch):
+    """Outside a graph, `wrap_triton` launches at once."""
+    module, given, expected = case(name)
+    graph, carried = torch.export.export(module, given).module(), []
+    if varies:
+        monkeypatch.setattr(carrying, "is_known", lambda sizes: len(sizes) < given[0].ndim)
+
+    class Carrying(torch.fx.Interpreter):
+        def call_function(self, target, arguments, keys):
+            if target not in operators.PASSES_OF:
+                return target(*arguments, **keys)
+            one, tensors = operators.read(target, arguments)
+            carried.append(one)
+            return operators.as_outputs(one, carrying.run(one, tensors), arguments)
+
+    try:
+        got = Carrying(graph).run(*given)
+    except convgen.SpecError as refusal:  # with a stride, "same" pads a pool by its size
+        assert (name, varies, str(refusal).partition("\n")[0]) == (
+            "max",
+            True,
+            "its kernel is compiled for a size that varies",
+        )
+        return
+    assert len(carried) == 1
+    assert_all_close(got, expected)
+
+
+def test_a_graph_for_an_h100_holds_triton_kernels_that_compile_and_need_nothing_else():
+    done = python("-m", "tests.public.pytorch.carried", without=["TRITON_INTERPRET"], CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr
+    for graph in json.loads(done.stdout).values():
+        assert not graph["has_operators"] and len(graph["grids"]) == len(graph["sources"]) >= 3
+        # Inductor copies the kernel that each calls, and has found out that each writes just one tensor.
+        assert all(source.count("def ") == 2 and "convgen" not in source for source in graph["sources"])
+        assert all(len(names) == 1 for names in graph["written"])
+
+
+@pytest.mark.parametrize(
+    "varies", [pytest.param(one, marks=[pytest.mark.long] * (DEVICE.type == "cpu")) for one in (False, True)]
+)
+def test_a_package_of_aot_inductor_loads_and_runs_without_convgen(tmp_path, varies):
+    """On a GPU it carries the kernels. On a CPU it gets PyTorch's operators, and says so."""
+    (model, plain), x = unet(), tensor(2 + varies, 3, 8, 8)
+    program = torch.export.export(
+        model, (tensor(2, 3, 8, 8),), dynamic_shapes=({0: Dim("batch", max=64)} if varies else {},)
+    )
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "unet.pt2"))
+    told = [one for one in said if "goes into the package as PyTorch's operators" in str(one.message)]
+    assert bool(told) == (DEVICE.type == "cpu")
+    torch.save((x, plain(x.double()).float()), tmp_path / "pair.pt")
+    code = "x, y = torch.load(sys.argv[1] + '/pair.pt')\n"
+    code += "got = torch._inductor.aoti_load_package(sys.argv[1] + '/unet.pt2')(x)\n"
+    code += "torch.testing.assert_close(got, y, atol=1e-2, rtol=1e-2)"
+    assert (done := python("-c", WITHOUT + code, tmp_path)).returncode == 0, done.stderr
