@@ -2,6 +2,7 @@ import re
 import runpy
 
 import pytest
+import torch
 
 from convgen.codegen.specs import specfile
 from tests.support import ROOT, write_spec
@@ -16,6 +17,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_examples_run_as_a_new_user_would_run_them(page, monkeypatch):
     monkeypatch.delenv("CONVGEN_BACKEND")
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # PyTorch's default
     code = "\n".join(blocks(page, "python"))
     assert "assert " in code
     exec(code, {})

@@ -158,10 +158,10 @@ def test_a_package_of_format_1_still_opens():
 
 
 def test_a_kernel_cut_short_in_a_package_is_never_run(tmp_path, monkeypatch):
-    spec = '[ops.a]\nop = "conv"\ndims = 1\nkernel_size = 6\nin_channels = 2\nout_channels = 20\n'
+    spec = '[ops.a]\nop = "conv"\ndims = 1\nkernel_size = 6\nin_channels = 12\nout_channels = 20\n'
     assert main(["build", str(write_spec(tmp_path, spec)), "-o", str(tmp_path / "cut_ops")]) == 0
     monkeypatch.syspath_prepend(tmp_path)
-    op, x, weight = importlib.import_module("cut_ops").a, tensor(1, 2, 9), tensor(20, 2, 6)
+    op, x, weight = importlib.import_module("cut_ops").a, tensor(1, 12, 9), tensor(20, 12, 6)
     # Without its seal it is whole, as in packages that predate seals. Without its store it would still parse.
     for end, origins in (("\n\n# sha256", {"package"}), ("        tl.store(y_ptr", {"rendered", "cache"})):
         for path in (tmp_path / "cut_ops").glob("gemm_forward*.py"):
