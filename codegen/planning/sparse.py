@@ -1,8 +1,8 @@
 """Passes on sparse tensors: x and y are (rows, channels), and a neighbour table says which rows meet at each tap."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from convgen.codegen.planning.problem import ConvProblem, PoolProblem, Problem
 from convgen.codegen.planning.view import View, dense_strides
@@ -36,6 +36,13 @@ class SparseProblem(Problem):
     sparse = True
     taps: int  # the table's, which may leave out some of the window's
     input_rows: int  # of the op's own input, whichever pass this is, or the count whose choice it shares
+    is_rounded: bool = field(default=False, repr=False)  # x and y have their `capacity`, whatever the call's rows
+
+    def replacing(self, **changes: Any) -> Self:
+        for name in changes.keys() & {"x", "y", "choices"} if self.is_rounded else ():
+            own = getattr(self, name)
+            changes[name] = changes[name].reshaped(own.shape, own.strides)
+        return super().replacing(**changes)
 
     @property
     def pairs(self) -> float:

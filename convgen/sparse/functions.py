@@ -189,7 +189,7 @@ def convolve(
         brief: Any = (name, word, marshal.dumps(keys, 2), weight.shape, x.sites.dims, *given)
     except (AttributeError, RuntimeError, TypeError, ValueError):  # no tensor, or an object among the keys
         brief = None
-    op = _ops.get(brief) if operands is None else None
+    op = _ops.get(brief) if brief and operands is None else None
     if op is None:
         op = _convolution(name, x, given, word, dict(zip(_KEYS + _TRANSPOSED_KEYS, keys, strict=False)), operands)
         if brief and operands is None and repr(marshal.loads(brief[2])) == repr(keys):  # NumPy's come back as bytes

@@ -4,7 +4,7 @@ Each windowed layer takes `sites` as "window" or "input" when it is made, or as 
 """
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from torch import Tensor, nn
 
@@ -138,8 +138,8 @@ class BatchNorm(_OnFeatures, nn.BatchNorm1d):  # type: ignore[misc]
 class ConvNorm(nn.Module):
     """relu(norm(conv(x)) + residual), in fewer passes over the features than those layers make one by one."""
 
-    def __init__(self, conv: Conv | ConvTranspose, norm: BatchNorm | None = None, relu: bool = True) -> None:
-        """The norm defaults to a new one for the convolution's channels."""
+    def __init__(self, conv: Conv | ConvTranspose, norm: nn.Module | None = None, relu: bool = True) -> None:
+        """The norm defaults to a new `BatchNorm` for the convolution's channels. It may also be one of PyTorch's."""
         super().__init__()
         if not isinstance(conv, Conv | ConvTranspose):
             raise SpecError(f"ConvNorm: conv is a {type(conv).__name__}. Pass a sparse.nn.Conv or ConvTranspose.")
@@ -150,9 +150,11 @@ class ConvNorm(nn.Module):
         self, input: SparseTensor, sites: SparseTensor | None = None, residual: SparseTensor | None = None
     ) -> SparseTensor:
         """A residual has the result's sites."""
-        conv = self.conv
-        if conv._fused or not are_plain((conv, (Conv, ConvTranspose)), (self.norm, (BatchNorm,))):
-            total: SparseTensor = self.norm(conv(input, sites))
+        conv, norm = self.conv, cast(nn.BatchNorm1d, self.norm)
+        if conv._fused or not are_plain((conv, (Conv, ConvTranspose)), (norm, (BatchNorm, nn.BatchNorm1d))):
+            total: SparseTensor = conv(input, sites)
+            takes_rows = isinstance(norm, nn.BatchNorm1d | nn.SyncBatchNorm) and not isinstance(norm, _OnFeatures)
+            total = total.replace_features(norm(total.features)) if takes_rows else norm(total)
             total = total if residual is None else total + residual
             return total.replace_features(total.features.relu()) if self.relu else total
         if not isinstance(residual, SparseTensor | None):
@@ -160,7 +162,7 @@ class ConvNorm(nn.Module):
         skip = None if residual is None else residual.features
         op, more = ("conv", ()) if isinstance(conv, Conv) else ("conv_transpose", (conv.output_padding, None))
         result: SparseTensor = _convolve(
-            conv, op, input, sites, None, more, partial(normalising, norm=self.norm, skip=skip, relu=self.relu)
+            conv, op, input, sites, None, more, partial(normalising, norm=norm, skip=skip, relu=self.relu)
         )
         if residual is not None:
             with blame("ConvNorm"):

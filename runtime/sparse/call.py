@@ -19,6 +19,7 @@ from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF, Geometry
 from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.spec import Spec
+from convgen.runtime.base import torch_internals
 from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors
 from convgen.runtime.calls.call import Call, Layout
 from convgen.runtime.sparse import casting, torch_passes
@@ -100,10 +101,13 @@ class SparseCall(Call):
 
     def dense_problem(self, pass_name: str, dtype: str, tf32: bool) -> Problem:
         sizes, taps = self.geometry, self.table.taps
+        # Where results must repeat, a plan cannot depend on which of the counts that share it came first.
+        if is_rounded := torch_internals.is_deterministic():
+            sizes = sparse.flattened(self._sizes, sparse.capacity(sizes.x[0]), sparse.capacity(sizes.y[0]), taps)
         problem = sparse.problem(sizes, taps, self.spec.pool, pass_name, dtype, tf32, self.weight_strides)
         if self.casts and pass_name == "grad_weight":
             problem = problem.replacing(weight=replace(problem.result, dtype="float32"))
-        return replace(problem, input_rows=self.tuned_rows)
+        return replace(problem, input_rows=self.tuned_rows, is_rounded=is_rounded)
 
     @cached_property
     def traced_spec(self) -> Spec | None:

@@ -51,22 +51,37 @@ def vouched(what: Hashable, place: torch.device, ours: Results, theirs: Callable
 
     A None among `theirs` stands for something that only the kernel gives.
     """
-    if (what, place) in _seen or scopes.current_backend() != "auto":
-        return ours
-    gpu = device.device_for(place)
-    if not settings.tuning(gpu.tunes_by_default) or gpu.capturing():
+    if (what, place) in _seen or not _checks(place):
         return ours
     expected: Results = theirs()
     if all(map(_agree, ours, expected)):
         _seen.keep((what, place), True)
         return ours
     _faulty.add(place)
-    warnings.warn(
-        f"a generated kernel found wrong sparse sites or neighbours on {place}, so PyTorch's operators will find them. "
-        "Please report this with the output of `convgen doctor`.",
-        stacklevel=2,
-    )
+    _warn(f"found wrong sparse sites or neighbours on {place}, so PyTorch's operators will find them")
     return expected
+
+
+def passes(what: Hashable, place: torch.device, words: str, trial: Callable[[], bool]) -> bool:
+    """Whether such kernels may run. `auto` makes their `trial` once, where they change too much to take back."""
+    if (verdict := _seen.get((what, place))) is not None:
+        return verdict or scopes.current_backend() != "auto"
+    if not _checks(place):
+        return True
+    if not (is_right := trial()):
+        _warn(f"gave wrong values for {words} on {place}, so PyTorch's operators will compute it")
+    return _seen.keep((what, place), is_right)
+
+
+def _checks(place: torch.device) -> bool:
+    if scopes.current_backend() != "auto":
+        return False
+    gpu = device.device_for(place)
+    return settings.tuning(gpu.tunes_by_default) and not gpu.capturing()
+
+
+def _warn(fault: str) -> None:
+    warnings.warn(f"a generated kernel {fault}. Please report this with the output of `convgen doctor`.", stacklevel=3)
 
 
 def _agree(own: Any, expected: Any) -> bool:

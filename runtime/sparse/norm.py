@@ -14,9 +14,9 @@ from convgen.codegen.specs.epilogue import argument
 from convgen.codegen.specs.epilogue_keys import AXES
 from convgen.codegen.specs.geometry import Geometry
 from convgen.runtime.base import torch_internals
-from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, have_memory, is_aligned, without_autocast
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, have_memory, is_aligned
 from convgen.runtime.base.untraced import untraced
-from convgen.runtime.sparse import launching
+from convgen.runtime.sparse import launching, norm_passes
 from convgen.runtime.sparse.op import Runner, SparseOp
 from convgen.runtime.sparse.table import Table
 
@@ -28,8 +28,8 @@ def are_plain(*layers: tuple[Any, tuple[type, ...]]) -> bool:
     return all(type(layer) in kinds and torch_internals.is_only_its_forward(layer) for layer, kinds in layers)
 
 
-def normalising(op: SparseOp, norm: nn.BatchNorm1d, skip: Tensor | None, relu: bool) -> Runner:
-    """In the place of `op.run`, gives relu(norm(result) + skip)."""
+def normalising(op: SparseOp, norm: nn.BatchNorm1d, skip: Tensor | None, relu: bool, if_rows: bool = False) -> Runner:
+    """In the place of `op.run`, gives relu(norm(result) + skip). With `if_rows`, an empty result skips the norm."""
 
     def run(sizes: Geometry, found: Table, tensors: Tensors) -> tuple[Tensor, ...]:
         shape = (found.x_rows if sizes.transposed else found.y_rows, sizes.result_shape[1])
@@ -37,11 +37,16 @@ def normalising(op: SparseOp, norm: nn.BatchNorm1d, skip: Tensor | None, relu: b
             raise SpecError(f"the residual has shape {tuple(skip.shape)}, but the result has {shape}. Make them agree.")
         if not _can_fuse(op, norm, skip, shape, found, tensors["x"]):
             (features,) = op.run(sizes, found, tensors)
-            return (apart(features, norm, skip, relu),)
+            return (apart(features, norm, skip, relu, if_rows),)
         if not (norm.training or norm.running_mean is None):
             return _as_epilogue(op, norm, skip, relu, sizes, found, tensors)
         x, mean, variance = op.variant("moments", lambda: {"moments": "batch"}).run(sizes, found, tensors)
-        return (_Norm.apply(norm, relu, x, mean.detach(), variance.detach(), norm.weight, norm.bias, skip),)
+        gain, shift = norm.weight, norm.bias
+        affine = None if gain is None else DTYPE_NAMES[gain.dtype]
+        kind = norms.Norm(shape[1], DTYPE_NAMES[x.dtype], affine, skip is not None, relu)
+        if not norm_passes.are_right(kind, _running(norm), x.device):
+            return (apart(x, norm, skip, relu),)
+        return (_Norm.apply(kind, norm, x, mean.detach(), variance.detach(), gain, shift, skip),)
 
     return run
 
@@ -74,9 +79,9 @@ def _can_fuse(op: SparseOp, norm: Any, skip: Tensor | None, shape: tuple[int, in
     return is_counted and all(one.is_contiguous() and is_aligned(one) for one in (mean, variance, batches))
 
 
-def apart(features: Tensor, norm: nn.BatchNorm1d, skip: Tensor | None, relu: bool) -> Tensor:
-    """On PyTorch's operators. With no rows there is no batch, so the norm does not count one."""
-    normal = nn.BatchNorm1d.forward(norm, features) if len(features) else features
+def apart(features: Tensor, norm: nn.BatchNorm1d, skip: Tensor | None, relu: bool, if_rows: bool = False) -> Tensor:
+    """On PyTorch's operators."""
+    normal = features if if_rows and not len(features) else nn.BatchNorm1d.forward(norm, features)
     total = normal if skip is None else normal + skip
     return total.relu() if relu else total
 
@@ -85,10 +90,11 @@ def _as_epilogue(
     op: SparseOp, norm: Any, skip: Tensor | None, relu: bool, sizes: Geometry, found: Table, tensors: Tensors
 ) -> tuple[Tensor, ...]:
     named = {"mean": norm.running_mean, "variance": norm.running_var, "gain": norm.weight, "shift": norm.bias}
+    skip = skip[:] if skip is not None and skip is tensors["x"] else skip  # a repeat's guard takes no tensor twice
     operands = {name: one for name, one in (named | {"skip": skip}).items() if one is not None}
 
     def changes() -> dict[str, Any]:
-        scale = f"rsqrt(variance + {norm.eps!r})"
+        scale = f"rsqrt(variance + {float(norm.eps)!r})"
         formula = f"(y - mean) * ({scale} * gain) + shift" if "gain" in operands else f"(y - mean) * {scale}"
         axes = {name: list(AXES) if name == "skip" else ["channel"] for name in operands}
         formula += " + skip" * (skip is not None)
@@ -102,52 +108,27 @@ class _Norm(torch.autograd.Function):
     """Its gradient for x includes what passes through the moments."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Any, relu: bool, x: Tensor, mean: Tensor, variance: Tensor, *others: Any) -> Tensor:
-        gain, shift, skip = others
-        affine = None if gain is None else DTYPE_NAMES[gain.dtype]
-        ctx.norm = norms.Norm(x.shape[1], DTYPE_NAMES[x.dtype], affine, skip is not None, relu)
-        ctx.eps, y, running = layer.eps, torch.empty_like(x), dict[str, Any]()
-        if layer.training and layer.track_running_stats and layer.running_mean is not None:
-            running = {"running_mean": layer.running_mean, "running_variance": layer.running_var}
-            running["batches"] = layer.num_batches_tracked
-        tracked = DTYPE_NAMES[layer.running_mean.dtype] if running else None
-        momentum = float(layer.momentum or 0)
-        read = _prepared(x=x, mean=mean, variance=variance, gain=gain, shift=shift, skip=skip)
-        launching.launch(norms.forward, (ctx.norm, tracked), **read, y=y, **running, eps=ctx.eps, momentum=momentum)
-        ctx.save_for_backward(x, mean, variance, gain, shift, y if ctx.norm.reads_result else None)
+    def forward(ctx: Any, norm: norms.Norm, layer: Any, x: Tensor, *others: Any) -> Tensor:
+        mean, variance, gain, shift, skip = others
+        ctx.norm, ctx.eps = norm, float(layer.eps)
+        read = {"x": x, "mean": mean, "variance": variance, "gain": gain, "shift": shift, "skip": skip}
+        y = norm_passes.forward(norm, ctx.eps, float(layer.momentum or 0), read, _running(layer))
+        ctx.save_for_backward(x, mean, variance, gain, shift, y if norm.reads_result else None)
         return y
 
     @staticmethod
     @untraced
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, mean, variance, gain, shift, y), norm = ctx.saved_tensors, ctx.norm
-        if torch.is_grad_enabled() or torch_internals.is_transforming() or not have_memory([grad]):
-            x_grad, sums, skip_grad = _on_torch(norm, ctx.eps, grad, x, gain, shift, y)
-        else:
-            x_grad, both = torch.empty_like(x, memory_format=torch.contiguous_format), mean.new_empty(2, norm.channels)
-            skip_grad = grad if y is None else torch.empty_like(x_grad)
-            read = _prepared(x=x, grad=grad, mean=mean, variance=variance, gain=gain, shift=shift, y=y)
-            written = {"x_grad": x_grad, "skip_grad": skip_grad, "sums": both}
-            launching.launch(norms.backward, (norm,), **read, **written, eps=ctx.eps, **norms.parts(norm, len(x)))
-            sums = both.unbind()
-        of_affine = sums[::-1] if norm.affine else (None, None)
+        read = dict(zip(("x", "mean", "variance", "gain", "shift", "y"), ctx.saved_tensors, strict=True))
+        is_watched = torch.is_grad_enabled() or torch_internals.is_transforming() or not have_memory([grad])
+        norm, backward = ctx.norm, norm_passes.backward_on_torch if is_watched else norm_passes.backward
+        x_grad, of_shift, of_gain, skip_grad = backward(norm, ctx.eps, grad, read)
+        of_affine = (of_gain, of_shift) if norm.affine else (None, None)
         return None, None, x_grad, None, None, *of_affine, skip_grad if norm.has_skip else None
 
 
-def _prepared(**tensors: Tensor | None) -> Tensors:
-    return {name: launching.prepared(one) for name, one in tensors.items() if one is not None}
-
-
-def _on_torch(
-    norm: norms.Norm, eps: float, grad: Tensor, x: Tensor, gain: Any, shift: Any, y: Tensor | None
-) -> tuple[Tensor, tuple[Tensor, ...], Tensor]:
-    """The same gradients, so that they can be differentiated again."""
-    with without_autocast(x.device):
-        variance, mean = torch.var_mean(x.float(), 0, correction=0)
-        scale = (variance + eps).rsqrt()
-        normal = (x - mean) * scale
-        if norm.relu:
-            grad = grad.masked_fill((y if y is not None else normal if gain is None else normal * gain + shift) <= 0, 0)
-        sums = grad.float().sum(0), (grad * normal).sum(0)
-        x_grad = (grad - (sums[0] + normal * sums[1]) / len(x)) * (scale if gain is None else scale * gain)
-    return x_grad.to(x.dtype), sums, grad
+def _running(layer: Any) -> Tensors:
+    """What this call updates."""
+    if not (layer.training and layer.track_running_stats and (mean := layer.running_mean) is not None):
+        return {}
+    return {"running_mean": mean, "running_variance": layer.running_var, "batches": layer.num_batches_tracked}

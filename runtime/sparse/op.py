@@ -207,17 +207,23 @@ class SparseOp:
             )
             shape = tuple(own and size for own, size in zip(x.spatial_shape, sizes.result_shape[2:], strict=True))
             return sizes, wanted.spatial_shape if wanted else shape
-        sizes = self.sizes(x.shape, weight)
+        may_fit = wanted and spec.transposed and not spec.output_size
+        sizes = self._fitted(x.shape, weight, wanted.spatial_shape) if may_fit else self.sizes(x.shape, weight)
         if spec.sites == "input":
             geometry.check_same_shape(sizes)
-        if wanted and spec.transposed and not spec.output_size and wanted.spatial_shape != sizes.result_shape[2:]:
-            # As in a U-Net, where an odd size was rounded on the way down.
-            with suppress(SpecError):
-                sizes = self.sizes(x.shape, weight, wanted.spatial_shape)
         if wanted:
             with blame(f"sites does not fit the result, {sizes.result_shape}"):
                 check_within(wanted.sites, (wanted.batch_size, *sizes.result_shape[2:]))
         return sizes, sizes.result_shape[2:]
+
+    def _fitted(self, shape: Shape, weight: Shape | None, wanted: Shape) -> Geometry:
+        """With that result if it can be had, as in a U-Net, where an odd size was rounded on the way down."""
+        with suppress(SpecError):  # the usual result may be empty
+            if (usual := self.sizes(shape, weight)).result_shape[2:] == wanted:
+                return usual
+        with suppress(SpecError):
+            return self.sizes(shape, weight, wanted)
+        return self.sizes(shape, weight)
 
     def _check(self, sizes: Geometry, found: Table, tensors: Tensors, casts: bool) -> None:
         described = {name: facts(name, tensor) for name, tensor in tensors.items()}

@@ -4,6 +4,7 @@ import pytest
 
 from convgen import Spec
 from convgen.codegen import planner
+from convgen.codegen.planning.target import TARGETS
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.epilogue import PLAIN
 from convgen.codegen.step import steps
@@ -102,6 +103,16 @@ def test_a_sparse_layer_keeps_the_tensor_cores_fed():
     for row in gauge(specfile.load(WORKLOADS.with_name("sparse_workloads.toml"), ["sparse_minkunet_c128"])):
         assert row.loop.issue <= 0.65 and row.loop.copy == "async" and row.loop.warpgroups and row.spills == 0
         assert row.hazards == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+def test_the_largest_tile_of_a_split_sparse_layer_does_not_spill(compiler, target):
+    (step,) = steps(*specfile.load(WORKLOADS.with_name("sparse_workloads.toml"), ["sparse_minkunet_c256_float32"]))
+    splits = (one for one in planner.plans(step.problem("forward"), TARGETS[target]) if one.schedule == "sparse_split")
+    plan = max(splits, key=lambda one: (one.config["BLOCK_M"] * one.config["BLOCK_N"], one.config["repack"]))
+    (binaries,) = compiler.compile([plan], TARGETS[target])
+    assert not any(one.spills for one in binaries)
 
 
 @pytest.mark.parametrize("name", ["fused_resnet_eval", "fused_decoder_block"])

@@ -14,7 +14,8 @@ softsign tanh tanhshrink threshold
 """
 _LOSSES = """
 binary_cross_entropy binary_cross_entropy_with_logits cross_entropy hinge_embedding_loss kl_div l1_loss mse_loss
-nll_loss poisson_nll_loss smooth_l1_loss soft_margin_loss
+multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss nll_loss poisson_nll_loss smooth_l1_loss
+soft_margin_loss
 """
 
 

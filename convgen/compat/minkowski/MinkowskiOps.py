@@ -34,7 +34,13 @@ __all__ = [
 _sum, mean, var = (ACROSS_TENSORS[name] for name in ("sum", "mean", "var"))
 
 
-def to_sparse(x: Tensor, format: str | None = None, device: Any = None) -> SparseTensor:
+def to_sparse(
+    x: Tensor,
+    format: str | None = None,
+    device: Any = None,
+    *,
+    coordinates: Any = None,  # noqa: ARG001 - MinkowskiEngine ignores it too
+) -> SparseTensor:
     """Every site that has a channel other than zero. `format` names the axes, as in "BCXX" (the default) or "BXXC"."""
     if format is not None:
         if not isinstance(format, str) or sorted(format) != sorted("BC".ljust(x.ndim, "X")) or format[0] != "B":

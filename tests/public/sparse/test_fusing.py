@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,14 @@ from torch.utils.checkpoint import checkpoint
 import convgen
 import convgen.compat.minkowski as ME
 from convgen import sparse
+from convgen.codegen import planner
+from convgen.codegen.schedules.sparse.norms import Norm
 from convgen.compat.minkowski.modules.resnet_block import BasicBlock
 from convgen.compat.spconv import pytorch as spconv
+from convgen.runtime.base.memo import Memo
 from convgen.runtime.gpu.launcher import Launcher
+from convgen.runtime.sparse import launching, norm_passes
+from convgen.runtime.sparse.op import SparseOp
 from tests.support import DEVICE, assert_close, tensor
 
 pytestmark = pytest.mark.usefixtures("checked")
@@ -65,7 +71,7 @@ def block(channels=40, relu=True, **options):
         (True, False, True, {"affine": False}),
         (False, True, False, {"track_running_stats": False}),
         (False, True, True, {}),
-        (False, False, False, {"affine": False, "eps": 0.5}),
+        (False, False, False, {"affine": False, "eps": numpy.float64(0.5)}),
     ],
 )
 def test_a_fused_norm_gives_pytorchs_values_gradients_and_statistics(training, relu, with_skip, options, launched):
@@ -94,6 +100,81 @@ def test_in_inference_all_of_it_is_one_launch(launched):
         launched.clear()
         layer(x, residual=skip)
     assert [name for name in launched if name != "repack"] == ["sparse_gemm"]
+
+
+def test_a_layer_whose_residual_is_its_input_repeats_without_deciding_again():
+    layer, x = block(4).eval(), line(9, 4)
+    with torch.no_grad(), mock.patch.object(SparseOp, "_decide", autospec=True, side_effect=SparseOp._decide) as decide:
+        for _ in range(3):
+            assert_close(layer(x, residual=x).features, by_pytorch(layer, x.features, x.features).double())
+    assert decide.call_count <= 1
+
+
+@pytest.fixture
+def unseen(scripted, monkeypatch):  # noqa: ARG001 - under it, `auto` runs kernels
+    monkeypatch.setattr(launching, "_seen", Memo(64))
+    with convgen.backend("auto"):
+        yield
+
+
+@pytest.mark.usefixtures("unseen")
+@pytest.mark.parametrize("spoiled", ["y", "running_variance", "batches", "x_grad", "skip_grad", "sums"])
+def test_auto_tries_a_norms_kernels_once_and_refuses_wrong_ones(spoiled, monkeypatch):
+    def faulty(self, tensors):
+        real(self, tensors)
+        if any(view.buffer == spoiled for launch in self.plan.launches for view in launch.writes):
+            faults.append(tensors[spoiled].view(-1)[-1].add_(1))
+
+    real, faults, running = Launcher.__call__, [], {"running_mean": tensor(64)}
+    monkeypatch.setattr(Launcher, "__call__", faulty)
+    with pytest.warns(match="wrong values for a sparse batch norm") as warned:
+        verdicts = [norm_passes.are_right(Norm(64, "float32", None, True, True), running, DEVICE) for _ in range(2)]
+    assert verdicts == [False, False] and len(faults) == len(warned) == 1
+
+
+@pytest.mark.usefixtures("unseen")
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_right_kernels_pass_their_trial_and_draw_no_random_number(dtype):
+    running, before = {"running_mean": tensor(1, dtype=getattr(torch, dtype))}, torch.get_rng_state()
+    assert norm_passes.are_right(Norm(64, dtype, dtype, False, True), running, DEVICE)
+    assert norm_passes.are_right(Norm(3, dtype, "float32", True, False), {}, DEVICE)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.usefixtures("unseen")
+@pytest.mark.parametrize("is_right", [False, True])
+def test_the_trials_verdict_decides_what_normalises_and_the_batch_counts_once(is_right, launched, recwarn):
+    layer, x = block(32), line(9, 4)
+    twin, first = copy.deepcopy(layer).double(), lambda *given, real=planner.candidates: real(*given)[:1]
+    with (
+        mock.patch.object(norm_passes, "_is_close", return_value=is_right),
+        mock.patch.object(planner, "candidates", first),
+    ):
+        assert_close(layer(x).features, by_pytorch(twin, x.features.double(), None))
+    torch.testing.assert_close(layer.state_dict(), twin.state_dict(), check_dtype=False, rtol=1e-5, atol=1e-6)
+    assert launched.count("sparse_norm") == 1 + is_right and len(recwarn) == (not is_right)
+
+
+def test_with_no_site_a_norm_still_has_gradients_as_the_other_ranks_do():
+    none, nowhere = tensor(0, 4), torch.zeros(0, 2, dtype=torch.int32, device=DEVICE)
+    chain = spconv.SparseSequential(spconv.SubMConv1d(4, 4, 3), spconv.SparseBatchNorm(4))
+    for model, x in (
+        (block(4), sparse.SparseTensor(none, nowhere, [5], 1)),
+        (BasicBlock(4, 4, dimension=1), ME.SparseTensor(none, nowhere)),
+        (chain, spconv.SparseConvTensor(none, nowhere, [5], 1)),
+    ):
+        model.to(DEVICE)(x).features.sum().backward()
+        assert all(one.grad is not None and not one.grad.any() for one in model.parameters())
+        assert all(one.isfinite().all() for one in model.buffers())
+
+
+def test_a_layer_takes_pytorchs_own_norm_and_survives_conversion_to_a_synchronised_one(launched):
+    layer, x = block(4), line(9, 4)
+    expected = by_pytorch(layer.eval(), x.features, None).double()
+    assert_close(nn.SyncBatchNorm.convert_sync_batchnorm(layer)(x).features, expected)
+    own = sparse.nn.ConvNorm(layer.conv, nn.BatchNorm1d(4, device=DEVICE))
+    assert_close(own(x).features, by_pytorch(own, x.features, None).double())
+    assert isinstance(layer.norm, nn.SyncBatchNorm) and launched.count("sparse_norm") == 1
 
 
 def test_second_derivatives_pass_through_a_fused_norm():

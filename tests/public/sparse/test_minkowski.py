@@ -416,6 +416,14 @@ def test_blocks_have_its_checkpoint_keys_and_can_be_copied(block, kernels):
     assert isinstance(synced.norm1.bn, torch.nn.SyncBatchNorm) and list(synced.state_dict())[:-1] == keys
 
 
+def test_the_margin_losses_read_the_features_and_to_sparse_ignores_coordinates():
+    dense, target = tensor(1, 3, 4), torch.zeros(4, 3, dtype=torch.int64, device=DEVICE)
+    x = ME.to_sparse(dense, coordinates=ME.dense_coordinates(dense.shape))
+    for name, own in (("multi", target[:, 0]), ("multilabel", target), ("multilabel_soft", target)):
+        ours, theirs = (getattr(one, f"{name}_margin_loss") for one in (ME.MinkowskiFunctional, torch.nn.functional))
+        assert_close(ours(x, own), theirs(dense[0].T.double(), own))
+
+
 def test_install_serves_the_imports_that_programs_make():
     code = """
 import convgen.compat.minkowski as own

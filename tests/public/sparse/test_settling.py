@@ -1,5 +1,6 @@
 """Row counts change with every batch. One plan serves them all, so nothing races or compiles after the first steps."""
 
+import enum
 import math
 from unittest import mock
 
@@ -150,11 +151,25 @@ def test_after_a_few_steps_a_network_launches_no_new_binary():
 
 def test_where_results_must_repeat_no_earlier_count_decides(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    weight = tensor(16, 16, 1)
-    with choosing(lambda _: False) as asked:
-        for rows in (100, 300):
-            sparse.conv(sparse.from_dense(tensor(1, 16, rows)), weight)
-    assert [call.args[0].x.shape[0] for call in asked.call_args_list] == [100, 300]
+    weight, problems = tensor(16, 16, 1).requires_grad_(), []
+    for counts in ((100, 130), (40, 200)):
+        functions._ops.clear()
+        with choosing(lambda _: False) as asked:
+            for rows in counts:
+                x = sparse.from_dense(dense := tensor(1, 16, rows).requires_grad_())
+                got = sparse.max_pool(sparse.conv(x, weight, residual=x), 1).dense()
+                assert_close(got, expected := F.conv1d(dense.double(), weight.double()) + dense)
+                ours, theirs = (torch.autograd.grad(y.sum(), (dense, weight)) for y in (got, expected))
+                for one, other in zip(ours, theirs, strict=True):
+                    assert_close(one, other.double(), "gradient")
+        problems.append([call.args[0].views for call in asked.call_args_list])
+    assert problems[0] == problems[1] and [views[0].shape[0] for views in problems[0]] == [128] * 5 + [256] * 5
+
+
+def test_arguments_that_cannot_be_keys_do_not_get_an_earlier_calls_op():
+    x, weight = sparse.from_dense(tensor(1, 1, 12)), tensor(1, 1, 1)
+    with convgen.backend("torch"):
+        assert [sparse.conv(x, weight, stride=one).shape[2] for one in enum.IntEnum("Stride", "A B C")] == [12, 6, 4]
 
 
 class TestARepeatedCall:

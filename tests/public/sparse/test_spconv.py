@@ -181,6 +181,13 @@ def test_a_dilated_transposed_layer_is_pytorchs_and_can_be_inverted():
     assert_close(back(y).features, whole.movedim(1, -1)[x.indices.unbind(1)])
 
 
+@pytest.mark.usefixtures("backend")
+def test_an_inverse_returns_through_a_window_that_is_all_padding_but_for_its_last_tap():
+    x = spconv.SparseConvTensor(on_device([[3]], torch.float64), on_device([[0, 0]], torch.int32), [1], 1)
+    coarse = weighted(spconv.SparseConv1d(1, 1, 2, 3, 1, bias=False, indice_key="a"), 1, 10)(x)
+    assert values_of(weighted(spconv.SparseInverseConv1d(1, 1, 2, "a", bias=False), 1, 2)(coarse)) == [60]
+
+
 def test_an_inverse_of_one_tap_restores_the_sites():
     x, inverse = line([1, 2]), spconv.SparseInverseConv1d(1, 1, 1, "a", bias=False)
     coarse = weighted(spconv.SparseConv1d(1, 1, 1, 2, bias=False, indice_key="a"), 3)(x)
@@ -257,6 +264,11 @@ def shortened(x):
     return x.replace_feature(x.features[:1])
 
 
+def with_one_index(x):
+    x.indices = x.indices[:1]
+    return x
+
+
 def subm(size=3, **keys):
     return spconv.SubMConv1d(1, 1, size, indice_key="a", **keys)
 
@@ -284,6 +296,8 @@ def down():
         (lambda: line([1], samples=0).dense(), "batch index 0"),
         (lambda: after(subm(), x=shortened(line([1, 2]))), "features has 1 rows, but indices has 2"),
         (lambda: after(subm(1), x=shortened(line([1, 2]))), "features has 1 rows, but indices has 2"),
+        (lambda: after(subm(), x=with_one_index(after(subm()))), "features has 2 rows, but indices has 1"),
+        (lambda: after(spconv.SparseInverseConv1d(1, 1, 2, "a"), x=with_one_index(after(down()))), "indices has 1"),
         (lambda: line([1]) + line([1, 2]), "1 and 2 rows"),
         (lambda: after(subm(2)), "no centre"),
         (lambda: after(spconv.SubMConv1d(2, 1, 3)), "1 channels. Give it 2"),

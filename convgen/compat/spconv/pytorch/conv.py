@@ -102,8 +102,7 @@ class SparseConvolution(Windowed):
             raise SpecError(f"{type(self).__name__}: {error}") from None
 
     def _one_tap(self, input: SparseConvTensor) -> SparseConvTensor:
-        if (rows := len(input.placement)) != len(input.features):
-            raise SpecError(f"features has {len(input.features)} rows, but indices has {rows}. Give one for each.")
+        input.check_count()
         return input.replace_feature(F.linear(input.features, self._matrix().T, self.bias))
 
     def _matrix(self) -> Tensor:
@@ -133,6 +132,7 @@ class SparseConvolution(Windowed):
             raise SpecError(f"indice_key = {self.indice_key!r} is that of a layer that changed the sites. Use another.")
         if own != made:
             self._refuse_key(("kernel_size", "dilation", "spatial_shape", "a count of rows"), made, own)
+        input.check_count()
         return entry.rows
 
     def _refuse_key(self, names: tuple[str, ...], made: tuple[Any, ...], own: tuple[Any, ...]) -> None:
@@ -161,6 +161,7 @@ class SparseConvolution(Windowed):
         own = (self.kernel_size, [*input.spatial_shape], input.features.shape[0])
         if own != (made := (entry.ksize, entry.out_spatial_shape, entry.out_rows.length)):
             self._refuse_key(("kernel_size", "a result's spatial_shape", "a result's count of rows"), made, own)
+        input.check_count()
         rows, window = entry.rows, (entry.stride, entry.padding, entry.dilation)
         x, wanted = (
             native(input, entry.out_rows, input.features),
@@ -180,7 +181,7 @@ class SparseConvolution(Windowed):
     def _convolve(
         self, op: str, x: SparseTensor, weight: Tensor, sites: Any, window: Any, after: Any, more: Any = ()
     ) -> SparseTensor:
-        around = after and partial(normalising, norm=after[0], skip=None, relu=after[1])
+        around = after and partial(normalising, norm=after[0], skip=None, relu=after[1], if_rows=_needs_rows(after[0]))
         keys = (*window, 1, False, None, None, None, *more)
         made: SparseTensor = functions.convolve(op, x, weight, self.bias, None, sites, keys, None, around)
         return made
@@ -195,7 +196,12 @@ def _summed(rows: Rows, features: Tensor) -> Tensor:
 
 
 def _normalised(features: Tensor, after: tuple[nn.BatchNorm1d, bool] | None) -> Tensor:
-    return features if after is None else apart(features, after[0], None, after[1])
+    return features if after is None else apart(features, after[0], None, after[1], _needs_rows(after[0]))
+
+
+def _needs_rows(norm: nn.BatchNorm1d) -> bool:
+    """A `SparseSequential` skips PyTorch's own layers where there are no rows."""
+    return type(norm) is not SparseBatchNorm
 
 
 class _Window(SparseConvolution):

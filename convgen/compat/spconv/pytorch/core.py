@@ -120,11 +120,15 @@ class SparseConvTensor:
     def find_indice_pair(self, key: Any) -> IndiceData | None:
         return None if key is None else self.indice_dict.get(key)
 
+    def check_count(self) -> None:
+        """For a layer that need not know where the rows lie."""
+        if (rows := len(self.placement)) != (own := self._features.shape[0]):
+            raise SpecError(f"features has {own} rows, but indices has {rows}. Give one for each.")
+
     def checked_rows(self) -> Rows:
         """For a layer that is about to run."""
         rows, features = self.placement.rows(), self._features
-        if rows.length != features.shape[0]:
-            raise SpecError(f"features has {len(features)} rows, but indices has {rows.length}. Give one for each.")
+        self.check_count()
         sites, sizes = rows.sites, (self.batch_size, *self.spatial_shape)
         if sites.device != features.device:
             raise SpecError(f"features are on {features.device}, but indices on {sites.device}. Move them together.")

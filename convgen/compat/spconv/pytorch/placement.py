@@ -36,7 +36,7 @@ class Placement:
         return {"_indices": self.indices, "_rows": None, "_seen": None}
 
     def __len__(self) -> int:
-        return self.rows().length if self._indices is None else len(self._indices)
+        return self.rows().length if self._indices is None else self._indices.shape[0]
 
     @property
     def indices(self) -> Tensor:
