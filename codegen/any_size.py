@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
 
 from convgen.codegen import planner
 from convgen.codegen.emit.walk import axis_names
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning import cost
-from convgen.codegen.planning.plan import Plan
+from convgen.codegen.planning.plan import Plan, Type
 from convgen.codegen.planning.problem import Problem
 from convgen.codegen.planning.target import Target
 from convgen.codegen.schedules import base
@@ -65,27 +66,24 @@ def least_sizes(spec: Spec) -> tuple[int, ...]:
     )
 
 
+def plans(problem: Problem, target: Target) -> Iterator[Plan]:
+    """For a problem on `shape`. Their index types are those of the examples: see `reaches`."""
+    for one in planner.plans(problem, target):
+        templates = {launch.kernel.template for launch in one.launches}
+        if one.schedule in _SCHEDULES and templates <= _TEMPLATES and not one.parts:
+            yield one
+
+
 def plan(problem: Problem, target: Target) -> Plan:
-    """For a problem on `shape`. Its index types are those of the examples: see `reaches`."""
-    found = [
-        one
-        for one in planner.plans(problem, target)
-        if one.schedule in _SCHEDULES
-        and not one.parts
-        and {each.kernel.template for each in one.launches} <= _TEMPLATES
-    ]
-    if not found:
+    """The best of those, by the model of time."""
+    found = min(plans(problem, target), key=lambda one: cost.plan_seconds(one, target), default=None)
+    if found is None:
         raise SpecError("none of its kernels serves every size. Use a built package that imports convgen.")
-    return min(found, key=lambda one: cost.plan_seconds(one, target))
+    return found
 
 
-def reaches(problem: Problem) -> list[int]:
-    """While all of these are below half of 32 bits' range, so is every index of its plans."""
-    (batch, channels, *sizes), axes = problem.window.upsampled(problem.x.shape)[1], problem.window.axes
-    margins = (2 * axis.extent + 2 * abs(axis.before or 0) + abs(axis.after or 0) for axis in axes)
-    padded = batch * channels * math.prod(size + margin for size, margin in zip(sizes, margins, strict=True))
-    found = [padded, math.prod(problem.y.shape), batch * 1024]  # a sample can have a tile of its own
-    if (pool := getattr(problem, "pool", None)) and pool.adaptive:
-        found += [4 * cells * (count + 2) for cells, count in zip(sizes, problem.y.shape[2:], strict=True)]
-    overhang = max(axis.stride * max(axis.dilation * 256, axis.stride) for axis in axes)
-    return found + [overhang] * (overhang > base.INDEX_LIMIT // 4)
+def reaches(plan: Plan) -> list[int]:
+    """The numbers that decide its index types. Constants count only if they are large."""
+    types = (launch.arguments["INDEX"] for launch in plan.launches)
+    numbers = (number for one in types if isinstance(one, Type) for number in one.holds)
+    return [one for one in dict.fromkeys(numbers) if isinstance(one, Size) or one > base.INDEX_LIMIT // 2]

@@ -1,7 +1,7 @@
 """What one training step of a spec runs, for the tools that work from specs instead of calls."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -137,8 +137,8 @@ class Step:
         has_work = any(view != given[GRAD] for view in written.values())
         return epilogue_grad.plan_for(epilogue, given, written, target) if has_work else None
 
-    def epilogue_views(self) -> tuple[dict[str, View], dict[str, View]]:
-        """What that helper reads, and where the gradients of the sum and of the operands go."""
+    def epilogue_views(self, types: Mapping[str, str] = {}) -> tuple[dict[str, View], dict[str, View]]:
+        """What that helper reads, and where the gradients of the sum and the operands go, some in other `types`."""
         epilogue, forward = self.spec.of_kernels.epilogue, self.problem("forward")
         assert isinstance(forward, ConvProblem)
         result, reads = forward.result, epilogue.derivative.reads
@@ -146,7 +146,7 @@ class Step:
         for one in (epilogue.operand(name) for name in reads if name not in tensors):  # for the moments
             tensors[one.name] = View.dense("", one.shape(result.shape), forward.sum_dtype) if one.is_summed else result
         given = {name: tensors[name].renamed(name) for name in (GRAD, *reads)}
-        wanted = dict.fromkeys((SUM, *(one.name for one in epilogue.operands)), self.dtype)
+        wanted = dict.fromkeys((SUM, *(one.name for one in epilogue.operands)), self.dtype) | dict(types)
         return given, epilogue_grad.results(epilogue, given, wanted)
 
 

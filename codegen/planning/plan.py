@@ -25,6 +25,7 @@ class Type:
     """One of Triton's scalar types, such as "int32", as a compile-time argument."""
 
     name: str
+    holds: tuple[int, ...] = field(default=(), compare=False, repr=False)  # of an index: the numbers that decided it
 
 
 @dataclass(frozen=True)

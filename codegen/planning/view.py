@@ -49,8 +49,8 @@ class View:
     @property
     def cells(self) -> int:
         """`span`. Where there are no gaps it is a product, which for sizes that vary is the shorter formula."""
-        count = math.prod(self.shape)
-        return count if float(count) == float(self.span) else self.span
+        span = self.span
+        return span if isinstance(span, int) or float(span) != float(math.prod(self.shape)) else math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -64,8 +64,8 @@ def strided(name: str, view: View, in_units: bool = True) -> Arguments:
 
 def index_type(*reaches: int | View | None) -> Type:
     """32 bits, unless a view or a count reaches further."""
-    furthest = max(reach.span if isinstance(reach, View) else reach or 0 for reach in reaches)
-    return Type("int32" if furthest < INDEX_LIMIT else "int64")
+    numbers = tuple(reach.cells if isinstance(reach, View) else reach or 0 for reach in reaches)
+    return Type("int32" if max(numbers) < INDEX_LIMIT else "int64", numbers)
 
 
 def reaches(problem: Problem, overhang: int) -> list[int]:
@@ -82,7 +82,7 @@ def window_arguments(problem: Problem, *counts: int | View, overhang: int = 1) -
     # A pointer may first step into the padding and only then back, so offsets must hold the padded tensor.
     source = problem.source
     margins = (2 * (abs(pad[0]) + axis.extent) for axis, pad in zip(problem.window.axes, problem.pads, strict=True))
-    padded = source.span + sum(margin * stride for margin, stride in zip(margins, source.strides[2:], strict=True))
+    padded = source.cells + sum(margin * stride for margin, stride in zip(margins, source.strides[2:], strict=True))
     prefix = problem.prefix if isinstance(problem, ConvProblem) else None
     lead = prefix.shape[2] if prefix else 0
     cells = (reach + 2 * lead for reach in reaches(problem, overhang))

@@ -211,7 +211,8 @@ def _direct_axis(place: _Place, size: int) -> tuple[padding.Pair, int]:
             f"axis {place.number} has {size} cells. Pad by at most {widest}, or use another mode."
         )
     after = pair[1]
-    if place.spec.ceil_mode:  # a window is added if cells remain, and if it starts on a real cell or before one
+    # A window is added if cells remain, and if it starts on a real cell or before one. Under "same", none would.
+    if place.spec.ceil_mode and form not in padding.SAME:
         after = max(after, min(after + axis.stride, min(after, 0) + axis.extent) - 1)
     cells = output_size(size, axis, pair[0], after)
     if cells < 1:

@@ -57,8 +57,9 @@ class Autograd:
         if spec.pool:
             return [*lines, self.run("grad_input"), "return grad_x"]
         if spec.moments:
+            counted = [0, *range(2, spec.dims + 2)][spec.epilogue.tallies_samples :]
             lines += [
-                "count = grad.numel() // mean.numel()",
+                f"count = {' * '.join(f'grad.shape[{axis}]' for axis in counted)}",
                 "mean_grad, variance_grad = mean_grad / count, variance_grad / count",
             ]
         if stage := self.stages.get("epilogue_grad"):

@@ -21,10 +21,8 @@ _WIDTH = 104  # of the lines in a launch, without their margin
 
 def body(stage: Stage, plan: Plan, dtype: str, result: Sequence[int]) -> str:
     """`result` is the shape of the op's. Tensors of `dtype` are left without one, so that types can share the text."""
-    buffers, is_general = (
-        {view.buffer: name for name, view in (stage.inputs | stage.results).items()},
-        _varies(result[0]),
-    )
+    buffers = {view.buffer: name for name, view in (stage.inputs | stage.results).items()}
+    is_general = _varies(result[0])
     printer = _Printer(dtype, buffers, is_general)
     for axis, size in zip(axis_names(len(result) - 2), result[2:], strict=True):
         printer.name(f"out_{axis}", size)
@@ -34,9 +32,7 @@ def body(stage: Stage, plan: Plan, dtype: str, result: Sequence[int]) -> str:
             printer.name(name.lower(), number)
     scratch = {name: view.cells for name, view in plan.scratch.items()}
     if is_general:
-        reaches = dict.fromkeys(
-            map(printer.text, [*any_size.reaches(stage.problem), *filter(_varies, scratch.values())])
-        )
+        reaches = map(printer.text, any_size.reaches(plan))
         printer.statements.append(_call("index, unsigned = index_types", reaches))
     parts = (f"{printer.quoted(one.view)}: ({printer.quoted(one.whole)}, {one.offset})" for one in plan.parts)
     fields = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from convgen.codegen.planning.plan import Plan
-from convgen.codegen.planning.problem import ConvProblem, Problem
+from convgen.codegen.planning.problem import ConvProblem, Problem, sum_dtype
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.helpers import epilogue_grad
@@ -81,7 +81,7 @@ def _as_given(step: Step, view: View) -> View:
 
 
 def _through_epilogue(step: Step) -> Stage:
-    given, written = step.epilogue_views()
+    given, written = step.epilogue_views(_wide(step, step.spec.epilogue))
     forward = step.problem("forward")
     names = {SAVED: SAVED if forward.extra else "y", OUTCOME: "y"}
     inputs = {names.get(name, name): _as_given(step, view) for name, view in given.items()}
@@ -96,9 +96,15 @@ def _through_prologue(step: Step) -> Stage:
     assert isinstance(forward, ConvProblem)
     tensors = {GRAD: forward.source, SAVED: forward.source, **forward.named_operands}
     given = {name: tensors[name].renamed(name) for name in (GRAD, *prologue.derivative.reads)}
-    wanted = dict.fromkeys((SUM, *(one.name for one in prologue.operands)), step.dtype)
+    wanted = dict.fromkeys((SUM, *(one.name for one in prologue.operands)), step.dtype) | _wide(step, prologue)
     inputs = {{GRAD: "grad_x", SAVED: "x"}.get(name, name): _as_given(step, view) for name, view in given.items()}
     return _helper(prologue, given, epilogue_grad.results(prologue, given, wanted), inputs, forward)
+
+
+def _wide(step: Step, epilogue: Epilogue) -> dict[str, str]:
+    """A user's operand may be float32, and the sum that is its gradient may not fit 16 bits."""
+    own = epilogue.formula.operands if epilogue.formula else ()
+    return {one.name: sum_dtype(step.dtype) for one in own if one.is_summed}
 
 
 def _helper(epilogue: Epilogue, given: Views, written: Views, inputs: Views, problem: Problem) -> Stage:

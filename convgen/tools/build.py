@@ -18,7 +18,7 @@ def build(
         from convgen.tools import standalone  # it imports torch
 
         wanted, choices = standalone.sources(specs, targets)
-        remarks = [f"{sum(choices)} of {len(choices)} plans for listed shapes are tuned choices."]
+        remarks = [f"{sum(choices)} of {len(choices)} plans for listed shapes are tuned choices."] * bool(choices)
     else:
         wanted, remarks = package.sources(specs, bind=not kernels_only), []
     changed = package.differences(folder, wanted) if check else package.write(folder, wanted)
@@ -28,7 +28,7 @@ def build(
         return Report(data, lines, failed=True)
     removed = sum(name not in wanted for name in changed)
     state = f"{len(changed) - removed} files written" if changed else "up to date"
-    state += f", and {removed} {'files' if targets else 'kernels'} of an earlier build removed" if removed else ""
+    state += f", and {removed} files of an earlier build removed" if removed else ""
     if folder.name in sys.stdlib_module_names:
         note(f"{folder} hides Python's own {folder.name} from programs that run beside it. Prefer another name.")
     kernels = sum(map(package.is_a_kernel, wanted.values()))

@@ -10,6 +10,7 @@ from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.base import cdiv
 from convgen.codegen.schedules.helpers import partials
+from convgen.codegen.specs.sizes import at_least
 from convgen.codegen.specs.values import DTYPES
 
 _SUMS_FLOOR = 32 * 2**20  # bytes of partial sums that any problem may have
@@ -41,7 +42,7 @@ def splits(problem: ConvProblem, target: Target, tiles: int, steps: int, waves: 
     """Ways to share `steps` so that `tiles` programs per split fill whole waves."""
     weight = problem.weight
     block_bytes = weight.span * DTYPES[problem.sum_dtype]
-    most = max(max(_SUMS_FLOOR, (problem.x.nbytes + problem.y.nbytes) // 4) // block_bytes, 1)
+    most = at_least(at_least((problem.x.nbytes + problem.y.nbytes) // 4, _SUMS_FLOOR) // block_bytes, 1)
     seen = set()
     for wave_count in waves:
         each = cdiv(steps, min(max(wave_count * target.multiprocessors // tiles, 1), most))

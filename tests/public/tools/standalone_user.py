@@ -4,17 +4,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch.fx.experimental import _config
-
-if triton.__version__.startswith("3.6."):  # its interpreter needs this beside a new NumPy
-    from triton.runtime import interpreter
-
-    def patch_and_mend(tensor, scope, patch=interpreter._patch_lang_tensor):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch_and_mend
 
 sys.modules["convgen"] = None
 
@@ -77,4 +67,10 @@ for name, (_, _, (listed, *others), _) in OPS.items():
     check(name, compiled, others[0], turned=False)
     with torch.compiler.set_stance("fail_on_recompile"):
         check(name, compiled, others[1], turned=False)
+
+# One tensor as two arguments.
+x, weight = (torch.randn(shape, device=PLACE, requires_grad=True) for shape in ((1, 16, 4), (16, 1, 4)))
+twice = torch.compile(lambda x, weight: inner.skip(x, weight, x), backend="aot_eager", fullgraph=True)
+results = twice(x, weight), F.conv1d(F.pad(x, (3, 0)), weight, groups=16) + x
+torch.testing.assert_close(*(torch.autograd.grad(one.sin().sum(), x) for one in results), rtol=1e-4, atol=1e-4)
 assert not [name for name, module in sys.modules.items() if name.startswith("convgen") and module]

@@ -11,14 +11,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from convgen import Spec
 from convgen.cli import main
 from convgen.codegen import any_size, package
 from convgen.codegen.planning.target import TARGETS
-from convgen.codegen.specs import specfile
+from convgen.codegen.specs import sizes, specfile
+from convgen.codegen.standalone.stages import stages
 from convgen.codegen.step import Step
-from convgen.runtime.gpu import device, triton_internals
+from convgen.runtime.gpu import device
 from convgen.tools import reference, samples, standalone
 from tests import covering, random_specs
 from tests.support import DEVICE, ROOT, assert_close, python, tensor, write_spec
@@ -41,7 +44,6 @@ def built(tmp_path_factory):
 
 def imported(folder, monkeypatch):
     """Under a name that no other test has used."""
-    triton_internals.interpreting()  # it mends the interpreter of Triton 3.6
     name = f"standalone_{next(_numbers)}"
     shutil.copytree(folder, folder.with_name(name))
     monkeypatch.syspath_prepend(folder.parent)
@@ -116,7 +118,7 @@ def sizes_for(spec, rng):
     least, channels = any_size.least_sizes(spec), spec.in_channels or rng.randint(1, 5)
     most = max(2, round(200 ** (1 / spec.dims)) // 2)
     more = [[size + rng.randint(0, most) for size in least] for _ in range(2)]
-    return [(batch, channels, *sizes) for batch, sizes in zip((1, 2, 3), [least, *more], strict=True)]
+    return [(batch, channels, *cells) for batch, cells in zip((1, 2, 3), [least, *more], strict=True)]
 
 
 SLOW = ("rolling", "band", "patches")  # in the interpreter
@@ -178,10 +180,59 @@ def test_sizes_beyond_those_that_the_plans_were_made_on(keys, tmp_path, monkeypa
     check(Spec(dims=1, in_channels=2, dtype="float64", **keys), [(1, 2, 40_001), (70, 2, 9)], tmp_path, monkeypatch)
 
 
-def test_large_tensors_get_wide_indices():
-    spec = Spec(dims=2, kernel_size=3, in_channels=64, out_channels=64)
-    reaches = any_size.reaches(Step(spec, (512, 64, 256, 256)).problem("forward"))
-    assert max(reaches) > 2**31 > 2 * max(any_size.reaches(Step(spec, (64, 64, 256, 256)).problem("forward")))
+WIDE = {"dims": 2, "kernel_size": 3, "padding": 1, "in_channels": 256, "out_channels": 256, "dtype": "float16"}
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("keys", [{"stride": 2, "layout": "channels_last"}, {"groups": 256, "moments": "batch"}])
+def test_every_plan_that_might_be_taken_has_programs_at_the_least_sizes(target, keys):
+    spec = Spec(**WIDE, **keys)
+    least = dict(zip(any_size.names(spec), (1, 256, *any_size.least_sizes(spec)), strict=True))
+    problems = map(Step(spec, any_size.shape(spec)).problem, spec.passes)
+    launches = [launch for problem in problems for plan in any_size.plans(problem, target) for launch in plan.launches]
+    assert len(launches) > 20 and min(sizes.value(launch.programs, least) for launch in launches) >= 1
+
+
+def test_the_indices_widen_before_any_lane_passes_32_bits():
+    keys = {"groups": "depthwise", "padding": "same", "prologue": "x * g", "operands": {"g": "channel"}}
+    spec = Spec(dims=1, kernel_size=4, in_channels=1024, dtype="bfloat16", **keys)
+    plan = any_size.plan(stages(Step(spec, any_size.shape(spec)))["grad_input"].problem, TARGETS["sm_90"])
+    for given, is_wide in (({"n": 8, "w": 4096}, False), ({"n": 8400, "w": 7}, None), ({"n": 600, "w": 4096}, True)):
+        reach = max(sizes.value(one, given) for one in any_size.reaches(plan))
+        assert 2 * reach > sizes.value(plan.main.programs, given) * plan.main.arguments["BLOCK"]
+        assert is_wide in (None, reach >= 2**30)
+
+
+def test_ceil_mode_adds_no_window_under_same_padding(tmp_path, monkeypatch):
+    spec = Spec("max_pool", dims=1, kernel_size=7, stride=5, padding="same", ceil_mode=True, dtype="float64")
+    check(spec, [(1, 2, size) for size in range(8, 13)], tmp_path, monkeypatch)
+
+
+def test_derivatives_that_it_lacks_are_refused_and_never_dropped(built, monkeypatch):
+    op = imported(built / "made", monkeypatch).causal
+    x, weight, bias = tensor(1, 16, 3).requires_grad_(), tensor(16, 1, 4), tensor(16)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(op(x, weight, bias).sum(), x, create_graph=True)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        op(forward_ad.make_dual(x.detach(), x.detach()), weight, bias)
+    graph = make_fx(op)(x.detach(), weight, bias)
+    torch.testing.assert_close(result := graph(-x, weight, bias), op(-x, weight, bias))
+    with pytest.raises(RuntimeError, match="no gradient through its ops"):
+        result.sum().backward()
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="tensors with memory"):
+        op(x, weight, bias)
+
+
+def test_a_float32_operands_gradient_may_pass_the_range_of_float16(tmp_path, monkeypatch):
+    keys = {"epilogue": "y * gain", "operands": {"gain": "channel"}, "moments": "instance", "dtype": "float16"}
+    spec = Spec(name="op", dims=1, kernel_size=1, in_channels=1, out_channels=1, **keys)
+    package.write(tmp_path / "made", standalone.sources([spec], [device.device_for(DEVICE).target])[0])
+    op, gain = imported(tmp_path / "made", monkeypatch).op, torch.ones((), device=DEVICE, requires_grad=True)
+    for batch in (1, 0):
+        x = torch.full((batch, 1, 80), 1000, device=DEVICE, dtype=torch.float16)
+        result = op(x, x.new_ones(1, 1, 1), gain=gain)[0]
+        assert torch.autograd.grad(result, gain, torch.ones_like(result))[0] == 80_000 * batch
 
 
 @pytest.mark.parametrize(
