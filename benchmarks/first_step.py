@@ -63,7 +63,9 @@ class SleepingGpu(device.Device):
 def _trial(_call: Call, problem: Problem) -> SimpleNamespace:
     time.sleep(REFERENCE)
     operands = {problem.source.buffer: torch.empty(0, device="meta")}
-    return SimpleNamespace(operands=operands, tensors={}, on_torch=mock.Mock(), error=lambda _: time.sleep(LOAD) or 0)
+    return SimpleNamespace(
+        operands=operands, tensors={}, results={}, on_torch=mock.Mock(), error=lambda _: time.sleep(LOAD) or 0
+    )
 
 
 def replay(passes: Sequence[tuple[Call, Problem]]) -> None:

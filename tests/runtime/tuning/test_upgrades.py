@@ -61,12 +61,12 @@ def test_a_comment_in_every_template_and_source_file_loses_nothing(cache, tmp_pa
 
 @pytest.fixture
 def change(monkeypatch):
-    """As an upgrade that changes a template's code."""
+    """As an upgrade that changes the code of one template, or of all."""
 
-    def changed(template):
+    def changed(only=None):
         real = kernel.Kernel.code.fget
         monkeypatch.setattr(
-            kernel.Kernel, "code", property(lambda one: real(one)[:: -1 if one.template == template else 1])
+            kernel.Kernel, "code", property(lambda one: real(one)[:: -1 if only in (None, one.template) else 1])
         )
 
     return changed
@@ -74,7 +74,7 @@ def change(monkeypatch):
 
 def test_only_the_candidates_whose_code_changed_race_again(scripted, cache, change):
     winner = call().config
-    repacking = [one["config"] for one in candidates(cache) if one["config"]["repack"]]
+    repacking = [one["config"] for one in candidates(cache) if one["config"].get("repack")]
     assert repacking and winner not in repacking
     scripted.timed, scripted.fastest = [], None
     change("repack")
@@ -85,7 +85,7 @@ def test_only_the_candidates_whose_code_changed_race_again(scripted, cache, chan
 def test_a_winner_whose_code_changed_has_beaten_nobody(scripted, monkeypatch, change):
     with convgen.backend("auto"):
         assert call().backend == "triton"
-        change("gemm")
+        change()
         with monkeypatch.context() as patch:
             patch.setenv("CONVGEN_TUNE", "off")
             assert (call(fresh=True).backend, call().choice) == ("torch", "heuristic")
@@ -99,7 +99,7 @@ def test_a_kernel_that_was_wrong_gets_another_chance_once_it_is_mended(monkeypat
         sabotage(patch, lambda _: None)
         call()
     assert call(fresh=True).choice == "cache" and "dropped" in candidates(cache)[0]
-    change("gemm")
+    change()
     assert call(fresh=True).choice == "tuned" and "seconds" in candidates(cache)[0]
 
 
