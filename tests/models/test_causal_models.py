@@ -45,4 +45,5 @@ print(none, len(backends), set(backends))
 @pytest.mark.long
 def test_lfm2_gives_the_same_logits_gradients_and_tokens(backend):
     done = python("-c", PROGRAM, DEVICE.type)
-    assert done.stdout == f"[] 16 {{{backend!r}}}\n", done.stdout + done.stderr
+    # Each of two layers runs forward, backward, the prompt and four steps.
+    assert done.stdout == f"[] 14 {{{backend!r}}}\n", done.stdout + done.stderr

@@ -104,7 +104,9 @@ def _tiles(problem: SequenceProblem) -> Iterator[_Tile]:
     vector = VECTOR_BYTES // problem.itemsize
     across = any(view.channels_last for view in views) or batch * length < min(channels, 32) * vector
     least = max(power_of_two(problem.kept), 4, 0 if across else vector)
-    for run in (one for one in (4, 8, 16) if least <= one <= max(least, power_of_two(length))):
+    # With ids or a prefix, Triton 3.6 spills at 16 tokens a lane, which save under 1% of the time.
+    most = 8 if across and (problem.sequence_ids or problem.prefix) else 16
+    for run in (one for one in (4, 8, 16) if least <= one <= max(least, min(most, power_of_two(length)))):
         if not across:
             warps = min(power_of_two(cdiv(batch * cdiv(length, run), 32)), 4)
             yield from [_Tile(run, 1, warps, False)] * (run == least or _registers(problem, run) <= _REGISTERS)

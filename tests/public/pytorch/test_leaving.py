@@ -169,6 +169,8 @@ def test_the_kernels_that_a_package_would_carry_give_the_ops_values(name, varies
     """Outside a graph, `wrap_triton` launches at once."""
     module, given, expected = case(name)
     graph, carried = torch.export.export(module, given).module(), []
+    if DEVICE.type == "cpu":  # torch 2.11 refuses to wrap an interpreted kernel, and later versions return it
+        monkeypatch.setattr(torch.library, "wrap_triton", lambda kernel: kernel)
     if varies:
         monkeypatch.setattr(carrying, "is_known", lambda sizes: len(sizes) < given[0].ndim)
 
