@@ -14,7 +14,7 @@ from convgen.codegen.planning.sequence import SequenceProblem, sequence_task
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View, dense_strides, is_channels_last
 from convgen.codegen.schedules.helpers import epilogue_grad
-from convgen.codegen.specs import geometry, sequences, values
+from convgen.codegen.specs import geometry, sequences, tensor_types, values
 from convgen.codegen.specs.epilogue import PLAIN, SAVED, SUM, Epilogue
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.ops import PASSES
@@ -42,14 +42,9 @@ class Step:
     def dtype(self) -> str:
         return str(self.spec.dtype or ("int8" if self.spec.quantised else "float32"))
 
-    def dtype_of(self, operand: str) -> str:
-        """Beside 8-bit factors, scales are float32, and what is added has the type of the sums or of the result."""
-        wanted = self.spec.out_dtype
-        if not self.spec.quantised:
-            return self.dtype
-        return str(
-            wanted if wanted == "int32" or (operand == "residual" and wanted in ("float16", "bfloat16")) else "float32"
-        )
+    def dtype_of(self, name: str) -> str:
+        """Of a tensor other than x, by its name in a call."""
+        return tensor_types.of(self.spec, name, self.dtype)
 
     @property
     def channels_last(self) -> bool:
@@ -112,6 +107,8 @@ class Step:
             forms.append(replace(first, choices=replace(first.choices, dtype="int64")))
         if isinstance(first, ConvProblem) and pass_name == "grad_input":
             forms += [self._fused(first, epilogue, None) for epilogue in _input_epilogues(self.spec)]
+        if pass_name == "grad_weight":  # a bias may be frozen, and in a compiled graph Inductor sums its gradient
+            forms.append(replace(first, with_extra=False))
         return list(dict.fromkeys(forms))
 
     def needed(self, passes: Collection[str] = PASSES) -> list[str]:
@@ -146,7 +143,7 @@ class Step:
         for one in (epilogue.operand(name) for name in reads if name not in tensors):  # for the moments
             tensors[one.name] = View.dense("", one.shape(result.shape), forward.sum_dtype) if one.is_summed else result
         given = {name: tensors[name].renamed(name) for name in (GRAD, *reads)}
-        wanted = dict.fromkeys((SUM, *(one.name for one in epilogue.operands)), self.dtype) | dict(types)
+        wanted = {SUM: self.dtype} | {one.name: tensors[one.name].dtype for one in epilogue.operands} | dict(types)
         return given, epilogue_grad.results(epilogue, given, wanted)
 
 
@@ -181,13 +178,13 @@ class SequenceStep(Step):
     def problem(self, pass_name: str, training: bool = True) -> Problem:  # noqa: ARG002 - it keeps nothing for that
         spec, (batch, channels, length), last = self.spec, self.shape, self.channels_last
         problem = SequenceProblem.dense(self.geometry, pass_name, self.dtype, last, False)
-        shapes: dict[str, tuple[int, ...]] = {"bias": (channels,)} if spec.bias else {}
-        shapes |= {"prefix": (batch, channels, spec.prefix)} if spec.prefix else {}
+        shapes: dict[str, tuple[int, ...]] = {"prefix": (batch, channels, spec.prefix)} if spec.prefix else {}
         shapes |= {"input": self.shape} if problem.transposed else {}
         shapes |= {} if spec.state is None else {"state": (batch * (1 + spec.state_slots), channels, spec.state)}
-        views = {name: View.dense(name, shape, self.dtype, last and name != "bias") for name, shape in shapes.items()}
-        for name in (name for name in sequences.INDICES if getattr(spec, name)):
-            views[name] = View.dense(name, (batch, length) if name == "sequence_ids" else (batch,), "int32")
+        views = {name: View.dense(name, shape, self.dtype, last) for name, shape in shapes.items()}
+        small = {"weight": problem.weight.shape, "bias": (channels,), "sequence_ids": (batch, length)}
+        for name in ("weight", *(name for name in ("bias", *sequences.INDICES) if getattr(spec, name))):
+            views[name] = View.dense(name, small.get(name, (batch,)), self.dtype_of(name))
         with_extra = bool(spec.prefix if problem.transposed else spec.return_prefix and problem.kept)
         return replace(problem.fusing(spec.epilogue, None, "x", views), with_extra=with_extra)
 

@@ -1,5 +1,6 @@
 """Ids and carried state for any convolution: PyTorch's operators do that part, around a plain call."""
 
+from dataclasses import replace
 from typing import Any
 
 from convgen.codegen.specs import sequences
@@ -30,7 +31,7 @@ def run(subject: str, call: SequenceCall, given: Tensors, plainly: Runner) -> An
         tensors = {name: widened(one, sum_dtype(given)) for name, one in tensors.items()}
 
     if (resolver := call.memo.get("restated")) is None:
-        request = Request(sequences.restated(spec), call.package, 1, call.channels_last)
+        request = Request(sequences.restated(replace(spec, dtype=None, dtypes=())), call.package, 1, call.channels_last)
         resolver = call.memo["restated"] = request.resolver()
     result = rows.without_padding(plainly(subject, resolver, (), tensors).to(x.dtype))
     results = [in_layout(state.finish(result) if state else result, call.channels_last)]

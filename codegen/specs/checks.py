@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from convgen.codegen.errors import SpecError
-from convgen.codegen.specs import geometry, padding, sequences, slips, values
+from convgen.codegen.specs import geometry, padding, sequences, slips, tensor_types, values
 from convgen.codegen.specs.description import Description
 from convgen.codegen.specs.epilogue import MOMENTS, Epilogue
 from convgen.codegen.specs.epilogue_keys import read_activation, read_formulas, read_operands
@@ -22,6 +22,7 @@ def settle(spec: Description, channel_axis: int) -> None:
     _read_options(spec)
     _read_channels(spec)
     _convert(spec, "shapes", partial(_read_shapes, spec))
+    _convert(spec, "dtypes", partial(tensor_types.read, spec))
     # Only now is every value of a type that can be compared and shown.
     _check_keys(spec)
     check_quantised(spec, spec.dtype)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from convgen.codegen.specs import padding, values
-from convgen.codegen.specs.epilogue import Activation, Epilogue, Operand, argument
+from convgen.codegen.specs.epilogue import OPERANDS, Activation, Epilogue, Operand, argument
 from convgen.codegen.specs.epilogue_keys import given_names
 from convgen.codegen.specs.ops import ALL_KEYS, KEYS, OPS, PASSES
 from convgen.codegen.specs.pooling import Pool
@@ -58,6 +58,7 @@ class Description:
     in_channels: int | None = None
     out_channels: int | None = None
     dtype: Any = None
+    dtypes: Any = ()  # of the tensors whose type is not the usual one beside `dtype`
     layout: str | None = None
     weight_layout: str | None = None  # where it differs from the input's
     sites: str = "window"
@@ -213,6 +214,8 @@ class Description:
                 value = value.formula and value.formula.text
             elif key.name == "operands":
                 value = {name: list(axes) for name, axes in value} or ()
+            elif key.name == "dtypes":
+                value = types_as_table(value) or ()
             elif isinstance(value, tuple) and key.name != "shapes" and len(set(value)) == 1:
                 value = value if isinstance(value[0], tuple) else value[0]
             if value != key.default and key.name in ALL_KEYS:
@@ -243,6 +246,13 @@ class Description:
             after = None  # the last window may hang over by more
         mode = "zeros" if (before, after) == (0, 0) else self.padding_mode[index]
         return Axis(size, stride, dilation, before, after, mode, self.upsample[index])
+
+
+def types_as_table(dtypes: tuple[tuple[str, str], ...]) -> dict[str, Any]:
+    """With the operands in a table of their own, which is what TOML makes of `operands.gain`."""
+    own = {name.removeprefix(OPERANDS): dtype for name, dtype in dtypes if name.startswith(OPERANDS)}
+    others = {name: dtype for name, dtype in dtypes if not name.startswith(OPERANDS)}
+    return {**others, "operands": own} if own else others
 
 
 def _as_lists(value: Any) -> Any:

@@ -43,7 +43,7 @@ def _as_integer(name: str, low: int, high: int) -> Function:
 
 
 def _as_float8(name: str, fraction: int, bias: int, most: int) -> Function:
-    """It gives the number's byte. Not every GPU has the type, and Triton's interpreter rounds to it wrongly."""
+    """A kernel gives the number's byte. Not every GPU has the type, and Triton's interpreter rounds to it wrongly."""
     dropped, unit = 23 - fraction, 24 - bias - fraction  # 2 ** unit has the least float8 as its last place
     return Function(
         f"magnitude = tl.minimum(tl.abs(a), {most}.0).to(tl.float32)\n"
@@ -55,7 +55,7 @@ def _as_float8(name: str, fraction: int, bias: int, most: int) -> Function:
         "pattern += tl.where(a.to(tl.float32).to(tl.int32, bitcast=True) < 0, 128, 0)\n"
         "tl.where(a != a, 127, pattern).to(tl.float32)",
         (None,),
-        f"a.float().clamp(-{most}, {most}).to(torch.{name}).view(torch.uint8).masked_fill(a != a, 127)",
+        f'a.float().clamp(-{most}, {most}).masked_fill(a != a, float("nan")).to(torch.{name})',
     )
 
 

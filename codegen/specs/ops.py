@@ -3,7 +3,7 @@
 _COMMON = ("op", "dims", "in_channels", "dtype", "layout", "shapes")
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
 _EPILOGUE = ("bias", "residual", "activation", "epilogue", "operands", "moments")
-_CONV = (*_WINDOW, "groups", "flip", *_EPILOGUE, "out_channels", "weight_layout")
+_CONV = (*_WINDOW, "groups", "flip", *_EPILOGUE, "out_channels", "weight_layout", "dtypes")
 _POOL = (*_WINDOW, "ceil_mode")
 SEQUENCE_KEYS = ("sequence_ids", "return_prefix", "recompute", "state", "state_slots", "state_positions")
 _DENSE_ONLY = ("layout", "padding_mode", "prefix", "prologue", "upsample", "out_dtype", *SEQUENCE_KEYS)

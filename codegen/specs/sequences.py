@@ -60,6 +60,10 @@ def restated(spec: Described) -> Described:
         changes = {key: (first, *getattr(spec, key)[1:]) for key, first in firsts.items()} | {"prefix": 0}
         # An operand that varies by token is masked like the result, and so varies by row.
         changes["operands"] = {name: (*axes, *["batch"] * ("spatial" in axes)) for name, axes in spec.operands}
+    types = dict(spec.dtypes)
+    plain["dtypes"] = {name: own for name, own in types.items() if name not in ("weight", "bias", *INDICES)}
+    if "weight" in types:  # all is widened to the type of the sums
+        plain |= {"dtypes": (), "dtype": "float64" if "float64" in (spec.dtype, types["weight"]) else "float32"}
     return replace(spec, state=None, **plain, **changes)
 
 

@@ -96,7 +96,8 @@ def _through_prologue(step: Step) -> Stage:
     assert isinstance(forward, ConvProblem)
     tensors = {GRAD: forward.source, SAVED: forward.source, **forward.named_operands}
     given = {name: tensors[name].renamed(name) for name in (GRAD, *prologue.derivative.reads)}
-    wanted = dict.fromkeys((SUM, *(one.name for one in prologue.operands)), step.dtype) | _wide(step, prologue)
+    wanted = {SUM: step.dtype} | {one.name: tensors[one.name].dtype for one in prologue.operands}
+    wanted |= _wide(step, prologue)
     inputs = {{GRAD: "grad_x", SAVED: "x"}.get(name, name): _as_given(step, view) for name, view in given.items()}
     return _helper(prologue, given, epilogue_grad.results(prologue, given, wanted), inputs, forward)
 

@@ -251,7 +251,8 @@ def _expected(step: Step, tensors: Tensors, place: torch.device) -> tuple[Tensor
     narrows, trains = step.spec.epilogue.narrows, len(step.spec.passes) > 1
     values = {name: tensor for name, tensor in tensors.items() if name not in ("indices", *INDICES)}
     wide = {name: tensor.to(torch.float64, copy=True).requires_grad_(trains) for name, tensor in values.items()}
-    exact = replace(step, spec=replace(step.spec, dtype="float64", out_dtype=step.spec.out_dtype if narrows else None))
+    out_dtype = step.spec.out_dtype if narrows else None
+    exact = replace(step, spec=replace(step.spec, dtype="float64", dtypes=(), out_dtype=out_dtype))
     result = contenders.on_torch(exact, place)(tensors | wide)
     if narrows or not trains:
         return result.detach(), {"result": result.detach().double()}

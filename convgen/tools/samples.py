@@ -185,7 +185,7 @@ def call(step: Step, place: torch.device) -> Call:
 
 def options(spec: Spec) -> dict[str, Any]:
     """The spec as keyword arguments of its public function, or of the reference."""
-    implied = {"op", "dims", "in_channels", "out_channels", "dtype", "layout", "shapes", "bias", "residual"}
+    implied = {"op", "dims", "in_channels", "out_channels", "dtype", "dtypes", "layout", "shapes", "bias", "residual"}
     implied |= {"sites", "rows", "operands", *TENSORS}
     implied |= set() if spec.pool else {"kernel_size", "weight_layout", "prefix"}
     return {key: value for key, value in spec.table().items() if key not in implied}

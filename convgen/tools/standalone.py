@@ -38,7 +38,8 @@ def _sample(spec: Spec) -> package.Sample:
     sizes = any_size.least_sizes(spec)
     if not (spec.transposed and spec.output_size):
         sizes = tuple(size + axis.stride + (spec.dims < 4) for size, axis in zip(sizes, spec.window.axes, strict=True))
-    shapes, op = _shapes(spec, (2, spec.in_channels or 3, *sizes)), BoundOp(replace(spec, dtype=None, out_dtype=None))
+    shapes = _shapes(spec, (2, spec.in_channels or 3, *sizes))
+    op = BoundOp(replace(spec, dtype=None, dtypes=(), out_dtype=None))
     own = [name for name, _ in spec.operands]
 
     def on_torch(**given: Any) -> Any:

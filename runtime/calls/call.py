@@ -17,6 +17,7 @@ from convgen.codegen.specs.epilogue import PLAIN, Epilogue
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.prologue import Prologue
 from convgen.codegen.specs.spec import Spec
+from convgen.codegen.specs.tensor_types import Types
 from convgen.runtime.base import torch_internals
 from convgen.runtime.base.tensors import Tensors, readable
 from convgen.runtime.gpu import device
@@ -59,6 +60,7 @@ Layout = tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]  # a buffer's
 
 class Call(ABC):
     geometry: Geometry
+    dtypes: Types = ()  # as a spec of this call has them
 
     def __init__(self, spec: Spec, package: Path | None, dtype: torch.dtype, place: torch.device) -> None:
         self.spec, self.package, self.dtype, self.place = spec, package, dtype, place

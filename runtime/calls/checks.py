@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from convgen.codegen.errors import SpecError, blame
+from convgen.codegen.specs import tensor_types
 from convgen.codegen.specs.checks import check_quantised
 from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.codegen.specs.geometry import Shape
 from convgen.codegen.specs.ops import KEYS
-from convgen.codegen.specs.sequences import INDICES
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.specs.values import DTYPES, QUANTISED, either
 from convgen.runtime.base import torch_internals
@@ -41,35 +41,11 @@ def check_types(spec: Spec, given: dict[str, Facts]) -> None:
         raise SpecError(f"x has dtype {own_dtype}. Use {either(DTYPES)}{more}.")
     if spec.dtype not in (None, DTYPE_NAMES[own_dtype]):
         raise SpecError(f'x has dtype {own_dtype}, but the spec has dtype = "{spec.dtype}". Make them agree.')
-    for name, (_, _, dtype, place) in given.items():
-        if name in INDICES:
-            if dtype not in (torch.int32, torch.int64):
-                raise SpecError(f"{name} has dtype {dtype}. Use int32 or int64.")
-        elif spec.sequential and name in ("weight", "bias"):  # kernels widen them as they load them
-            if DTYPE_NAMES.get(dtype) not in DTYPES or dtype != given["weight"][2]:
-                raise SpecError(f"{name} has dtype {dtype}. Give the weight and the bias one of {either(DTYPES)}.")
-        elif name != "indices" and (remedy := type_remedy(name, dtype, own_dtype, spec.out_dtype)):
-            raise SpecError(f"{name} has dtype {dtype}, but x has {own_dtype}. {remedy}")
+    tensor_types.check(spec, {name: str(dtype) for name, (_, _, dtype, _) in given.items()})
+    for name, (_, _, _, place) in given.items():
         if place != own_place:
             raise SpecError(f"{name} is on {place}, but x is on {own_place}. Move them to one device.")
     check_quantised(spec, DTYPE_NAMES[own_dtype])
-
-
-def type_remedy(name: str, dtype: torch.dtype, beside: torch.dtype, out_dtype: str | None) -> str | None:
-    """What to do about a call's tensor, unless its type can stand `beside` that of x."""
-    if dtype == beside:
-        return None
-    is_held = DTYPE_NAMES.get(dtype) in DTYPES and dtype.itemsize <= max(beside.itemsize, 4)  # by the sums
-    if beside.itemsize > 1:
-        if name.startswith(OPERANDS):
-            return None if is_held else "Cast it to that, or to float32."
-        is_like_result = name == "residual" and is_held and DTYPE_NAMES[dtype] == out_dtype
-        return None if is_like_result else "Cast one, or use torch.autocast."
-    if name in ("x", "y", "weight", "prefix"):
-        return "Both factors must have the same 8-bit type."
-    if out_dtype == "int32":
-        return None if dtype == torch.int32 else "Cast it to int32, like the result."
-    return None if is_held or dtype == torch.int32 else "Cast it to float32."
 
 
 def check_operands(spec: Spec, shapes: Mapping[str, tuple[int, ...]], source: Shape, result: Shape, last: bool) -> None:

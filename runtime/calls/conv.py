@@ -10,14 +10,16 @@ from torch import Tensor
 from convgen.codegen.errors import SpecError
 from convgen.codegen.planning.problem import ConvProblem
 from convgen.codegen.planning.view import is_channels_last
+from convgen.codegen.specs import tensor_types
 from convgen.codegen.specs.epilogue import PLAIN, Epilogue, argument
 from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF
 from convgen.codegen.specs.prologue import Prologue
-from convgen.runtime.base import subclasses
-from convgen.runtime.base.tensors import Tensors, in_layout, widened, without_autocast
-from convgen.runtime.calls.checks import Facts, channels_moved, check_operands, type_remedy
+from convgen.runtime.base import subclasses, torch_internals
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, have_memory, in_layout, widened, without_autocast
+from convgen.runtime.calls.checks import Facts, channels_moved, check_operands
 from convgen.runtime.calls.dense import DenseCall
 from convgen.runtime.torch_backend import convs, precision
+from convgen.runtime.torch_backend.onnx_integers import IntegerConvs
 from convgen.runtime.torch_backend.pointwise import TorchEpilogue
 
 _OVERFLOWING = 2**17  # products of int8
@@ -60,11 +62,11 @@ class ConvCall(DenseCall):
             return False
         if self.quantised and (pass_name != self.own_name or epilogue.out_dtype is None):
             return False
-        formulas = own.keys() - {"bias"}
+        formulas, beside = own.keys() - {"bias"}, DTYPE_NAMES[self.dtype]
         return {*FACTORS_OF[pass_name], *own} <= tensors.keys() and all(
             (tensor.shape, tensor.device) == (shapes.get(name), self.place)
-            and not type_remedy(
-                argument(name) if name in formulas else name, tensor.dtype, self.dtype, epilogue.out_dtype
+            and not tensor_types.remedy(
+                argument(name) if name in formulas else name, DTYPE_NAMES.get(tensor.dtype), beside, epilogue.out_dtype
             )
             for name, tensor in tensors.items()
         )
@@ -101,12 +103,17 @@ class ConvCall(DenseCall):
         """PyTorch has no convolution of 8 bits. Float64 holds any sum of int8, and rounding undoes what an FFT adds."""
         is_exact = self.dtype == torch.int8
         asked = torch.float64 if torch.float64 in (tensors["weight"].dtype, self._wider) else torch.float32
+        passes, dtype = self.torch_passes, torch.float64 if is_exact else asked
+        # The exporter's flag is the whole process's, so another thread may be here with tensors that need values.
+        if is_exact and torch_internals.is_exporting_to_onnx() and not have_memory(tensors.values()):
+            passes, dtype = IntegerConvs(self.geometry), torch.int8
         named = (name for name in ("x", "y", "weight", "prefix") if name in tensors)
-        factors = joined({name: tensors[name].to(torch.float64 if is_exact else asked) for name in named})
-        convolve = self.torch_passes.forward if pass_name == "forward" else self.torch_passes.grad_input
+        factors = joined({name: tensors[name].to(dtype) for name in named})
+        convolve = passes.forward if pass_name == "forward" else passes.grad_input
         with without_autocast(self.place):
             total = convolve(factors[FACTORS_OF[pass_name][0]], factors["weight"], None)
-            total = (total.round() if is_exact else total).to(torch.float64 if epilogue.out_dtype == "int32" else asked)
+            total = total.round() if is_exact and total.is_floating_point() else total
+            total = total.to(torch.float64 if epilogue.out_dtype == "int32" else asked)
             operands = {one.name: tensors[one.name].to(total.dtype) for one in epilogue.operands}
             result, *totals = torch_epilogue(epilogue)(total, operands, False)
         return self.laid_out(result), *totals

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from convgen.codegen.errors import blame
 from convgen.codegen.planning.view import dense_strides, is_channels_last
-from convgen.codegen.specs import geometry
+from convgen.codegen.specs import geometry, tensor_types
 from convgen.codegen.specs.epilogue import Epilogue
 from convgen.codegen.specs.ops import LAYOUTS
 from convgen.codegen.specs.prologue import Prologue
@@ -46,6 +46,7 @@ class DenseCall(Call):
             weight = tuple(given["weight"][0]) if "weight" in given else None
             self.geometry = geometry.resolve(spec, sizes, weight, channel_axis, output_size)
             self._prepare(given)
+        self.dtypes = tensor_types.differing(spec, {name: DTYPE_NAMES[facts[2]] for name, facts in given.items()})
         # Results and gradients lie as the input does. With one channel, only the axis can tell.
         self.input_last = is_channels_last(sizes, steps) or bool(channel_axis == -1 and sizes[1] == 1)
         self.channels_last = self.input_last if channels_last is None else channels_last
@@ -96,6 +97,7 @@ class DenseCall(Call):
             in_channels=shape[1],
             out_channels=None if self.spec.pool else self.geometry.result_shape[1],
             dtype=DTYPE_NAMES[self.dtype],
+            dtypes=self.dtypes,
             layout=LAYOUTS[last],
             weight_layout=weight_layout,
             shapes=(shape,),

@@ -41,7 +41,7 @@ class Request:
         """For what `through_prologue` gives."""
         spec = self.spec
         operands = tuple(one for one in spec.operands if argument(one[0]) in spec.arguments)
-        return replace(self, spec=replace(spec, prologue=None, operands=operands)) if spec.prologue else self
+        return replace(self, spec=replace(spec, prologue=None, operands=operands, dtypes=())) if spec.prologue else self
 
     def resolver(self) -> Resolver:
         """Calls are remembered by their resolver, so keep it."""

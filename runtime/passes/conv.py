@@ -49,8 +49,8 @@ def _run(call: Call, given: Tensors, one: Pass | None) -> tuple[Tensor, ...]:
             tensors = {name: tensor for name, tensor in tensors.items() if name != "prefix"}
         found = routing.run(Convolution, one, tensors)
         results = found[:1] + found[2:]
-    if spec.out_dtype and spec.out_dtype != spec.epilogue.stored_dtype:
-        return (results[0].view(getattr(torch, spec.out_dtype)),)
+    if spec.out_dtype and results[0].dtype != (dtype := getattr(torch, spec.out_dtype)):  # FP8, written as bytes
+        return (results[0].view(dtype),)
     return results
 
 

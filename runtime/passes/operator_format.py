@@ -12,12 +12,13 @@ from torch import Tensor
 
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.planning.view import dense_strides
-from convgen.codegen.specs import geometry, specfile
+from convgen.codegen.specs import geometry, specfile, tensor_types
+from convgen.codegen.specs.description import types_as_table
 from convgen.codegen.specs.geometry import FACTORS_OF, Shape
 from convgen.codegen.specs.prologue import Backwards
 from convgen.codegen.specs.spec import Spec
 from convgen.runtime.base import settings
-from convgen.runtime.base.tensors import Tensors, is_known
+from convgen.runtime.base.tensors import DTYPE_NAMES, TORCH_DTYPES, Tensors, is_known
 from convgen.runtime.calls.call import Pass
 from convgen.runtime.calls.checks import Facts
 from convgen.runtime.calls.dense import DenseCall
@@ -32,7 +33,7 @@ USUAL = 10  # arguments
 # The overload `fused`, for any number of operands and for a prologue. It also has room for two totals.
 FUSED_SCHEMA = SCHEMA.partition(") ->")[0] + ", Tensor[] operands, bool enter) -> (Tensor, Tensor, Tensor, Tensor)"
 # What the shapes and the tensors say for themselves.
-_IMPLIED = ("in_channels", "out_channels", "dtype", "layout", "weight_layout", "shapes")
+_IMPLIED = ("in_channels", "out_channels", "dtype", "dtypes", "layout", "weight_layout", "shapes")
 
 packages: dict[str, Path] = {}  # those that this process has imported, by name: a graph must not hold a path
 
@@ -97,6 +98,7 @@ def text(one: Pass) -> str:
 def _text(call: DenseCall, backend: str) -> str:
     table = {key: value for key, value in call.spec.table().items() if key not in _IMPLIED}
     table |= {"output_size": 1} if call.spec.output_size else {}  # the result's shape holds the sizes
+    table |= {"dtypes": types_as_table(call.dtypes)} if call.dtypes else {}  # a pass has only some of the tensors
     layouts = {"input": call.input_last, "weight": call.is_channels_last("weight"), "result": call.channels_last}
     last = [name for name, is_last in layouts.items() if is_last]
     package = call.package and call.package.name
@@ -158,7 +160,9 @@ def _call(
         given["indices"] = dense(input_shape, dtype=torch.int64)
     elif not spec.pool:
         given["weight"] = dense(geometry.weight_shape(spec, input_shape[1], result_shape[1]), "weight")
-        given |= {name: dense(shape) for name, shape in spec.operand_shapes(input_shape, result_shape).items()}
+        for name, shape in spec.operand_shapes(input_shape, result_shape).items():
+            own = tensor_types.of(spec, name, DTYPE_NAMES.get(dtype, "float32"))  # the call refuses an unknown one
+            given[name] = dense(shape, dtype=TORCH_DTYPES[own])
         if spec.prefix:
             given["prefix"] = dense((*input_shape[:2], spec.prefix, *input_shape[3:]))
     made = make_call(spec, package, 1, given, "result" in table["channels_last"], sizes)

@@ -124,6 +124,7 @@ class SparseCall(Call):
             in_channels=self._sizes.input_shape[1],
             out_channels=self.geometry.result_shape[1] if weight else None,
             dtype=DTYPE_NAMES[self.dtype],
+            dtypes=self.dtypes,
             weight_layout=layouts.get(View.of("", weight, strides, "")),
             shapes=(self._sizes.input_shape,),
             rows=rows,

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from convgen.codegen.errors import SpecError, blame
 from convgen.codegen.planning import sparse
-from convgen.codegen.specs import geometry
+from convgen.codegen.specs import geometry, tensor_types
 from convgen.codegen.specs.geometry import Geometry, Shape
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.specs.window import Axis
 from convgen.runtime import tracing
 from convgen.runtime.base import scopes, torch_internals
 from convgen.runtime.base.memo import Memo
-from convgen.runtime.base.tensors import Tensors, have_memory, widened, without_autocast
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors, have_memory, widened, without_autocast
 from convgen.runtime.base.untraced import untraced
 from convgen.runtime.calls.call import Pass
 from convgen.runtime.calls.checks import check_operands, check_types, facts
@@ -149,6 +149,7 @@ class SparseOp:
             self._check(sizes, found, tensors, casts)
         like = widened(tensors["x"][:0]) if spec.dense_op == "lp_pool" else tensors["x"]
         call = self.call(sizes, found, like, tensors.get("weight"), casts)
+        call.dtypes = tensor_types.differing(spec, {name: DTYPE_NAMES[one.dtype] for name, one in tensors.items()})
         one = self._own_pass(call, backend, tensors)
         with without_autocast(call.place):
             results = (pool.run if spec.pool else conv.run)(call, tensors, one)

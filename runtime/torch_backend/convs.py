@@ -147,7 +147,7 @@ class TorchConvs:
             if axis.mode != "zeros":
                 x = x.index_select(dim, _sources(axis.mode, x.shape[dim], pad, x.device))
             zeros.append(pad if axis.mode == "zeros" else (0, 0))
-        return _pad_zeros(x, zeros)
+        return pad_zeros(x, zeros)
 
     # Above three axes, the first one joins the batch, and its taps are added up here in at least float32.
 
@@ -181,7 +181,7 @@ class TorchConvs:
             # The operator insists that x has no room for more windows than y's.
             sizes = zip(x.shape[2:], padding, covered, axes, strict=True)
             if any(size + 2 * pad - cells >= axis.stride for size, pad, cells, axis in sizes):
-                x, padding = _leading(_pad_zeros(x, [(pad, pad) for pad in padding]), covered), (0,) * len(axes)
+                x, padding = _leading(pad_zeros(x, [(pad, pad) for pad in padding]), covered), (0,) * len(axes)
             groups = self.geometry.groups
             weight: Tensor = _WEIGHT[len(axes)](x, shape, y, self._stride, padding, self._dilation, groups)
             return weight
@@ -212,7 +212,7 @@ def add_bias(tensor: Tensor, bias: Tensor | None) -> Tensor:
     return tensor if bias is None else tensor + bias.reshape(-1, *[1] * (tensor.ndim - 2))
 
 
-def _pad_zeros(x: Tensor, pads: Sequence[Pair]) -> Tensor:
+def pad_zeros(x: Tensor, pads: Sequence[Pair]) -> Tensor:
     """Pads, then crops: a crop may take all of the input and some of the other end's padding."""
     if not all(map(is_known, pads)):
         return F.pad(x, [cells for pad in reversed(pads) for cells in pad])
@@ -237,7 +237,7 @@ def _unpad(padded: Tensor, dim: int, axis: Axis, pad: Pair, size: int) -> Tensor
     pads = [(0, 0)] * (padded.ndim - 2)
     if axis.mode == "zeros":
         pads[dim - 2] = (-pad[0], size + pad[0] - padded.shape[dim])
-        return _pad_zeros(padded, pads)
+        return pad_zeros(padded, pads)
     sources = _sources(axis.mode, size, pad, padded.device)[: padded.shape[dim]]
     shape = (*padded.shape[:dim], size, *padded.shape[dim + 1 :])
     wide = widened(padded)

@@ -79,7 +79,11 @@ class TorchEpilogue:
         dtype = dtype or total.dtype
         del total  # so that the program can free it
         result, *others = self._programs[with_extra](values, SUM)
-        results = [result.to(self._stored or dtype)]
+        if result.itemsize > 1:
+            result = result.to(self._stored or dtype)
+        elif self._stored and result.dtype != self._stored and not torch_internals.is_exporting_to_onnx():
+            result = result.view(self._stored)  # FP8 as the bytes that a kernel writes. ONNX has no such view
+        results = [result]
         if with_extra:
             results.append(others.pop().to(results[0].dtype if results[0].itemsize > dtype.itemsize else dtype))
         axes, wide = [0, *range(2, result.ndim)][self._by_sample :], dtype if dtype.itemsize > 4 else torch.float32

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -139,6 +140,59 @@ def assert_all_close(got, expected):
 def test_each_kind_of_op_becomes_standard_onnx(name):
     module, given, expected = case(name)
     assert_all_close(in_onnxruntime(torch.onnx.export(module, given, verbose=False), *given), expected)
+
+
+INTEGER_LAYERS = [
+    ("conv", (2, 8, 7, 6), (6, 4, 3, 2), {"groups": 2, "stride": (2, 1), "dilation": (1, 2), "padding": (1, (2, -1))}),
+    ("conv", (2, 3, 4, 5), (4, 3, 3, 3), {"upsample": 2, "padding": 1, "padding_mode": "reflect", "flip": True}),
+    ("conv", (2, 3, 3, 3, 3, 4), (2, 3, 2, 1, 2, 2), {"padding": 1}),
+    ("conv_transpose", (2, 4, 4, 5), (4, 3, 3, 2), {"groups": 2, "stride": (2, 3), "padding": (3, 0), "dilation": 2}),
+    ("conv_transpose", (2, 4, 5), (4, 3, 4), {"stride": 2, "padding": 1, "output_padding": 1, "flip": True}),
+    ("conv", (2, 1101, 3), (1, 1101, 3), {}),  # its sums pass the digits of float32
+]
+
+
+@needs_onnx
+@pytest.mark.parametrize("exported_before", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_int8_sums_stay_exact_in_onnxruntime(exported_before):
+    def run(evaluate, *tensors):
+        pairs = zip(INTEGER_LAYERS, tensors[::2], tensors[1::2], strict=True)
+        return tuple(evaluate(op, x, weight, **keys) for (op, _, _, keys), x, weight in pairs)
+
+    def ours(op, *tensors, **keys):
+        return getattr(convgen, op)(*tensors, **keys, out_dtype=torch.int32)
+
+    shapes = [shape for _, *pair, _ in INTEGER_LAYERS for shape in pair]
+    given = tuple(torch.randint(-128, 128, shape, dtype=torch.int8, device=DEVICE) for shape in shapes)
+    module = Calling(partial(run, ours)).eval()
+    program = torch.onnx.export(torch.export.export(module, given) if exported_before else module, given, verbose=False)
+    assert [node.op_type for node in program.model_proto.graph.node].count("ConvInteger") == len(INTEGER_LAYERS)
+    for last in (given[-2:], [torch.full_like(one, 127) for one in given[-2:]]):
+        got, expected = in_onnxruntime(program, *given[:-2], *last), run(reference.evaluate, *given[:-2], *last)
+        assert all(torch.equal(one.double(), wanted) for one, wanted in zip(got, expected, strict=True))
+
+
+@needs_onnx
+@pytest.mark.parametrize("dtype", [pytest.param(torch.int8, marks=pytest.mark.long), torch.float8_e4m3fn], ids=str)
+def test_layers_that_stay_in_8_bits_run_in_onnxruntime_at_a_new_batch_size(dtype):
+    def two_layers(x, weight):
+        """Small whole numbers and a power of two, so that nothing but the middle is rounded."""
+        middle = convgen.conv(x.to(dtype), weight.to(dtype), epilogue="y / 4", activation="relu", out_dtype=dtype)
+        return convgen.conv_transpose(middle, weight.to(dtype), stride=2, out_dtype=torch.float32)
+
+    x, weight = ((tensor(*shape) * 3).round().clamp(-8, 8) for shape in ((3, 4, 6, 5), (5, 4, 3, 3)))
+    sizes = (({0: Dim.DYNAMIC}, {}),)
+    program = torch.onnx.export(Calling(two_layers).eval(), (x[:2], weight), dynamic_shapes=sizes, verbose=False)
+    middle = (reference.evaluate("conv", x, weight) / 4).relu()
+    middle = (middle if dtype.is_floating_point else middle.round().clamp(max=127)).to(dtype)
+    (got,) = in_onnxruntime(program, x, weight)
+    assert torch.equal(got.double(), reference.evaluate("conv_transpose", middle, weight, stride=2))
+
+
+def test_an_int8_call_keeps_its_values_while_another_thread_exports(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    x = torch.full((1, 2, 3), 5, dtype=torch.int8, device=DEVICE)
+    assert convgen.conv(x, x, out_dtype=torch.int32).item() == 150
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -235,6 +235,23 @@ def test_a_float32_operands_gradient_may_pass_the_range_of_float16(tmp_path, mon
         assert torch.autograd.grad(result, gain, torch.ones_like(result))[0] == 80_000 * batch
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_tensors_that_it_is_built_for_in_float32_may_come_in_either_type(dtype, tmp_path, monkeypatch):
+    keys = {"prologue": "x + skip", "epilogue": "y * gain", "operands": {"gain": "channel", "skip": "spatial"}}
+    keys |= {"dtypes": {"residual": "float32", "operands": {"gain": "float32", "skip": "float32"}}, "residual": True}
+    sizes = {"dims": 1, "kernel_size": 3, "in_channels": 2, "out_channels": 2}
+    spec = Spec(name="op", dtype="float16", out_dtype="float32", **sizes, **keys)
+    package.write(tmp_path / "made", standalone.sources([spec], [device.device_for(DEVICE).target])[0])
+    # Small whole numbers, so that every value and gradient is exact.
+    shapes = {"x": (2, 2, 7), "weight": (2, 2, 3), "residual": (2, 2, 5), "gain": (2, 1), "skip": (7,)}
+    wide = {name: tensor(*shape).round().double().requires_grad_() for name, shape in shapes.items()}
+    given = {name: one.to(torch.float16 if name in ("x", "weight") else dtype) for name, one in wide.items()}
+    got = imported(tmp_path / "made", monkeypatch).op(**given)
+    expected = (torch.conv1d(wide["x"] + wide["skip"], wide["weight"]) + wide["residual"]) * wide["gain"]
+    found = [(one, *torch.autograd.grad(one.sum(), list(wide.values()))) for one in (got.double(), expected)]
+    assert all(map(torch.equal, *found))
+
+
 @pytest.mark.parametrize(
     ("words", "call"),
     [
