@@ -10,8 +10,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy
+import torch
 
-from convgen.codegen.planning.plan import SCRATCH
+from convgen.codegen.planning.plan import SCRATCH, Plan
+from convgen.runtime.base.tensors import allocate
 from convgen.runtime.gpu import kernels, launcher
 
 RANGE_BITS = 48
@@ -180,3 +182,14 @@ def checking():
         ):
             stack.enter_context(patch)
         yield checker
+
+
+def run_on_meta(launch):
+    """Returns the span of each buffer that its kernel takes."""
+    taken = {name: launch.arguments[name] for name in kernels.load(launch.kernel).parameters}
+    launch = dataclasses.replace(launch, arguments=taken)
+    views = {view.buffer: view for view in sorted(launch.views(), key=lambda view: view.span)}
+    launcher.Launcher(Plan("alone", (launch,)))(
+        {name: allocate(view, torch.device("meta")) for name, view in views.items()}
+    )
+    return {name: view.span for name, view in views.items()}

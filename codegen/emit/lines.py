@@ -97,7 +97,7 @@ class Lines:
         a, halo = self.across, self.halo
         width, tap = linear(("BLOCK_M", _whole(a.stride))), linear(("index", a.stride), "rest" * (a.stride > 1) or None)
         return lines(
-            "channel = tl.arange(0, BLOCK_C)[:, None]",
+            "channel = tl.arange(0, BLOCK_C).to(INDEX)[:, None]",
             f"place = tl.arange(0, {width})[None, :]",
             f"row, rest = place // {_whole(a.stride)}, place % {_whole(a.stride)}" if a.stride > 1 else "row = place",
             self.locate("start + row", "", "row_ok"),
@@ -108,7 +108,7 @@ class Lines:
             "channel_ok = channel < OUT",
             f"index = tl.arange(0, {_whole(a.taps)})[:, None, None]",
             f"is_tap = ({tap} < {a.size}) & channel_ok",
-            f"sources = (({tap}) * OUT + channel) * BLOCK_M",
+            f"sources = (({tap}) * OUT + channel.to(tl.int32)) * BLOCK_M",
             f"sources += {linear(f'tl.minimum(row, {self.own_rows} - 1)', halo, ('index', -a.dilation))}",
             f"sources = tl.where(is_tap, sources, 0).reshape({_whole(a.taps)} * BLOCK_C * {width})",
         )
@@ -132,9 +132,11 @@ class Lines:
         """Sets `acc` and `mask` for the line `r` of those that this step has finished."""
         a = self.across
         shape = f"{_whole(a.taps)}, BLOCK_C, {linear(('BLOCK_M', _whole(a.stride)))}"
+        # A line that no tap reaches has the sums of zero weights, which a NaN in x would spoil.
+        reached = f"is_tap & (r < {self.down.size})" if self.down.size < self.spread else "is_tap"
         return lines(
             f"taps = tl.gather(sums[r].trans().reshape(BLOCK_N * BLOCK_M), sources, 0).reshape({shape})",
-            "acc = tl.sum(tl.where(is_tap, taps, 0), 0)",
+            f"acc = tl.sum(tl.where({reached}, taps, 0), 0)",
             f"h = {linear(('(top + step)', self.spread), 'r')} - early_h",
             "mask = row_ok & channel_ok & (h.to(UNSIGNED) < y_size_h)"
             + f" & (step >= {self.warm_up})" * (self.warm_up > 0),

@@ -95,7 +95,7 @@ class Windows:
                 last.fold_in(),
                 f"x_ok &= cell_{last}.to(UNSIGNED) < limit",
                 f"x_ptrs = {self._pointers()}",
-                f"x = {x.load('x_ptrs + place % IN * x_stride_c', 'x_ok')}",
+                f"x = {x.load('x_ptrs + (place % IN).to(INDEX) * x_stride_c', 'x_ok')}",
             ),
             "x = (x if ALONG else x.permute(2, 1, 0)).reshape(BLOCK_K, BLOCK_M).trans()",
         )

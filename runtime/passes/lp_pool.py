@@ -12,6 +12,7 @@ from torch import Tensor
 from convgen.runtime import tracing
 from convgen.runtime.base.tensors import is_known, widened
 from convgen.runtime.calls.call import Pass
+from convgen.runtime.gpu import device
 from convgen.runtime.passes import dispatch, routing
 from convgen.runtime.torch_backend import norms
 
@@ -28,7 +29,7 @@ def run(call: Any, one: Pass | None, x: Tensor, summed: Callable[[Tensor], Tenso
 
     if power == 1 or (is_known(x.shape) and 0 in x.shape):
         result: Tensor = plain(wide)
-    elif routing.can_launch([x]) and not x.is_meta and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    elif routing.can_launch([x]) and not x.is_meta and not (x.is_cuda and device.device_for(x.device).capturing()):
         for convert in (widened, norms.precise):
             if _powers_fit(cells := convert(wide), power):
                 return plain(cells).to(x.dtype)

@@ -9,7 +9,7 @@ import torch
 from convgen import Spec
 from convgen.codegen import planner
 from convgen.codegen.emit import kernel
-from convgen.codegen.planning.plan import SCRATCH, Plan, Type
+from convgen.codegen.planning.plan import SCRATCH, Type
 from convgen.codegen.planning.target import INTERPRETER, TARGETS
 from convgen.codegen.step import Step, steps
 from convgen.runtime.base.tensors import allocate
@@ -18,19 +18,10 @@ from convgen.runtime.gpu.launcher import Launcher
 from convgen.runtime.tuning.trial import Trial
 from convgen.tools import samples
 from tests.covering import COVER, POOLS, SEQUENCES, SPARSE, SPARSE_COVER, TEMPLATES
-from tests.memory_checker import Fault
+from tests.memory_checker import Fault, run_on_meta
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the checker needs the interpreter")
-CPU, META = torch.device("cpu"), torch.device("meta")
-
-
-def run_on_meta(launch):
-    """Returns the span of each buffer that its kernel takes."""
-    taken = {name: launch.arguments[name] for name in kernels.load(launch.kernel).parameters}
-    launch = replace(launch, arguments=taken)
-    views = {view.buffer: view for view in sorted(launch.views(), key=lambda view: view.span)}
-    Launcher(Plan("alone", (launch,)))({name: allocate(view, META) for name, view in views.items()})
-    return {name: view.span for name, view in views.items()}
+CPU = torch.device("cpu")
 
 
 def assert_reaches_the_ends(checked, launch, slack=0):

@@ -1,5 +1,6 @@
 """A NaN or an infinity reaches exactly the results whose window holds it, but for what the manual allows."""
 
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -11,6 +12,7 @@ import convgen
 from convgen.codegen import planner
 from convgen.codegen.specs.geometry import FACTORS_OF, RESULT_OF
 from convgen.codegen.specs.ops import PASSES
+from convgen.codegen.step import Step
 from convgen.runtime.base.tensors import allocate
 from convgen.runtime.gpu import device
 from convgen.runtime.gpu.launcher import Launcher
@@ -31,9 +33,8 @@ def spoiled(tensor, rng, value):
     return tensor.clone().masked_fill_(marks > 0, value), marks
 
 
-def convolution(kind, seed):
+def convolution(step, seed):
     """With no epilogue and positive values, so that a result is positive exactly where a marked cell reaches it."""
-    step = random_specs.draw(seed, kind)
     step = replace(step, spec=replace(step.spec, bias=False, residual=False, activation=None))
     case = cases.of_step(step, seed)
     return step, case.with_tensors(**{name: cases.positive(one) / 4 for name, one in case.tensors.items()})
@@ -60,7 +61,7 @@ def reaches(case, grad, source, marks):
 
 
 def check_convolution(kind, seed, is_sparse):
-    rng, (_, case) = random.Random(seed), convolution(kind, seed)
+    rng, (_, case) = random.Random(seed), convolution(random_specs.draw(seed, kind), seed)
     case = cases.made_sparse(case, 0.4) if is_sparse else cases.in_odd_layouts(case, rng)
     grad = cases.positive(case.refer(case.tensors)).to(case.tensors["x"].dtype) / 4
     if not grad.numel():
@@ -81,9 +82,9 @@ def check_convolution(kind, seed, is_sparse):
             )
 
 
-def check_schedules(kind, seed):
+def check_schedules(step, seed):
     """Each that a race could choose."""
-    rng, (step, case) = random.Random(seed), convolution(kind, seed)
+    rng, (step, case) = random.Random(seed), convolution(step, seed)
     grad = cases.positive(case.refer(case.tensors)).to(case.tensors["x"].dtype) / 4
     clean, given = case.expected(grad), case.tensors | {"grad": grad}
     roles = (
@@ -132,7 +133,7 @@ def sweep(kind, seed, backend):
     elif is_sparse or backend == "torch":
         check_convolution(kind, seed, is_sparse)
     else:
-        check_schedules(kind, seed)
+        check_schedules(random_specs.draw(seed, kind), seed)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -146,6 +147,24 @@ def test_on_pytorchs_operators(kind, seed):
 @pytest.mark.parametrize("kind", ["dense", "depthwise", "few", "sum_pool", "max_unpool"])
 def test_on_generated_kernels(kind, seed):
     sweep(kind, seed, "triton")
+
+
+GAPS = [((3, 3), 4), ((1, 7), 2), ((2, 1), 3), ((1, 2, 1), 2)]  # a window, and a stride that leaves cells out
+ENDS = [(3, 16, 1), (16, 3, 1), (16, 16, 1), (8, 8, 8)]  # channels in, out, and groups
+
+
+@pytest.mark.parametrize(
+    ("op", "gap", "ends"),
+    [
+        pytest.param(*one, marks=[pytest.mark.long] * (index > 0))
+        for index, one in enumerate(itertools.product(("conv", "conv_transpose"), GAPS, ENDS))
+    ],
+)
+def test_cells_that_no_window_holds_stay_clean(op, gap, ends):
+    (window, stride), (ins, outs, groups) = gap, ends
+    keys = {"kernel_size": window, "stride": stride, "out_channels": outs, "groups": groups, "layout": "channels_last"}
+    sizes = [2 * stride + size if op == "conv" else 3 for size in window]
+    check_schedules(Step(convgen.Spec(op, dims=len(window), dtype="float16", **keys), (2, ins, *sizes)), seed=1)
 
 
 @pytest.mark.long
