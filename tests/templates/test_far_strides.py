@@ -18,9 +18,8 @@ WHOLE = {"residual": True, "epilogue": FUSED["epilogue"], "operands": FUSED["ope
 
 
 def far(view, axis):
-    strides = list(view.strides)
-    strides[axis] = -(-(2**31) // (view.shape[axis] - 1) // 16) * 16
-    return view.reshaped(view.shape, strides)
+    """Any 32-bit part of an index then wraps below zero, as soon as it reaches 2."""
+    return view.reshaped(view.shape, (*view.strides[:axis], 2**30, *view.strides[axis + 1 :]))
 
 
 def stretched(problem):
@@ -64,20 +63,28 @@ def check(step, schedule, passes=None):
         ("narrowing", layer((3, 16, 3, 9), 3, 3, "channels_first"), "forward"),
         ("widening", layer((3, 3, 3, 5), 16, 3, "channels_first"), "forward"),
         ("banded", layer((8, 1, 3, 16), 1, (1, 7), "channels_first", padding=0, residual=True), "forward"),
+        ("banded", layer((8, 1, 3, 16), 1, (1, 7), "channels_first", padding=0), "grad_weight"),
     ],
 )
-def test_where_it_once_went_wrong(schedule, step, name):
+def test_indices_that_count_only_within_a_tile(schedule, step, name):
     check(step, schedule, [name])
+
+
+FORMS = {
+    "first": ("channels_first", {}),
+    "last": ("channels_last", {}),
+    "an epilogue": ("channels_first", WHOLE),
+    "a gate": ("channels_last", AROUND["a gate"]),
+    "a norm": ("channels_first", AROUND["a norm"]),
+}
 
 
 @pytest.mark.long
 @pytest.mark.usefixtures("checked")
-@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
-@pytest.mark.parametrize(
-    "fused", [{}, WHOLE, AROUND["a gate"], AROUND["a norm"]], ids=["plain", "whole", "gate", "norm"]
-)
+@pytest.mark.parametrize(("layout", "fused"), FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize(("schedule", "step"), COVER, ids=[schedule for schedule, _ in COVER])
 def test_convolutions(schedule, step, fused, layout):
+    layout = "channels_last" if schedule == "sliding" else layout  # it takes no other
     cleared = {"prologue": None, "operands": ()} if fused else {}
     check(replace(step, spec=replace(step.spec, **cleared | fused, layout=layout)), schedule)
 

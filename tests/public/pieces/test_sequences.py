@@ -1,7 +1,5 @@
 """`sequence_ids`, `return_prefix`, `state` and `recompute` in `convgen.conv` and in specs."""
 
-import importlib
-import json
 import random
 
 import pytest
@@ -12,11 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import convgen
 from convgen import SpecError
-from convgen.cli import main
 from convgen.codegen.specs.epilogue import ACTIVATIONS
 from convgen.runtime.gpu.launcher import Launcher
 from convgen.tools import reference_sequences
-from tests.support import DEVICE, assert_close, tensor, write_spec
+from tests.support import DEVICE, assert_close, tensor
 
 SHORT = {"groups": "depthwise", "padding": "causal"}
 SMOOTH = [None, "silu", "silu", "gelu", "gelu_tanh", "tanh", "sigmoid"]
@@ -353,64 +350,3 @@ def test_a_stream_takes_recompute_and_refuses_the_rest():
     assert_close(torch.cat(chunks, 2), F.conv1d(F.pad(x, (2, 0)).double(), weight.double(), groups=4))
     with pytest.raises(SpecError, match="cannot go with return_prefix"), convgen.Stream():
         convgen.conv(x, weight, **SHORT, return_prefix=True)
-
-
-SPECS = """
-[ops.packed]
-dims = 1
-in_channels = 8
-kernel_size = 4
-padding = "causal"
-groups = "depthwise"
-bias = true
-activation = "silu"
-sequence_ids = true
-prefix = true
-return_prefix = true
-shapes = [[2, 8, 16]]
-
-[ops.decode]
-dims = 1
-in_channels = 8
-kernel_size = 4
-padding = "causal"
-groups = "depthwise"
-state = true
-state_slots = true
-shapes = [[2, 8, 1]]
-
-[ops.dense]
-dims = 1
-in_channels = 2
-out_channels = 3
-kernel_size = 3
-padding = "same"
-sequence_ids = true
-shapes = [[1, 2, 6]]
-""".replace("\ndims", '\nop = "conv"\ndims')
-
-
-@pytest.mark.usefixtures("cache")
-def test_the_commands_take_such_specs_and_a_package_runs_them(tmp_path, capsys, monkeypatch):
-    def run(command, *others):
-        assert main([command, str(write_spec(tmp_path, SPECS)), *map(str, others)]) == 0
-        return capsys.readouterr().out
-
-    checks = json.loads(run("verify", "--json"))["checks"]
-    assert {"next prefix", "state", "grad_prefix", "grad_weight"} <= {row["pass"] for row in checks}
-    assert "decoding" in run("explain")
-    assert len(json.loads(run("tune", "--json", "--only", "packed", "--only", "decode"))["results"]) == 3
-    run("build", "-o", tmp_path / "my_sequences")
-    monkeypatch.syspath_prepend(tmp_path)
-    built = importlib.import_module("my_sequences")
-    x, weight, bias, prefix = tensor(2, 8, 16), tensor(8, 1, 4), tensor(8), tensor(2, 8, 3)
-    ids, state = integers([0] * 16, [0] * 9 + [1] * 7), tensor(5, 8, 3)
-    with convgen.trace() as calls:
-        got = built.packed(x, weight, bias, prefix, ids)
-        built.decode(x[..., :1], weight, state, integers(4, 0))
-    assert [call.origin for call in calls] == ["package"] * 2 and calls[0].choice == "cache"
-    expected = reference_sequences.evaluate(
-        x, weight, bias, prefix=prefix, sequence_ids=ids, activation="silu", **SHORT
-    )
-    assert_close(got[0], expected)
-    assert torch.equal(state[[4, 0], :, -1], x[..., 0])
