@@ -105,7 +105,7 @@ class Tokens:
 
     def weights(self) -> str:
         """Sets `weight_cells` and `bias`, ahead of a loop."""
-        load = f"tl.load({self.at('weight', 'tap')}, channel_ok, other=0.0)"
+        load = f"tl.load({self.at('weight', 'tl.cast(tap, INDEX)')}, channel_ok, other=0.0)"
         return lines(
             "weight_ptrs, weight_cells = weight_ptr + channel * weight_stride_c, ()",
             block(f"for tap in tl.static_range({self.taps}):", f"weight_cells += ({load}.to(SUM),)"),

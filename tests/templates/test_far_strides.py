@@ -10,7 +10,7 @@ import pytest
 
 from convgen.codegen import planner
 from convgen.codegen.planning.target import TARGETS
-from tests import memory_checker
+from tests import covering, memory_checker
 from tests.covering import AROUND, COVER, FUSED, POOLS, SEQUENCES, layer
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the checker needs the interpreter")
@@ -64,6 +64,7 @@ def check(step, schedule, passes=None):
         ("widening", layer((3, 3, 3, 5), 16, 3, "channels_first"), "forward"),
         ("banded", layer((8, 1, 3, 16), 1, (1, 7), "channels_first", padding=0, residual=True), "forward"),
         ("banded", layer((8, 1, 3, 16), 1, (1, 7), "channels_first", padding=0), "grad_weight"),
+        ("sequence", covering.sequence((3, 2, 2), recompute=True), "forward"),
     ],
 )
 def test_indices_that_count_only_within_a_tile(schedule, step, name):
