@@ -46,7 +46,7 @@ TEMPLATES = {
     "tma_weight": "c8efe3e25bea0947e039e2dbe6e6868da1015a60d111f7fe7da4026c174f4808",
     "unpool": "a16bf81672852f493883e4bebb0a6fadeb3f3f3a9422828aea5f664ccc501676",
 }
-CHANGED = {"depthwise_weight"}
+CHANGED = {"banded", "banded_weight", "depthwise_weight"}
 _LATER = {
     "thirds",
     "tma_store",
