@@ -97,9 +97,12 @@ def compilations(
             if helper := step.epilogue_grad(pass_name, gpu):
                 yield Compilation(step, pass_name, helper, listed=index == 0)
         with blame(step.spec.subject):
-            forms = [chosen(problem, target, tuned or {}) for problem in step.problems(pass_name, training)]
-        is_settled = all(any(settled for _, _, settled in found) for found in forms)
-        for index, (plan, choice, _) in enumerate(one for found in forms for one in found):
+            forms = {problem: chosen(problem, target, tuned or {}) for problem in step.problems(pass_name, training)}
+        # One race serves the forms of a bucket, though an entry of format 1 is found only by the form that raced.
+        buckets = {problem: cache.Keys(problem, target.name).bucket for problem in forms}
+        raced = {buckets[problem] for problem, found in forms.items() if any(settled for _, _, settled in found)}
+        is_settled = raced == set(buckets.values())
+        for index, (plan, choice, _) in enumerate(one for found in forms.values() for one in found):
             yield Compilation(step, pass_name, plan, choice, listed=index == 0, is_settled=is_settled)
 
 

@@ -10,6 +10,7 @@ import torch
 import convgen
 from convgen.cli import main
 from convgen.codegen.planning.target import TARGETS
+from convgen.runtime.tuning import cache
 from convgen.tools import models
 from tests import scripted as scripts
 from tests.support import DEVICE, ROOT, python
@@ -292,6 +293,16 @@ def test_require_tuned_fails_until_a_gpu_has_tuned_every_pass(run, model, monkey
     said = run("cache", "import", tmp_path / "choices.json")
     assert "1 entry can serve an H100" in said and "What was imported serves no GPU" not in said
     assert {launch["choice"] for launch in run(*command, "--json")["launches"] if launch["role"] == "main"} == {"cache"}
+
+
+@pytest.mark.usefixtures("cache")
+def test_one_race_settles_a_weight_gradient_with_the_bias_and_without(run, model, monkeypatch):
+    scripts.install(monkeypatch, TARGETS["sm_90"]).model = "an H100"
+    given = (model(ONE.replace(".eval()", "")), "--passes", "grad_weight")
+    assert [row["choice"] for row in run("tune", *given, "--json")["results"]] == ["tuned", "cache"]
+    find = cache.find  # an entry of format 1 answers only to the very problem that raced
+    monkeypatch.setattr(cache, "find", lambda keys, *rest: find(keys, *rest) if keys.problem.with_extra else None)
+    run("compile", *given, "--require-tuned")
 
 
 def test_bench_without_a_gpu_says_so_and_what_to_do(model):
