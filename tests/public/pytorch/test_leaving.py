@@ -142,6 +142,53 @@ def test_each_kind_of_op_becomes_standard_onnx(name):
     assert_all_close(in_onnxruntime(torch.onnx.export(module, given, verbose=False), *given), expected)
 
 
+SAME = {"stride": 2, "padding": "same"}
+# The sizes that these work out have divisions, or depend on a remainder.
+AT_ANY_SIZE = {
+    "convolutions": [
+        ("conv", (3, 2, 3, 4), SAME),
+        ("conv", (3, 2, 2, 5), {"stride": (4, 3), "padding": "same_lower"}),
+        ("conv", (2, 1, 3, 2), SAME | {"groups": 2, "upsample": 3, "dilation": 2, "padding_mode": "replicate"}),
+        ("conv_transpose", (2, 3, 3, 4), SAME),
+    ],
+    "adaptive": [("adaptive_avg_pool", None, {"output_size": (3, 5)}), ("adaptive_avg_pool", None, {"output_size": 1})],
+    "adaptive max": [("adaptive_max_pool", None, {"output_size": (3, 5), "return_indices": True})],
+    "same": [
+        ("max_pool", None, SAME | {"kernel_size": 3, "return_indices": True}),
+        ("avg_pool", None, SAME | {"kernel_size": (3, 4), "count_include_pad": False}),
+        ("min_pool", None, {"kernel_size": 2, "stride": 3, "padding": "same"}),
+        ("lp_pool", None, SAME | {"kernel_size": 3, "p": 3}),
+    ],
+    "ceil mode": [
+        ("max_pool", None, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True, "return_indices": True}),
+        ("max_pool", None, {"kernel_size": 2, "stride": 3, "padding": "causal", "ceil_mode": True}),
+        ("avg_pool", None, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
+        ("avg_pool", None, {"kernel_size": 2, "stride": 3, "padding": 1, "ceil_mode": True}),
+        ("sum_pool", None, {"kernel_size": 3, "stride": 3, "dilation": 2, "ceil_mode": True}),
+    ],
+}
+
+
+@needs_onnx
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.long] * (name not in ("convolutions", "adaptive"))) for name in AT_ANY_SIZE],
+)
+def test_onnx_with_dynamic_sizes_is_right_at_every_remainder(name):
+    weights = [[tensor(*shape)] if shape else [] for _, shape, _ in AT_ANY_SIZE[name]]
+
+    def run(evaluate, x):
+        pairs = zip(AT_ANY_SIZE[name], weights, strict=True)
+        found = (evaluate(op, x, *weight, **keys) for (op, _, keys), weight in pairs)
+        return [one for some in found for one in (some if isinstance(some, tuple) else (some,))]
+
+    module = Calling(partial(run, lambda op, *tensors, **keys: getattr(convgen, op)(*tensors, **keys))).eval()
+    sizes = (({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},),)
+    program = torch.onnx.export(module, (tensor(1, 2, 8, 11),), dynamic_shapes=sizes, verbose=False)
+    for x in (tensor(1, 2, size, 25 - size) for size in range(6, 18)):
+        assert_all_close(in_onnxruntime(program, x), run(reference.evaluate, x))
+
+
 INTEGER_LAYERS = [
     ("conv", (2, 8, 7, 6), (6, 4, 3, 2), {"groups": 2, "stride": (2, 1), "dilation": (1, 2), "padding": (1, (2, -1))}),
     ("conv", (2, 3, 4, 5), (4, 3, 3, 3), {"upsample": 2, "padding": 1, "padding_mode": "reflect", "flip": True}),
