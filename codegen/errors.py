@@ -16,4 +16,4 @@ def blame(subject: str) -> Iterator[None]:
     try:
         yield
     except SpecError as error:
-        raise SpecError(f"{subject}: {error}") from None
+        raise SpecError(f"{subject}: {str(error).removeprefix(f'{subject}: ')}") from None

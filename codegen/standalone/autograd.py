@@ -5,7 +5,7 @@ from functools import cached_property
 
 from convgen.codegen.specs.epilogue import SUM, Epilogue
 from convgen.codegen.specs.spec import Spec
-from convgen.codegen.standalone.stages import Stage, fuses_prologue
+from convgen.codegen.standalone.stages import WIDE, Stage, fuses_prologue, whole_operands
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,14 @@ class Autograd:
         read = {name for stage in later for name in stage.inputs}
         return [name for name in (*forward.inputs, *forward.results) if name in read]
 
-    def run(self, name: str, of_x: str = "ctx.sizes, ctx.dtype") -> str:
+    @property
+    def typed(self) -> list[str]:
+        """The operands whose types the backward pass must know."""
+        return [*whole_operands(self.spec.epilogue), *whole_operands(self.spec.prologue)]
+
+    def run(self, name: str, of_x: str = "ctx.sizes, ctx.dtype", called: str = "") -> str:
         stage = self.stages[name]
-        return f"{unpacked(list(stage.results))} = {name.upper()}({', '.join([of_x, *stage.inputs])})"
+        return f"{unpacked(list(stage.results))} = {called or name.upper()}({', '.join([of_x, *stage.inputs])})"
 
     def backward(self) -> list[str]:
         spec, grads = self.spec, {name: f"grad_{name}" for name in self.inputs}
@@ -63,7 +68,7 @@ class Autograd:
                 "mean_grad, variance_grad = mean_grad / count, variance_grad / count",
             ]
         if stage := self.stages.get("epilogue_grad"):
-            lines += [self.run("epilogue_grad")] if stage.results else []
+            lines += self._through("epilogue_grad", spec.epilogue)
             grads |= self._of_operands(spec.epilogue, stage)
             if (of_sum := (stage.gradients or {})[SUM]) != "grad":
                 lines += ["arrived, grad = grad, grad_sum" if "grad" in grads.values() else f"grad = {of_sum}"]
@@ -73,6 +78,7 @@ class Autograd:
         of_input = ["x", *["prefix"] * bool(spec.prefix), *(one.name for one in (spec.prologue or Epilogue()).operands)]
         lines += self._if_needed(of_input, self._to_input())
         lines += self._if_needed(["weight", *["bias"] * spec.sums_bias_with_weight], [self.run("grad_weight")])
+        grads |= {name: f"at_least(ctx.{name}_dtype, {grads[name]})" for name in self.typed}
         return [*lines, f"return {', '.join(grads.values())}"]
 
     def _to_input(self) -> list[str]:
@@ -86,9 +92,17 @@ class Autograd:
         elif stage := self.stages.get("prologue_grad"):
             found = self._of_operands(spec.prologue, stage) | {"x": (stage.gradients or {})[SUM]}
             changed = {f"grad_{name}": one for name, one in found.items() if one != f"grad_{name}"}
-            lines += [self.run("prologue_grad")] if stage.results else []
+            lines += self._through("prologue_grad", spec.prologue)
             lines += [f"{', '.join(changed)} = {', '.join(changed.values())}"] * bool(changed)
         return lines
+
+    def _through(self, name: str, epilogue: Epilogue) -> list[str]:
+        if name + WIDE not in self.stages:
+            return [self.run(name)] if self.stages[name].results else []
+        given = (*self.spec.arguments.items(), *self.spec.prologue_arguments.items())
+        declared = {one.name: f"torch.{dtype}" for key, one in given if (dtype := dict(self.spec.dtypes).get(key))}
+        tests = " and ".join(f"ctx.{one}_dtype == {declared.get(one, 'ctx.dtype')}" for one in whole_operands(epilogue))
+        return [f"stage = {name.upper()} if {tests} else {(name + WIDE).upper()}", self.run(name, called="stage")]
 
     def _of_operands(self, epilogue: Epilogue, stage: Stage) -> dict[str, str]:
         """Autograd adds each up over the axes along which its operand does not vary."""

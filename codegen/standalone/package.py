@@ -18,7 +18,7 @@ from convgen.codegen.specs.epilogue import OPERANDS
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.standalone import printing
 from convgen.codegen.standalone.autograd import Autograd
-from convgen.codegen.standalone.stages import stages
+from convgen.codegen.standalone.stages import Stage, stages
 from convgen.codegen.step import Step
 
 Chooser = Callable[[Problem, Target], Plan]  # for a listed shape
@@ -68,11 +68,11 @@ def sources(
     """By file name. The specs are `checked` ones, and `helpers` is the source of the test's functions."""
     texts, kernels, ops = dict[str, str](), dict[str, Kernel](), []
     for spec in specs:
+        function = Autograd(spec, stages(Step(spec, any_size.shape(spec))))
         with blame(spec.subject):
-            table = _Table(spec, targets, choose)
+            table = _Table(function, targets, choose)
         kernels |= table.kernels
         plans = _rendered("plans", f"_plans_{spec.name}.py", table=table, least=any_size.least_sizes(spec))
-        function = Autograd(spec, stages(Step(spec, any_size.shape(spec))))
         own = {"spec": spec, "function": function, "digest": hashlib.sha256(plans.encode()).hexdigest()[:8]}
         texts |= {f"_plans_{spec.name}.py": plans, f"_op_{spec.name}.py": _rendered("op", f"_op_{spec.name}.py", **own)}
         ops.append({"spec": spec, "passed": _passed(spec, function), "sample": samples[spec]})
@@ -105,10 +105,15 @@ def _operands(spec: Spec) -> dict[str, str]:
     return {one.name: name.removeprefix(OPERANDS) for name, one in every if name != one.name}
 
 
+def _signatures(found: Mapping[str, Stage]) -> dict[str, object]:
+    return {name: (list(one.inputs), list(one.results), one.gradients) for name, one in found.items()}
+
+
 class _Table:
     """An op's plans as functions, each text once, and the one for each stage, target, type and listed shape."""
 
-    def __init__(self, spec: Spec, targets: Sequence[Target], choose: Chooser) -> None:
+    def __init__(self, function: Autograd, targets: Sequence[Target], choose: Chooser) -> None:
+        spec, self._signatures = function.spec, _signatures(function.stages)
         self.operands, self.parameters = _operands(spec), ", ".join(any_size.names(spec))
         self.functions: dict[str, tuple[str, str]] = {}  # by their text: the name, and what they run
         self.rows: list[tuple[str, str, str, tuple[int, ...] | None, str]] = []
@@ -123,7 +128,9 @@ class _Table:
                     self._add(Step(typed, shape, tf32), target, kind, shape, choose)
 
     def _add(self, step: Step, target: Target, kind: str, shape: tuple[int, ...] | None, choose: Chooser) -> None:
-        for name, stage in stages(step).items():
+        typed = stages(step)
+        assert _signatures(typed) == self._signatures, "one function passes every plan's tensors by position"
+        for name, stage in typed.items():
             if not stage.results:
                 continue
             plan = stage.helper(target) if stage.helper else choose(stage.problem, target)

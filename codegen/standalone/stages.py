@@ -9,12 +9,13 @@ from convgen.codegen.planning.problem import ConvProblem, Problem, sum_dtype
 from convgen.codegen.planning.target import Target
 from convgen.codegen.planning.view import View
 from convgen.codegen.schedules.helpers import epilogue_grad
-from convgen.codegen.specs.epilogue import OUTCOME, SAVED, SUM, Epilogue
+from convgen.codegen.specs.epilogue import OUTCOME, SAVED, SUM, Epilogue, Operand
 from convgen.codegen.specs.pointwise import GRAD
 from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import Step
 
 Views = dict[str, View]
+WIDE = "_wide"  # ends the name of a helper's second stage, for operands that come in another type than planned
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,13 @@ def stages(step: Step) -> dict[str, Stage]:
         return found | {"grad_input": Stage(_inputs(step, back, {arriving: GRAD}), {"grad_x": back.result}, back)}
 
     if not spec.sums_bias_with_weight:
-        found["epilogue_grad"] = _through_epilogue(step)
+        found |= _both("epilogue_grad", partial(_through_epilogue, step), step, spec.epilogue)
     if fuses_prologue(spec):
         back = next(one for one in step.problems("grad_input") if one.epilogue == spec.prologue.backwards[True])
     results = {"grad_x": back.result} | {view.buffer: view for view in back.totals}
     found["grad_input"] = Stage(_inputs(step, back, {arriving: GRAD, SAVED: "x"}), results, back)
     if spec.prologue and not fuses_prologue(spec):
-        found["prologue_grad"] = _through_prologue(step)
+        found |= _both("prologue_grad", partial(_through_prologue, step), step, spec.prologue)
     weight = step.problem("grad_weight")
     results = {"grad_weight": weight.result} | ({"grad_bias": weight.extra} if weight.extra else {})
     return found | {
@@ -60,6 +61,24 @@ def stages(step: Step) -> dict[str, Stage]:
 def fuses_prologue(spec: Spec) -> bool:
     """Whether its derivative is the epilogue of the input's gradient."""
     return bool(spec.prologue) and not spec.prefix and all(one.is_summed for one in spec.prologue.operands)
+
+
+def whole_operands(epilogue: Epilogue | None) -> list[str]:
+    """The user's own whose gradients have a value for each cell."""
+    return [one.name for one in _own(epilogue) if not one.is_summed]
+
+
+def _own(epilogue: Epilogue | None) -> tuple[Operand, ...]:
+    return epilogue.formula.operands if epilogue and epilogue.formula else ()
+
+
+def _both(name: str, through: Callable[[dict[str, str]], Stage], step: Step, epilogue: Epilogue) -> dict[str, Stage]:
+    """A user's operand may be float32, and its gradient may not fit 16 bits. A sum costs nothing to keep wide."""
+    wide = {one.name: sum_dtype(step.dtype) for one in _own(epilogue)}
+    whole = whole_operands(epilogue)
+    planned = through({one: dtype for one, dtype in wide.items() if one not in whole})
+    has_own = any(f"grad_{one}" in planned.results for one in whole)
+    return {name: planned} | ({name + WIDE: through(wide)} if has_own else {})
 
 
 def _inputs(step: Step, problem: Problem, names: Mapping[str, str]) -> Views:
@@ -80,8 +99,8 @@ def _as_given(step: Step, view: View) -> View:
     return view
 
 
-def _through_epilogue(step: Step) -> Stage:
-    given, written = step.epilogue_views(_wide(step, step.spec.epilogue))
+def _through_epilogue(step: Step, types: dict[str, str]) -> Stage:
+    given, written = step.epilogue_views(types)
     forward = step.problem("forward")
     names = {SAVED: SAVED if forward.extra else "y", OUTCOME: "y"}
     inputs = {names.get(name, name): _as_given(step, view) for name, view in given.items()}
@@ -91,29 +110,22 @@ def _through_epilogue(step: Step) -> Stage:
     return _helper(step.spec.epilogue, given, written, inputs, forward)
 
 
-def _through_prologue(step: Step) -> Stage:
+def _through_prologue(step: Step, types: dict[str, str]) -> Stage:
     prologue, forward = step.spec.prologue, step.problem("forward")
     assert isinstance(forward, ConvProblem)
     tensors = {GRAD: forward.source, SAVED: forward.source, **forward.named_operands}
     given = {name: tensors[name].renamed(name) for name in (GRAD, *prologue.derivative.reads)}
-    wanted = {SUM: step.dtype} | {one.name: tensors[one.name].dtype for one in prologue.operands}
-    wanted |= _wide(step, prologue)
+    wanted = {SUM: step.dtype} | {one.name: tensors[one.name].dtype for one in prologue.operands} | types
     inputs = {{GRAD: "grad_x", SAVED: "x"}.get(name, name): _as_given(step, view) for name, view in given.items()}
     return _helper(prologue, given, epilogue_grad.results(prologue, given, wanted), inputs, forward)
-
-
-def _wide(step: Step, epilogue: Epilogue) -> dict[str, str]:
-    """A user's operand may be float32, and the sum that is its gradient may not fit 16 bits."""
-    own = epilogue.formula.operands if epilogue.formula else ()
-    return {one.name: sum_dtype(step.dtype) for one in own if one.is_summed}
 
 
 def _helper(epilogue: Epilogue, given: Views, written: Views, inputs: Views, problem: Problem) -> Stage:
     """Equal gradients are one tensor, which may be the one that arrives."""
     arriving = next(iter(inputs))
     names = {given[GRAD]: arriving}
-    for name, view in written.items():
-        names.setdefault(view, f"{arriving}_sum" if name == SUM else f"grad_{name}")
+    for name in (SUM, *(one.name for one in epilogue.operands)):  # `written` has an order that depends on the types
+        names.setdefault(written[name], f"{arriving}_sum" if name == SUM else f"grad_{name}")
     results = {name: view for view, name in names.items() if name != arriving}
     gradients = {name: names[view] for name, view in written.items()}
     stage = Stage(inputs, results, problem, partial(epilogue_grad.plan_for, epilogue, given, written), gradients)

@@ -194,7 +194,7 @@ def _numbered(stem: str, index: int) -> str:
 
 def _identifier(module: str, op: str) -> str:
     """`layer1.0.conv` gives `layer1_0_conv`, and a `Sequential`'s `0` gives `conv_0`."""
-    word = re.sub(r"\W", "_", module)[-80:]
+    word = re.sub(r"\W", "_", module)[-80:].lstrip("_")  # a standalone package keeps such names for itself
     for name in (word, f"{op}_{word}", f"{op}_{re.sub(r'[^0-9A-Za-z]', '_', word)}") if word else ():
         with contextlib.suppress(SpecError):
             return values.identifier("name", name)
