@@ -49,7 +49,8 @@ def same(word: Padding, size: int, extent: int, stride: int) -> Pair:
     """What gives ceil(size / stride) outputs."""
     total = (size - 1) // stride * stride + extent - size
     total = total if extent >= stride else at_least(total, 0)  # a symbolic size is compared only where it must be
-    return _split(word, total // 2, total)
+    # A symbolic size is expanded, and ONNX's exporter rounds a negative quotient up. So no term here is negative.
+    return _split(word, (total + 2 * size) // 2 - size, total)
 
 
 def crop(padding: Padding, extent: int, stride: int) -> Pair:

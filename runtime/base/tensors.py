@@ -22,6 +22,11 @@ def is_known(sizes: Iterable[int]) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
+def remainder(cells: torch.Tensor, size: int) -> torch.Tensor:
+    """ONNX's exporter cannot take one by a symbolic size."""
+    return cells % size if is_known([size]) else cells - cells // size * size
+
+
 def have_memory(tensors: Iterable[torch.Tensor]) -> bool:
     """Unlike fake tensors, those that wrap others, and those of `torch.func`."""
     try:

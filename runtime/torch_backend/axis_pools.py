@@ -95,7 +95,7 @@ def _table(geometry: Geometry, pool: Pool, dim: int, like: Tensor) -> tuple[Tens
     after = geometry.pads[dim][1]
     if pool.adaptive:
         output = torch.arange(outputs, device=like.device)[:, None]
-        cells = output * size // outputs + torch.arange(-(-size // outputs) + 1, device=like.device)
+        cells = output * size // outputs + torch.arange((size - 1) // outputs + 2, device=like.device)
         real = cells * outputs < (output + 1) * size
     else:
         cells = (

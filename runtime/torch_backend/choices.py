@@ -7,7 +7,7 @@ from torch import Tensor
 
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.pooling import NO_TAP
-from convgen.runtime.base.tensors import may_need_grad, widened
+from convgen.runtime.base.tensors import may_need_grad, remainder, widened
 
 
 def as_indices(geometry: Geometry, choices: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def as_indices(geometry: Geometry, choices: Tensor) -> Tensor:
 def as_taps(geometry: Geometry, indices: Tensor) -> Tensor:
     taps = torch.zeros_like(indices)
     for dim, axis in enumerate(geometry.window.axes):
-        cells = indices // math.prod(geometry.x[dim + 3 :]) % geometry.x[dim + 2]
+        cells = remainder(indices // math.prod(geometry.x[dim + 3 :]), geometry.x[dim + 2])
         taps = taps * axis.size + (cells - window_starts(geometry, dim, indices)) // axis.dilation
     return taps.masked_fill(indices < 0, NO_TAP).to(torch.uint8)
 

@@ -14,7 +14,7 @@ from convgen.codegen.planning.view import is_channels_last
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.padding import Pair
 from convgen.codegen.specs.window import Axis, covered_size
-from convgen.runtime.base.tensors import is_known, may_need_grad, widened
+from convgen.runtime.base.tensors import is_known, may_need_grad, remainder, widened
 from convgen.runtime.torch_backend.precision import NATIVE_DIMS, copies_often
 
 _CONV: dict[int, Any] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
@@ -140,7 +140,9 @@ class TorchConvs:
 
     def _pad(self, x: Tensor) -> Tensor:
         modes = {axis.mode for axis, pad in zip(self.axes, self._rest, strict=True) if not is_known(pad) or any(pad)}
-        if len(modes) == 1 and modes != {"zeros"} and len(self.axes) <= NATIVE_DIMS:
+        # PyTorch cannot trace its circular padding by symbolic amounts.
+        has_operator = modes != {"zeros"} and (modes != {"circular"} or all(map(is_known, self._rest)))
+        if len(modes) == 1 and has_operator and len(self.axes) <= NATIVE_DIMS:
             return F.pad(x, [cells for pad in reversed(self._rest) for cells in pad], modes.pop())
         zeros = []
         for dim, (axis, pad) in enumerate(zip(self.axes, self._rest, strict=True), start=2):
@@ -229,7 +231,7 @@ def _sources(mode: str, size: int, pad: Pair, device: torch.device) -> Tensor:
     cells = torch.arange(-pad[0], size + pad[1], device=device)
     if mode == "reflect":
         return size - 1 - (size - 1 - cells.abs()).abs()
-    return cells.clamp(0, size - 1) if mode == "replicate" else cells % size
+    return cells.clamp(0, size - 1) if mode == "replicate" else remainder(cells, size)
 
 
 def _unpad(padded: Tensor, dim: int, axis: Axis, pad: Pair, size: int) -> Tensor:

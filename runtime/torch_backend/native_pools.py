@@ -9,7 +9,7 @@ from torch import Tensor
 
 from convgen.codegen.specs.geometry import Geometry
 from convgen.codegen.specs.pooling import Pool
-from convgen.runtime.base.tensors import is_known
+from convgen.runtime.base.tensors import is_known, remainder
 from convgen.runtime.torch_backend import inductor
 from convgen.runtime.torch_backend.choices import window_starts
 from convgen.runtime.torch_backend.precision import NATIVE_DIMS, uses_atomics
@@ -61,8 +61,13 @@ class NativePools:
 
     @property
     def has_onnx_form(self) -> bool:
-        """For a mean. The exporter drops a divisor without a word, and lacks the adaptive pool of three axes."""
-        return not self._override and not (self.pool.adaptive and len(self.geometry.pads) > 2)
+        """For a mean. The exporter drops a divisor without a word, and lacks the adaptive pool of three axes.
+
+        It also keeps the adaptive windows of the sizes that it traced.
+        """
+        sizes, outputs = self.geometry.x[2:], self.geometry.y[2:]
+        is_fixed = is_known(outputs) and (is_known(sizes) or math.prod(outputs) == 1)
+        return not self._override and (not self.pool.adaptive or (len(sizes) <= 2 and is_fixed))
 
     def average(self, x: Tensor) -> Tensor:
         y: Tensor = self._operator("avg", x.contiguous() if self._needs_contiguous else x)
@@ -81,7 +86,7 @@ class NativePools:
         _, found, sizes = self.max_of_padded(x)
         indices = torch.zeros_like(found)
         for dim, (before, _) in enumerate(self.geometry.pads):
-            cells = found // math.prod(sizes[dim + 1 :]) % sizes[dim] - before
+            cells = remainder(found // math.prod(sizes[dim + 1 :]), sizes[dim]) - before
             # Where all is -inf, padding may have won.
             indices = indices * self.geometry.x[dim + 2] + cells.maximum(
                 window_starts(self.geometry, dim, x).clamp(min=0)

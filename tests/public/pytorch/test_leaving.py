@@ -151,13 +151,20 @@ AT_ANY_SIZE = {
         ("conv", (2, 1, 3, 2), SAME | {"groups": 2, "upsample": 3, "dilation": 2, "padding_mode": "replicate"}),
         ("conv_transpose", (2, 3, 3, 4), SAME),
     ],
+    "padding modes": [
+        ("conv", (3, 2, 3, 4), SAME | {"padding_mode": "circular"}),
+        ("conv", (3, 2, 4, 3), SAME | {"padding_mode": "reflect"}),
+        ("conv", (3, 2, 3, 2), {"padding": ((2, 1), (0, 3)), "padding_mode": "circular"}),
+    ],
     "adaptive": [("adaptive_avg_pool", None, {"output_size": (3, 5)}), ("adaptive_avg_pool", None, {"output_size": 1})],
     "adaptive max": [("adaptive_max_pool", None, {"output_size": (3, 5), "return_indices": True})],
     "same": [
         ("max_pool", None, SAME | {"kernel_size": 3, "return_indices": True}),
         ("avg_pool", None, SAME | {"kernel_size": (3, 4), "count_include_pad": False}),
         ("min_pool", None, {"kernel_size": 2, "stride": 3, "padding": "same"}),
-        ("lp_pool", None, SAME | {"kernel_size": 3, "p": 3}),
+        ("lp_pool", None, SAME | {"kernel_size": 3, "p": 4}),
+        ("max_pool", None, SAME | {"kernel_size": 3, "dilation": 2, "return_indices": True}),
+        ("avg_pool", None, SAME | {"kernel_size": 2, "dilation": 3}),
     ],
     "ceil mode": [
         ("max_pool", None, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True, "return_indices": True}),
