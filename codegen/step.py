@@ -40,7 +40,7 @@ class Step:
 
     @property
     def dtype(self) -> str:
-        return str(self.spec.dtype or ("int8" if self.spec.quantised else "float32"))
+        return self.spec.assumed_dtype
 
     def dtype_of(self, name: str) -> str:
         """Of a tensor other than x, by its name in a call."""

@@ -184,6 +184,11 @@ class Description:
         return self.dtype in values.QUANTISED or self.out_dtype == "int32"
 
     @property
+    def assumed_dtype(self) -> str:
+        """Of x, for the tools that work without a call."""
+        return str(self.dtype or ("int8" if self.quantised else "float32"))
+
+    @property
     def runs(self) -> dict[str, int]:
         """The passes that are needed, each with how often it runs in a step."""
         if self.epilogue.narrows:

@@ -41,11 +41,9 @@ def read(spec: Description, key: str, value: Any) -> Types:
                 remedy = f"Use {either(names)}." if names else f"Remove {key}."
                 raise SpecError(f"{key} has {values.show(name)}, but no such tensor can differ from x here. {remedy}")
             given[name] = values.dtype(f"{key}.{name}", dtype, (*DTYPES, *QUANTISED, *_INTEGERS))
-    if spec.dtype is None:
-        return tuple((name, given[name]) for name in names if name in given)
-    types = {"x": spec.dtype, "weight": spec.dtype} | given
+    types = dict.fromkeys(("x", "weight"), spec.assumed_dtype) | given
     check(spec, types)
-    return differing(spec, types)
+    return differing(spec, types) if spec.dtype else tuple((name, given[name]) for name in names if name in given)
 
 
 def check(spec: Description, types: Mapping[str, str]) -> None:

@@ -17,7 +17,7 @@ from convgen.codegen.specs.spec import Spec
 from convgen.codegen.step import SparseStep, Step, steps
 from convgen.runtime import tracing
 from convgen.runtime.base import scopes, settings
-from convgen.runtime.base.tensors import Tensors
+from convgen.runtime.base.tensors import DTYPE_NAMES, Tensors
 from convgen.runtime.gpu import device
 from convgen.runtime.passes import dispatch
 from convgen.runtime.tuning import trial
@@ -124,7 +124,11 @@ def check(step: Step, place: torch.device) -> list[dict[str, Any]]:
     }
     if spec.return_indices:
         errors["indices"] = float(not torch.equal(returned[1], reference_returned[1]))
-    return [_row(step, name, schedules.get(name, "-"), error, limit) for name, error in errors.items()]
+    # A gradient has its tensor's type, which may be narrower than that of x.
+    limits = {f"grad_{name}": max(limit, trial.TOLERANCES[DTYPE_NAMES[one.dtype]]) for name, one in tensors.items()}
+    return [
+        _row(step, name, schedules.get(name, "-"), error, limits.get(name, limit)) for name, error in errors.items()
+    ]
 
 
 def _compared(

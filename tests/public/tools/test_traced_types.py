@@ -8,12 +8,12 @@ import convgen
 from convgen import Spec, SpecError, sparse
 from convgen.cli import main
 from convgen.codegen.specs import specfile
-from convgen.codegen.step import steps
+from convgen.codegen.step import step_of, steps
 from convgen.runtime import entry
 from convgen.runtime.base import scopes
 from convgen.runtime.package import BoundOp
 from convgen.runtime.tuning import tuner
-from convgen.tools import reference
+from convgen.tools import reference, verify
 from tests.support import DEVICE, assert_close, tensor, write_spec
 
 HALF = torch.bfloat16
@@ -128,3 +128,15 @@ def test_its_forms_give_one_spec():
 def test_a_type_that_no_call_could_have_is_refused(dtypes, message):
     with pytest.raises(SpecError, match=message):
         Spec(**GAINED, dtype=HALF, dtypes=dtypes)
+
+
+def test_without_a_dtype_the_types_must_suit_the_one_that_tools_assume():
+    with pytest.raises(SpecError, match=r"operands\.Gain has dtype int32, but x has float32"):
+        Spec(**GAINED, dtypes={"operands": {"Gain": "int32"}})
+
+
+def test_verify_allows_a_narrow_operands_gradient_its_rounding():
+    spec = Spec(**GAINED, in_channels=3, out_channels=3, dtypes={"operands": {"Gain": "bfloat16"}})
+    rows = {row["pass"]: row for row in verify.check(step_of(spec, (2, 3, 9)), DEVICE)}
+    assert all(row["ok"] for row in rows.values())
+    assert rows["grad_weight"]["tolerance"] < rows["grad_operands.Gain"]["tolerance"]
