@@ -1,6 +1,7 @@
 """PyTorch's own pooling operators, where they have convgen's rules, and the ways around their faults."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -105,7 +106,7 @@ class NativePools:
         sizes = tuple((count - 1) * a.stride + a.size for a, count in zip(self.axes, self.geometry.y[2:], strict=True))
         pads = [(before, size - before - own) for before, size, own in zip(befores, sizes, x.shape[2:], strict=True)]
         x = F.pad(x, [cells for pad in reversed(pads) for cells in pad], value=-math.inf)
-        y, indices = getattr(F, f"max_pool{len(kernel)}d")(x, kernel, stride, return_indices=True)
+        y, indices = _max_pool(x, (kernel, stride), return_indices=True)
         return y, indices, sizes
 
     def grad_input(self, y: Tensor, indices: Tensor | None) -> Tensor:
@@ -149,7 +150,7 @@ class NativePools:
         if self.pool.adaptive:
             return getattr(F, f"adaptive_{name}")(x, self.geometry.y[2:], **options)
         if kind == "max":
-            return getattr(F, name)(x, kernel, stride, padding, dilation, self._ceil_mode, **options)
+            return _max_pool(x, (kernel, stride, padding, dilation), ceil_mode=self._ceil_mode, **options)
         divisor = [self._override] if self._override else []
         return getattr(F, name)(x, kernel, stride, padding, self._ceil_mode, self._counts_padding, *divisor)
 
@@ -161,3 +162,12 @@ class NativePools:
         for dim, size in enumerate(self.geometry.x[2:]):
             first = first * size + window_starts(self.geometry, dim, indices).clamp(min=0)
         return indices.maximum(first)
+
+
+def _max_pool(x: Tensor, window: Sequence[Sequence[int]], **options: Any) -> Any:
+    """`window` is the operator's leading arguments. The 1-D operator would fix a symbolic length."""
+    if x.ndim > 3 or is_known(x.shape):
+        return getattr(F, f"max_pool{x.ndim - 2}d")(x, *window, **options)
+    planar = ([unit, *one] for unit, one in zip((1, 1, 0, 1), window, strict=False))
+    found = _max_pool(x.unsqueeze(2), list(planar), **options)
+    return tuple(one.squeeze(2) for one in found) if isinstance(found, tuple) else found.squeeze(2)

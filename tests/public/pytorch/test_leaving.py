@@ -196,6 +196,15 @@ def test_onnx_with_dynamic_sizes_is_right_at_every_remainder(name):
         assert_all_close(in_onnxruntime(program, x), run(reference.evaluate, x))
 
 
+@needs_onnx
+def test_a_max_along_one_axis_leaves_its_length_dynamic():
+    keys = {"kernel_size": 3, "stride": 2, "padding": 1, "return_indices": True}
+    module, sizes = Calling(partial(convgen.max_pool, **keys)).eval(), (({2: Dim.DYNAMIC},),)
+    program = torch.onnx.export(module, (tensor(2, 3, 9),), dynamic_shapes=sizes, verbose=False)
+    x = tensor(2, 3, 14)
+    assert_all_close(in_onnxruntime(program, x), reference.evaluate("max_pool", x, **keys))
+
+
 INTEGER_LAYERS = [
     ("conv", (2, 8, 7, 6), (6, 4, 3, 2), {"groups": 2, "stride": (2, 1), "dilation": (1, 2), "padding": (1, (2, -1))}),
     ("conv", (2, 3, 4, 5), (4, 3, 3, 3), {"upsample": 2, "padding": 1, "padding_mode": "reflect", "flip": True}),
