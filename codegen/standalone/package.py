@@ -122,9 +122,7 @@ class _Table:
             for tf32 in (False, True)[: 1 + (dtype == "float32" and not spec.pool)]:
                 typed, kind = replace(spec, dtype=dtype), "tf32" if tf32 else dtype
                 self._add(Step(typed, any_size.shape(spec), tf32), target, kind, None, any_size.plan)
-                for shape in (
-                    one for one in dict.fromkeys(spec.shapes) if one[0] and dtype == (spec.dtype or "float32")
-                ):
+                for shape in (one for one in dict.fromkeys(spec.shapes) if one[0] and dtype == spec.assumed_dtype):
                     self._add(Step(typed, shape, tf32), target, kind, shape, choose)
 
     def _add(self, step: Step, target: Target, kind: str, shape: tuple[int, ...] | None, choose: Chooser) -> None:
