@@ -8,29 +8,27 @@ import random
 import shutil
 import sys
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import convgen
 from convgen import Spec
 from convgen.cli import main
-from convgen.codegen import any_size, package
+from convgen.codegen import any_size
 from convgen.codegen.planning.target import TARGETS
 from convgen.codegen.specs import sizes, specfile
 from convgen.codegen.standalone.stages import stages
 from convgen.codegen.step import Step
 from convgen.runtime.gpu import device
 from convgen.tools import reference, samples, standalone
-from tests import covering, random_specs
+from tests import random_specs
+from tests.public.tools.standalone_ops import FUSED, built_op, imported
 from tests.support import DEVICE, ROOT, assert_close, python, tensor, write_spec
 
 TARGET = device.device_for(DEVICE).target.name
 SPECS = (ROOT / "examples" / "standalone.toml").read_text()
-_numbers = itertools.count()
 
 
 def build(spec, folder, *flags):
@@ -42,14 +40,6 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("standalone")
     assert build(write_spec(folder, SPECS), folder / "made") == 0
     return folder
-
-
-def imported(folder, monkeypatch):
-    """Under a name that no other test has used."""
-    name = f"standalone_{next(_numbers)}"
-    shutil.copytree(folder, folder.with_name(name))
-    monkeypatch.syspath_prepend(folder.parent)
-    return importlib.import_module(name)
 
 
 def test_without_convgen_two_renamed_copies_give_pytorchs_values_eager_and_compiled(built, tmp_path):
@@ -92,8 +82,7 @@ def check(spec, shapes, tmp_path, monkeypatch):
     """With no listed shape, so every call takes the plans for any size."""
     spec = replace(spec, name="op", shapes=shapes[:1] if spec.output_size and spec.transposed else ())
     monkeypatch.setattr(standalone, "_sample", lambda _: standalone.package.Sample({}, [], []))
-    package.write(tmp_path / "made", standalone.sources([spec], [device.device_for(DEVICE).target])[0])
-    op = imported(tmp_path / "made", monkeypatch).op
+    op = built_op(spec, tmp_path, monkeypatch)
     for shape in shapes:
         given = samples.arguments(Step(spec, shape), DEVICE)
         given = {name.removeprefix("operands."): one.requires_grad_() for name, one in given.items()}
@@ -141,15 +130,6 @@ def test_the_plans_for_any_size_are_right_at_the_least_sizes_and_at_others(kind,
     spec = replace(step.spec, dtype="float64", in_channels=channels, shapes=[step.shape])
     shapes = [step.shape] + ([] if spec.transposed and spec.output_size else sizes_for(spec, random.Random(seed)))
     check(spec, shapes, tmp_path, monkeypatch)
-
-
-FUSED = covering.AROUND | {
-    "operands of every kind": covering.FUSED | {"bias": True, "residual": True},
-    "a prefix and a prologue": covering.NORMED | {"padding": "causal", "prefix": 1, "activation": "tanh"},
-    "only added": {"epilogue": "y + skip", "operands": {"skip": ["batch", "channel", "spatial"]}, "residual": True},
-    "a bias and a residual": {"bias": True, "residual": True, "padding": "same", "stride": 3},
-    "one in both": {"prologue": "x * gain", "epilogue": "y / gain", "operands": {"gain": "channel"}},
-}
 
 
 @pytest.mark.parametrize(
@@ -224,95 +204,6 @@ def test_derivatives_that_it_lacks_are_refused_and_never_dropped(built, monkeypa
     weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="tensors with memory"):
         op(x, weight, bias)
-
-
-def test_a_float32_operands_gradient_may_pass_the_range_of_float16(tmp_path, monkeypatch):
-    keys = {"epilogue": "y * gain", "operands": {"gain": "channel"}, "moments": "instance", "dtype": "float16"}
-    spec = Spec(name="op", dims=1, kernel_size=1, in_channels=1, out_channels=1, **keys)
-    package.write(tmp_path / "made", standalone.sources([spec], [device.device_for(DEVICE).target])[0])
-    op, gain = imported(tmp_path / "made", monkeypatch).op, torch.ones((), device=DEVICE, requires_grad=True)
-    for batch in (1, 0):
-        x = torch.full((batch, 1, 80), 1000, device=DEVICE, dtype=torch.float16)
-        result = op(x, x.new_ones(1, 1, 1), gain=gain)[0]
-        assert torch.autograd.grad(result, gain, torch.ones_like(result))[0] == 80_000 * batch
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_tensors_that_it_is_built_for_in_float32_may_come_in_either_type(dtype, tmp_path, monkeypatch):
-    keys = {"prologue": "x + skip", "epilogue": "y * gain", "operands": {"gain": "channel", "skip": "spatial"}}
-    keys |= {"dtypes": {"residual": "float32", "operands": {"gain": "float32", "skip": "float32"}}, "residual": True}
-    sizes = {"dims": 1, "kernel_size": 3, "in_channels": 2, "out_channels": 2}
-    spec = Spec(name="op", dtype="float16", out_dtype="float32", **sizes, **keys)
-    package.write(tmp_path / "made", standalone.sources([spec], [device.device_for(DEVICE).target])[0])
-    # Small whole numbers, so that every value and gradient is exact.
-    shapes = {"x": (2, 2, 7), "weight": (2, 2, 3), "residual": (2, 2, 5), "gain": (2, 1), "skip": (7,)}
-    wide = {name: tensor(*shape).round().double().requires_grad_() for name, shape in shapes.items()}
-    given = {name: one.to(torch.float16 if name in ("x", "weight") else dtype) for name, one in wide.items()}
-    got = imported(tmp_path / "made", monkeypatch).op(**given)
-    expected = (torch.conv1d(wide["x"] + wide["skip"], wide["weight"]) + wide["residual"]) * wide["gain"]
-    found = [(one, *torch.autograd.grad(one.sum(), list(wide.values()))) for one in (got.double(), expected)]
-    assert all(map(torch.equal, *found))
-
-
-WHOLE = ["batch", "channel", "spatial"]
-# Gradients that are stored in different types, in a spec that names none or some.
-MIXED = {
-    "a gate and a scale": {"epilogue": "y * a * b", "operands": {"a": WHOLE, "b": []}},
-    "one declared": {
-        "epilogue": "y * a + 3 * b",
-        "operands": {"a": WHOLE, "b": WHOLE},
-        "dtypes": {"operands": {"b": "float32"}},
-    },
-    "declared narrow": {
-        "epilogue": "y * a + b",
-        "operands": {"a": "spatial", "b": "spatial"},
-        "dtypes": {"operands": {"a": "float16"}},
-    },
-    "before the sum": {"prologue": "x * a * b", "operands": {"a": "spatial", "b": "channel"}},
-}
-
-
-@pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # of the result, which nothing here reads
-@pytest.mark.parametrize("name", MIXED)
-def test_each_operand_gets_its_own_gradient_in_its_own_type(name, tmp_path, monkeypatch):
-    spec = Spec(name="op", dims=1, kernel_size=1, in_channels=2, out_channels=2, **MIXED[name])
-    package.write(tmp_path / "made", standalone.sources([spec], [device.device_for(DEVICE).target])[0])
-    op, made = imported(tmp_path / "made", monkeypatch).op, samples.arguments(Step(spec, (3, 2, 5)), DEVICE)
-    options = {key: value for key, value in MIXED[name].items() if key.endswith("logue")}
-    # Each product of float16 is exact, but with the larger numbers only float32 holds the operands' gradients.
-    for operands, size in ((torch.float16, 1), (torch.float32, 1), (torch.float32, 2**14)):
-        wide = {key.removeprefix("operands."): one.sign().double() for key, one in made.items()}
-        wide = {key: (one * size if key == "x" else one).requires_grad_() for key, one in wide.items()}
-        given = {key: one.to(torch.float16 if key in ("x", "weight") else operands) for key, one in wide.items()}
-        own = {key: wide[key] for key in "ab"}
-        results = op(**given), reference.evaluate("conv", wide["x"], wide["weight"], operands=own, **options)
-        sent = tensor(3, 2, 5).sign() * 8
-        for got, expected in zip(
-            *(torch.autograd.grad(y, list(own.values()), sent.to(y)) for y in results), strict=True
-        ):
-            assert torch.equal(got, expected), (operands, size)
-
-
-@pytest.mark.parametrize("standing_alone", [True, False])
-def test_an_added_operands_gradient_is_summed_in_its_own_type(standing_alone, tmp_path, monkeypatch):
-    op = partial(convgen.conv, epilogue="y + skip")
-    x, skip = tensor(8, 1, 3, dtype=torch.float16), tensor(3).requires_grad_()
-    if standing_alone:
-        keys = {"epilogue": "y + skip", "operands": {"skip": "spatial"}, "dtype": "float16"}
-        spec = Spec(name="op", dims=1, kernel_size=1, in_channels=1, out_channels=1, **keys)
-        package.write(tmp_path / "made", standalone.sources([spec], [device.device_for(DEVICE).target])[0])
-        op = imported(tmp_path / "made", monkeypatch).op
-    with convgen.backend("triton"):
-        result = op(x, x.new_ones(1, 1, 1), **({"skip": skip} if standing_alone else {"operands": {"skip": skip}}))
-        assert torch.autograd.grad(result, skip, torch.full_like(result, 2**14))[0].tolist() == [2**17] * 3
-
-
-@pytest.mark.parametrize("name", [name for name, keys in FUSED.items() if "out_dtype" not in keys])
-def test_every_type_has_the_same_stages_with_their_tensors_in_one_order(name):
-    spec = Spec(in_channels=4, out_channels=4, **{"dims": 2, "kernel_size": 3, "padding": 1} | FUSED[name])
-    typed = (stages(Step(replace(spec, dtype=dtype), any_size.shape(spec))) for dtype in ("float16", "float32"))
-    narrow, wide = ({name: [*one.inputs, *one.results] for name, one in found.items()} for found in typed)
-    assert narrow == wide
 
 
 @pytest.mark.parametrize(
@@ -411,11 +302,3 @@ def test_it_takes_a_model_with_a_private_layer(tmp_path):
     (tmp_path / "private.py").write_text(f"{imports}\ndef make():\n    return {layers}\n")
     assert build(f"{tmp_path / 'private.py'}:make", tmp_path / "made") == 0
     assert (tmp_path / "made" / "_op_own.py").exists()
-
-
-def test_a_type_that_only_some_of_its_dtypes_take_is_refused_in_the_ops_name_once():
-    keys = {"residual": True, "out_dtype": "float16", "dtypes": {"residual": "float32"}}
-    spec = Spec(name="op", dims=1, kernel_size=1, in_channels=1, out_channels=1, **keys)
-    with pytest.raises(convgen.SpecError, match="residual has dtype float32") as raised:
-        standalone.sources([spec], [TARGETS["sm_90"]])
-    assert str(raised.value).count(spec.subject) == 1
