@@ -36,13 +36,13 @@ read = functools.cache(hazards.read)
 
 
 def offenders(compiler, plans):
-    """The schedule, config and first bad instruction of each plan that has one."""
-    # Only a product on tensor cores can run in the background, and only a main launch has one.
-    products = [plan for plan in plans if plan.main.work.unit in ("tensor", "tf32")]
+    """All must compile. The schedule, config and first bad instruction of each plan that has one."""
+    plans = list(plans)
     return [
         (plan.schedule, plan.config, found[0])
-        for plan, binaries in zip(products, assert_compile(compiler, products, H100), strict=True)
-        if (found := read(binaries[plan.launches.index(plan.main)].code))
+        for plan, binaries in zip(plans, assert_compile(compiler, plans, H100), strict=True)
+        # Only a product on tensor cores can run in the background, and only a main launch has one.
+        if plan.main.work.unit in ("tensor", "tf32") and (found := read(binaries[plan.launches.index(plan.main)].code))
     ]
 
 
@@ -138,7 +138,7 @@ def test_a_single_stage_is_charged_for_its_waits():
 
 @pytest.mark.long
 @pytest.mark.parametrize("spec", EVERY_WORKLOAD)
-def test_no_candidate_of_any_workload_has_a_hazard(compiler, spec):
+def test_every_candidate_of_any_workload_compiles_with_no_hazard(compiler, spec):
     problems = [step.problem(name) for step in steps(spec) for name in spec.passes]
     assert offenders(compiler, [plan for problem in problems for plan in planner.candidates(problem, H100)]) == []
 
