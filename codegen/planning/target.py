@@ -1,5 +1,6 @@
 """Descriptions of GPUs. Plans are made from these, never from a live device."""
 
+import math
 from dataclasses import dataclass, replace
 
 TENSOR_UNITS = {"tf32": 0.5, "tensor": 1, "8-bit": 2}  # each with its peak, as a multiple of that on 16-bit operands
@@ -23,6 +24,12 @@ class Target:
     @property
     def tf32(self) -> bool:
         return self.name == "gfx942" or (not self.amd and int(self.name.removeprefix("sm_")) >= 80)
+
+    @property
+    def most_sums(self) -> float:
+        """Of a program's products. A B200 keeps them in its tensor memory, which unlike registers cannot spill."""
+        has_tensor_memory = not self.amd and 100 <= int(self.name.removeprefix("sm_")) < 120
+        return 128 * 512 if has_tensor_memory else math.inf
 
     def multiplies(self, dtype: str) -> bool:
         """Whether kernels can take factors of that type. Only the 8-bit ones are ever lacking."""

@@ -1,5 +1,6 @@
 """The interpreter accepts code that the compiler rejects, so every template is also compiled for every target."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -34,6 +35,7 @@ EVERY_TARGET = [
     pytest.param(target, id=name, marks=() if name in TARGETS else pytest.mark.long)
     for name, target in NAMED_TARGETS.items()
 ]
+OTHERS = [name for name in NAMED_TARGETS if name != "sm_90"]
 
 
 @pytest.mark.parametrize("target", EVERY_TARGET)
@@ -196,6 +198,35 @@ def test_a_narrow_layer_compiles_in_every_type(compiler, ins, outs, dtype, tf32,
         assert_compile(compiler, [best[one] for one in best.keys() & {"widening", "narrowing"}], gpu)
         (binaries,) = assert_compile(compiler, [best["shifted"]], gpu)
         assert target != "sm_90" or not any(binary.spills for binary in binaries)
+
+
+@pytest.mark.parametrize(
+    ("step", "rows"),
+    [
+        pytest.param(layer((4, 256, 48, 48), 7, 4, padding=2), 128, id="to the last column"),
+        pytest.param(layer((4, 48, 48, 48), 7, 5), 64, id="half tiles side by side", marks=pytest.mark.long),
+        pytest.param(layer((4, 128, 48, 48), 3, 9), 64, id="no room for a whole tile"),
+    ],
+)
+def test_the_sums_of_a_last_layer_fit_a_b200s_tensor_memory(compiler, step, rows):
+    plans = [plan for plan in planner.plans(step.problem("forward"), TARGETS["sm_100"]) if plan.schedule == "narrowing"]
+    tallest = max(plans, key=lambda plan: plan.config["BLOCK_M"])
+    assert tallest.config["BLOCK_M"] == rows
+    assert_compile(compiler, [tallest], TARGETS["sm_100"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("spec", "target"),
+    [
+        pytest.param(spec, target, id=f"{file}-{spec.name}-{target}")
+        for file in ("narrow", "awkward", "fused", "more")
+        for spec, turn in zip(specfile.load(WORKLOADS.with_name(f"{file}_workloads.toml")), itertools.cycle(OTHERS))
+        for target in (OTHERS if file == "narrow" else [turn])
+    ],
+)
+def test_the_first_choices_of_the_other_workloads_compile_beyond_an_h100(compiler, spec, target):
+    test_every_workload_fits_a_gpu_with_less_shared_memory(compiler, spec, target)
 
 
 def test_a_new_image_size_reuses_the_binary(compiler):

@@ -119,6 +119,9 @@ def _tiles(problem: ConvProblem, target: Target) -> Iterator[Tile]:
     for rows, warps in ((128, 4), (128, 8), (64, 4)):
         if target.only_tile not in (None, (rows, columns)) or pieces * cdiv(taps, 2) > _MOST_PRODUCTS:
             continue
+        # In tensor memory, each piece's products get sums of their own.
+        if problem.matrix_unit in TENSOR_UNITS and pieces * taps * rows * columns > target.most_sums:
+            continue
         # A prologue leaves all of a step's tiles in registers.
         held = (taps * columns + pieces * depth * size / 4 * bool(problem.prologue)) * rows / (32 * warps)
         room = target.shared_bytes - 4096 - taps * columns * pieces * depth * size - 4 * rows * columns
