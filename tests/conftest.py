@@ -1,5 +1,6 @@
 """One suite for both machines: on a GPU the kernels run there, and elsewhere in Triton's interpreter."""
 
+import gc
 import os
 
 import pytest
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of PyTorch and every test
 
 
 @pytest.fixture(scope="session")

@@ -211,6 +211,7 @@ def test_the_families_launch_every_template():
     assert {launch.kernel.template for plan in plans for launch in plan.launches} >= covering.TEMPLATES
 
 
+@pytest.mark.long
 def test_an_items_binaries_are_built_before_it_starts(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     ahead, item = Ahead(H100), "family/sparse_max_pool_0"
@@ -261,5 +262,6 @@ def test_the_probes_of_the_limits_compile_to_what_they_are_meant_to_time():
     assert [int(count) > 0 for count in done.stdout.split()] == [True, False, True], done.stderr
 
 
+@pytest.mark.long
 def test_by_the_stored_compile_times_four_stages_fit_in_their_time_on_16_cores_but_not_on_one():
     assert rehearsal.rehearse(16, 1)[-1][-1] < 60 * rehearsal.GOAL_MINUTES < rehearsal.rehearse(1, 1)[-1][-1]

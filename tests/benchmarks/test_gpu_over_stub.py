@@ -11,7 +11,10 @@ from tests.runtime.stub_cuda import library
 from tests.runtime.stub_cuda.whole_gpu import NAME
 from tests.support import python
 
-pytestmark = pytest.mark.skipif(torch.version.hip is not None, reason="the stub is of NVIDIA's driver")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(torch.version.hip is not None, reason="the stub is of NVIDIA's driver"),
+]
 
 FAMILY, SANITIZER = "family/sparse_max_pool_0", f"sanitizer/{[*stages.families()].index('sparse_max_pool_0')}"
 # It watches nothing. It refuses another command line, and has the real tool's first and last words.
@@ -70,7 +73,6 @@ def test_each_item_runs_once_on_binaries_that_were_built_ahead(tmp_path):
     assert all(race["torch_seconds"] > 0 for race in layer["races"])
 
 
-@pytest.mark.long
 def test_every_kind_of_item_passes_and_the_report_can_be_fitted(tmp_path):
     items = ["limits", "family/tma_0", FAMILY, SANITIZER, "layer/sparse_minkunet_up", "ragged/stem/0"]
     items += ["bench/dense_resnet50_1x1", "step/small", "bench_inductor/pool_densenet_avg_pool"]
@@ -89,7 +91,6 @@ def test_every_kind_of_item_passes_and_the_report_can_be_fitted(tmp_path):
     assert fitted.returncode == 0 and f"Timed on {NAME}" in fitted.stdout, fitted.stderr
 
 
-@pytest.mark.long
 def test_nothing_passes_where_launches_compute_nothing(tmp_path):
     items = ["limits", FAMILY, SANITIZER, "layer/sparse_max_pool", "ragged/avg_pool/0", "bench/sparse_max_pool"]
     done, data, _ = gpu(tmp_path, *items, "step/small", computes=False)
@@ -123,7 +124,6 @@ for work in (
 """
 
 
-@pytest.mark.long
 def test_the_stand_ins_tensors_do_not_mix_with_the_hosts():
     done = python("-c", MIXING, CUDA_VISIBLE_DEVICES="")
     assert done.stdout.split() == ["cuda:0", "cpu", *["refused"] * 3], done.stdout + done.stderr

@@ -79,14 +79,14 @@ def one_of_each_schedule(kind, seed):
     check_plans(random_specs.draw(seed, kind), choose)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", random_specs.KINDS)
 def test_each_schedule_that_applies_to_a_random_spec(kind, seed):
     one_of_each_schedule(kind, seed)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(4, 100))
+@pytest.mark.parametrize("seed", range(2, 100))
 @pytest.mark.parametrize("kind", random_specs.KINDS)
 def test_each_schedule_on_many_more_specs(kind, seed):
     one_of_each_schedule(kind, seed)

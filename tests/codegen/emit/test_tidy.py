@@ -79,11 +79,14 @@ def function(body):
     return "def one():\n" + textwrap.indent(body, "    ") + "\n"
 
 
-def test_no_kernel_has_a_dead_assignment_or_a_needless_copy():
+@pytest.mark.parametrize("every", [10, pytest.param(1, marks=pytest.mark.long)])
+def test_no_kernel_has_a_dead_assignment_or_a_needless_copy(every):
     untidy = function("a, b = c, d + 1\nfor _ in range(e):\n    b += a\nf(a)")
     assert idle("", untidy) == (["b = d + 1", "b = b + a"], ["a = c"])
-    for kernel in set().union(*packages().values()):
-        assert idle(kernel.template, kernel.render()) == ([], []), kernel.name
+    kernels = sorted(set().union(*packages().values()), key=lambda kernel: (kernel.template, kernel.name))
+    for template, own in itertools.groupby(kernels, lambda kernel: kernel.template):
+        for kernel in list(own)[::every]:
+            assert idle(template, kernel.render()) == ([], []), kernel.name
 
 
 @pytest.mark.parametrize(

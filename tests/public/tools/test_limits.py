@@ -67,7 +67,8 @@ def test_what_is_at_the_limits_builds_small_files_and_is_explained(tmp_path):
     assert max(path.stat().st_size for path in (tmp_path / "built").iterdir()) < 20_000
 
 
-def test_ten_times_the_ops_take_ten_times_the_work(tmp_path):
+@pytest.mark.parametrize("few", [10, pytest.param(100, marks=pytest.mark.long)])
+def test_ten_times_the_ops_take_ten_times_the_work(tmp_path, few):
     def calls(count, first):
         text = "".join(op(f"a{index}", "sum_pool", kernel_size=first + index) for index in range(count))
         with cProfile.Profile() as profile:
@@ -75,7 +76,7 @@ def test_ten_times_the_ops_take_ten_times_the_work(tmp_path):
         return pstats.Stats(profile).total_calls
 
     calls(1, 50)  # so that loading the templates is not counted
-    assert 8 < calls(1000, 1000) / calls(100, 100) < 12
+    assert 8 < calls(10 * few, 1000) / calls(few, 100) < 12
 
 
 @pytest.mark.parametrize(

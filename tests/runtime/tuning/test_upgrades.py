@@ -124,7 +124,11 @@ def test_a_key_is_made_of_this_data_and_no_other(monkeypatch):
     assert (keys.bucket, keys.exact) == ("341ac8f387b1b1390d4582687b4e37b0", "2ba7f88dfa8c1f2ad0119a82c838a6ba")
 
 
-@pytest.mark.parametrize("name", ["workloads", "narrow_workloads", "sparse_workloads", "models/efficientnet"])
+@pytest.mark.parametrize(
+    "name",
+    ["narrow_workloads", "sparse_workloads"]
+    + [pytest.param(name, marks=pytest.mark.long) for name in ("workloads", "models/efficientnet")],
+)
 def test_with_no_upgrade_nothing_counts_as_changed(name):
     target = TARGETS["sm_90"]
     for step in (step for spec in specfile.load(ROOT / "benchmarks" / f"{name}.toml") for step in steps(spec)):
