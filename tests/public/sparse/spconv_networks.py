@@ -101,6 +101,7 @@ def train(model, draw, criterion, state):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # on more, spconv's CPU wheel gives other values on each run
     torch.manual_seed(0)
     unet = sparse_models.spconv_minkunet(spconv, 8, ((8, 1), (16, 1), (16, 1), (8, 1)))
     tasks = {
