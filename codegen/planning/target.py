@@ -22,20 +22,24 @@ class Target:
         return self.name.startswith("gfx")
 
     @property
+    def _capability(self) -> int:
+        """NVIDIA's number for it, such as 90. An AMD GPU has 0."""
+        return 0 if self.amd else int(self.name.removeprefix("sm_"))
+
+    @property
     def tf32(self) -> bool:
-        return self.name == "gfx942" or (not self.amd and int(self.name.removeprefix("sm_")) >= 80)
+        return self.name == "gfx942" or self._capability >= 80
 
     @property
     def most_sums(self) -> float:
         """Of a program's products. A B200 keeps them in its tensor memory, which unlike registers cannot spill."""
-        has_tensor_memory = not self.amd and 100 <= int(self.name.removeprefix("sm_")) < 120
-        return 128 * 512 if has_tensor_memory else math.inf
+        return 128 * 512 if 100 <= self._capability < 120 else math.inf
 
     def multiplies(self, dtype: str) -> bool:
         """Whether kernels can take factors of that type. Only the 8-bit ones are ever lacking."""
         if self.amd:  # an MI300's 8-bit floats are another format
             return dtype != "float8_e4m3fn"
-        return int(self.name.removeprefix("sm_")) >= {"float8_e4m3fn": 89, "int8": 80}.get(dtype, 0)
+        return self._capability >= {"float8_e4m3fn": 89, "int8": 80}.get(dtype, 0)
 
     def peak(self, unit: str) -> float:
         """FLOP per second of one of `TENSOR_UNITS`, or of "float32" or "float64" arithmetic."""

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import convgen
 from convgen.codegen import planner
 from convgen.codegen.planning import cost
-from convgen.codegen.planning.target import INTERPRETER, TARGETS
+from convgen.codegen.planning.target import INTERPRETER, TARGETS, TENSOR_UNITS
 from convgen.codegen.specs import specfile
 from convgen.codegen.specs.ops import PASSES
 from convgen.codegen.step import steps
@@ -42,7 +42,7 @@ def offenders(compiler, plans):
         (plan.schedule, plan.config, found[0])
         for plan, binaries in zip(plans, assert_compile(compiler, plans, H100), strict=True)
         # Only a product on tensor cores can run in the background, and only a main launch has one.
-        if plan.main.work.unit in ("tensor", "tf32") and (found := read(binaries[plan.launches.index(plan.main)].code))
+        if plan.main.work.unit in TENSOR_UNITS and (found := read(binaries[plan.launches.index(plan.main)].code))
     ]
 
 
