@@ -220,7 +220,7 @@ def test_the_sums_of_a_last_layer_fit_a_b200s_tensor_memory(compiler, step, rows
     ("spec", "target"),
     [
         pytest.param(spec, target, id=f"{file}-{spec.name}-{target}")
-        for file in ("narrow", "awkward", "fused", "more")
+        for file in ("narrow", "awkward", "fused", "more", "sequence")
         for spec, turn in zip(specfile.load(WORKLOADS.with_name(f"{file}_workloads.toml")), itertools.cycle(OTHERS))
         for target in (OTHERS if file == "narrow" else [turn])
     ],
